@@ -1,0 +1,40 @@
+PYTHON ?= python3
+NOX := .venv/bin/nox
+READY := .venv/.ready
+
+# Recipes read these from the environment, so that the shell never takes their text for code.
+override CASE := $(value CASE)
+override SCALE := $(value SCALE)
+override SITE := $(value SITE)
+override ARGS := $(value ARGS)
+export CASE SCALE SITE ARGS
+
+.PHONY: help repro test lint types setup requirements
+
+help: ## List the targets
+	@sed -n 's/^\([a-z]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "  make %-13s %s\n", $$1, $$2}'
+
+repro: $(READY) ## Run a case: CASE=NAME_OR_FILE [SCALE=cpu] [SITE=FILE] [ARGS="--pin ..."]
+	@$(NOX) -s run
+
+test: $(READY) ## Run all tests, real ranks included. ARGS go to pytest: ARGS="-m 'not stack'"
+	@$(NOX) -s tests
+
+lint: $(READY) ## Check style (ruff) and the layering of packages (import-linter)
+	@$(NOX) -s lint
+
+types: $(READY) ## Check the source's types (mypy, strict)
+	@$(NOX) -s types
+
+setup: $(READY) ## Install the tools into .venv; every other target does this when it must
+
+requirements: $(READY) ## Lock the tools' own dependencies again, after a change to pyproject.toml
+	@$(NOX) -s requirements
+
+$(READY): requirements.txt pyproject.toml
+	@echo "Installing the tools into .venv" >&2
+	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 10) else "Python 3.10 or later is needed: set PYTHON")'
+	@$(PYTHON) -m venv .venv
+	@.venv/bin/python -m pip install -qq --disable-pip-version-check --require-hashes -r requirements.txt >&2
+	@.venv/bin/python -m pip install -qq --disable-pip-version-check --no-deps --no-build-isolation -e . >&2
+	@touch $@

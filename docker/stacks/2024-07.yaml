@@ -1,0 +1,10 @@
+# The public builds nearest to 24 July 2024. The date also gives the lightning,
+# lightning-utilities and torchmetrics releases of that day's image.
+as_of: 2024-07-29
+python: ">=3.10,<3.13"
+packages:
+  - torch==2.4.0
+  - lightning-thunder==0.2.0.dev20240721
+  - litgpt==0.4.5
+base: nvcr.io/nvidia/pytorch:24.08-py3
+stands_in_for: the private image pjnl-20240724

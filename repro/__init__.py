@@ -1,0 +1,1 @@
+"""Reproduces distributed-training bug reports. This file is copied into every stack: it imports nothing."""

@@ -1,0 +1,1 @@
+"""Reads and validates cases, gives their flags the meaning of their date, and shrinks their models."""

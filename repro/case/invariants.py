@@ -1,0 +1,93 @@
+"""What a case expects to hold, and what its report claims does not."""
+
+import re
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, ByteSize, Field, NonNegativeFloat, PositiveFloat, WithJsonSchema, model_validator
+
+from repro.base.schema import Schema, key_error
+from repro.stack.spec import Pins
+
+CheckName = Literal["completes", "local_shapes", "weight_shapes", "weights", "loss", "gradients", "peak_memory"]
+Scale = Literal["cpu", "one-gpu", "full"]
+
+_OPTIONS: dict[str, tuple[str, ...]] = {
+    "weights": ("rtol", "atol"),
+    "loss": ("rtol", "atol"),
+    "gradients": ("rtol", "atol"),
+    "peak_memory": ("max", "max_ratio"),
+}
+
+
+def _check_size(value: Any) -> Any:
+    if isinstance(value, str) and not re.fullmatch(r"\d+(\.\d+)? *([kmgt]i?)?b", value.strip(), re.IGNORECASE):
+        raise ValueError(f"{value!r} is not a size; write it with a unit, like 80 GB or 80 GiB")
+    return value
+
+
+Size = Annotated[ByteSize, BeforeValidator(_check_size), WithJsonSchema({"type": "string", "examples": ["80 GB"]})]
+
+
+class Invariant(Schema):
+    """Something that should hold for every variant."""
+
+    shorthand: ClassVar[str] = "check"
+
+    check: CheckName
+    rtol: NonNegativeFloat | None = None
+    """The relative tolerance. Giving one of rtol and atol sets the other to 0."""
+    atol: NonNegativeFloat | None = None
+    """The absolute tolerance."""
+    max: Size | None = None
+    """The ceiling on allocated device memory."""
+    max_ratio: PositiveFloat | None = None
+    """The ceiling as a multiple of the reference's figure."""
+
+    @model_validator(mode="after")
+    def _check_options(self) -> "Invariant":
+        allowed = _OPTIONS.get(self.check, ())
+        for name, value in self:
+            if name != "check" and value is not None and name not in allowed:
+                takes = " and ".join(allowed) or "no options"
+                raise key_error(name, f"'{name}' does not apply to {self.check}, which takes {takes}")
+        if self.check == "peak_memory" and self.max is None and self.max_ratio is None:
+            raise key_error("check", "peak_memory needs max or max_ratio, or it could never fail")
+        return self
+
+    @property
+    def compares(self) -> bool:
+        """It needs a reference beside the variant."""
+        return self.check in ("local_shapes", "weights", "loss", "gradients") or self.max_ratio is not None
+
+
+class Claim(Schema):
+    """An invariant that the report says is violated."""
+
+    shorthand: ClassVar[str] = "check"
+
+    check: CheckName
+    variant: str | None = None
+    """Left out, any variant but the reference meets the claim."""
+
+
+class Bug(Schema):
+    """What the report claims."""
+
+    violates: list[Claim] = []
+    error: Annotated[str, Field(min_length=1)] | None = None
+    """For a crash: text that its message contains. It implies a claim on `completes`."""
+    shows_at: list[Scale] = []
+    """Scales smaller than full that are known to show the bug. A pass at any other is inconclusive."""
+    fixed_in: Pins = []
+    """The pins that `--fixed` applies."""
+
+    @model_validator(mode="after")
+    def _check_claims(self) -> "Bug":
+        if not self.violates and not self.error:
+            raise key_error("violates", "a bug needs 'violates' or 'error'")
+        return self
+
+    @property
+    def claims(self) -> list[Claim]:
+        implied = self.error and all(claim.check != "completes" for claim in self.violates)
+        return [*self.violates, Claim(check="completes")] if implied else self.violates

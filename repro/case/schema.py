@@ -1,0 +1,86 @@
+"""A case file."""
+
+import datetime
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Discriminator, Field, PositiveFloat, Tag
+
+from repro.base.schema import FORMAT, Schema
+from repro.case.flags import Flags
+from repro.case.invariants import Bug, Invariant
+from repro.contract.job import Dtype, Start
+from repro.stack.spec import Pins, StackSpec
+
+_LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+def _check_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.+-]{0,63}", name):
+        raise ValueError("a name is up to 64 letters, digits and the signs _ . + -, and begins with no sign")
+    return name
+
+
+def _check_variable(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        raise ValueError("not the name of an environment variable")
+    if name in _LAUNCHER_VARIABLES:
+        raise ValueError("the launcher sets this variable; use nodes and gpus_per_node")
+    return name
+
+
+Name = Annotated[str, AfterValidator(_check_name)]
+Count = Annotated[int, Field(ge=1, le=4096)]
+StackChoice = Annotated[
+    Annotated[str, Tag("<name>")] | Annotated[StackSpec, Tag("<inline>")],
+    Discriminator(lambda value: "<name>" if isinstance(value, str) else "<inline>"),
+]
+
+
+class Setup(Schema):
+    """One way to run the case. What it leaves out, it takes from the case."""
+
+    stack: StackChoice | None = None
+    """A shipped stack's name, or pins and a date."""
+    pins: Pins = []
+    """Versions that replace the stack's."""
+    nodes: Count | None = None
+    """1 by default."""
+    gpus_per_node: Count | None = None
+    """By default 8 where any variant is distributed, and otherwise 1."""
+    model: str | None = None
+    """The name of a LitGPT config."""
+    config: dict[str, Any] = {}
+    """Overrides of the LitGPT config, and tie_embeddings."""
+    cpu_config: dict[str, Any] = {}
+    """Sizes that replace those of the shrinking rule at scale cpu."""
+    dtype: Dtype | None = None
+    """bfloat16 by default."""
+    flags: Flags = Field(default_factory=Flags)
+    env: dict[Annotated[str, AfterValidator(_check_variable)], Annotated[str, Field(pattern=r"^[^\x00]*$")]] = {}
+    """Environment variables of the ranks."""
+
+
+class Case(Setup):
+    """A bug report, or a property to guard, as something that can be run."""
+
+    format: int = FORMAT
+    title: Annotated[str, Field(min_length=1)]
+    issue: str | None = None
+    """The report's address."""
+    date: datetime.date | None = None
+    """Flags mean what they meant on this day. By default the stack's as_of."""
+    stack: StackChoice
+    """A shipped stack's name, or pins and a date."""
+    start: Start = "shared"
+    """own: each variant initializes the model as the benchmark does. shared: all start from one set of weights."""
+    batches: Literal["different", "same"] = "different"
+    """Whether ranks get different batches. Equal ones, as in the benchmark, hide a missing reduction."""
+    timeout: PositiveFloat = 600
+    """The seconds that may pass with no rank reaching a new phase."""
+    variants: Annotated[dict[Name, Setup], Field(min_length=1)]
+    """The first is the reference."""
+    invariants: list[Invariant]
+    """`completes` is judged whether or not it is listed."""
+    bug: Bug | None = None
+    """Without it, the case expects every invariant to hold."""

@@ -1,0 +1,125 @@
+"""Reads one variant's records. What is missing or damaged makes a check undecided, and never makes it pass."""
+
+import zipfile
+import zlib
+from collections.abc import Callable
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from pydantic import TypeAdapter, ValidationError
+
+from repro.checks.finding import Undecided
+from repro.checks.tensors import Logical, reassemble
+from repro.contract import records
+from repro.contract.job import Job, Role
+
+T = TypeVar("T")
+
+
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
+
+
+class Launched:
+    """The records of one launch."""
+
+    def __init__(self, name: str, folder: Path) -> None:
+        self.name, self.folder = name, folder
+        self.passes = {role: Trained(self, role) for role in ("main", "control")}
+
+    def read(self, kind: type[T], path: Path) -> T:
+        try:
+            value: T = _adapter(kind).validate_json(path.read_bytes())
+        except (OSError, ValidationError):
+            raise self.damaged(path) from None
+        return value
+
+    def read_optional(self, kind: type[T], path: Path) -> T | None:
+        return self.read(kind, path) if path.exists() else None
+
+    def read_lines(self, kind: type[T], path: Path) -> list[T]:
+        """The whole lines: a rank may have been killed in the middle of its last."""
+        try:
+            lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+            return [_adapter(kind).validate_json(line) for line in lines]
+        except (OSError, ValidationError):
+            raise self.damaged(path) from None
+
+    def damaged(self, path: Path) -> Undecided:
+        state = "damaged" if path.exists() else "missing"
+        return Undecided(f"the record {path.relative_to(self.folder.parent)} is {state}")
+
+    @cached_property
+    def job(self) -> Job:
+        return self.read(Job, self.folder / records.JOB)
+
+    @cached_property
+    def launch(self) -> records.Launch:
+        found = self.read_optional(records.Launch, self.folder / records.LAUNCH)
+        return found or records.Launch("interrupted")
+
+    @property
+    def rank_folders(self) -> list[Path]:
+        return [records.rank_folder(self.folder, rank) for rank in range(self.job.ranks)]
+
+
+class Trained:
+    """The records of one pass."""
+
+    def __init__(self, launched: Launched, role: Role) -> None:
+        self.launched, self.role, self.name = launched, role, launched.name
+        self._snapshots: dict[str, dict[str, Logical]] = {}
+
+    @property
+    def job(self) -> Job:
+        return self.launched.job
+
+    @cached_property
+    def finished(self) -> bool:
+        return (self.launched.folder / records.JOB).exists() and all(
+            (folder / self.role / records.SUMMARY).exists() for folder in self.launched.rank_folders
+        )
+
+    @cached_property
+    def folders(self) -> list[Path]:
+        if not self.finished:
+            raise Undecided(f"{self.name} did not finish")
+        return [folder / self.role for folder in self.launched.rank_folders]
+
+    @cached_property
+    def summaries(self) -> list[records.Summary]:
+        return [self.launched.read(records.Summary, folder / records.SUMMARY) for folder in self.folders]
+
+    @cached_property
+    def steps(self) -> list[list[records.Step]]:
+        """By step, then by rank."""
+        by_rank = []
+        for folder in self.folders:
+            by_rank.append(self.launched.read_lines(records.Step, folder / records.STEPS))
+            if [each.step for each in by_rank[-1]] != list(range(1, self.job.training.steps + 1)):
+                raise self.launched.damaged(folder / records.STEPS)
+        return [list(step) for step in zip(*by_rank, strict=True)]
+
+    @property
+    def losses(self) -> list[float]:
+        """The loss of each step's global batch."""
+        return [sum(each.loss for each in step) / len(step) for step in self.steps]
+
+    def snapshot(self, name: records.Snapshot) -> dict[str, Logical]:
+        if name not in self._snapshots:
+            self._snapshots[name] = reassemble([self._pieces(folder, name) for folder in self.folders])
+        return self._snapshots[name]
+
+    def _pieces(self, folder: Path, name: str) -> list[tuple[records.Piece, Any]]:
+        pieces = self.launched.read(list[records.Piece], folder / f"{name}.json")
+        path = folder / f"{name}.npz"
+        try:
+            with path.open("rb") as file:
+                values = np.load(file, allow_pickle=False)["values"]
+            sizes = [len(piece.recorded) for piece in pieces]
+        except (OSError, ValueError, KeyError, EOFError, ZeroDivisionError, zipfile.BadZipFile, zlib.error):
+            raise self.launched.damaged(path) from None
+        if values.shape != (sum(sizes),):
+            raise self.launched.damaged(path)
+        return list(zip(pieces, np.split(values, np.cumsum(sizes, dtype=np.int64))[:-1], strict=True))

@@ -1,0 +1,181 @@
+"""Finds the rank that failed first, and tells a defect from a limit of the machine or the stack."""
+
+import re
+import signal
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from repro.checks.evidence import Launched
+from repro.contract import records
+
+Kind = Literal["crash", "hang", "timeout", "oom_kill", "killed", "host_oom", "device_oom", "unsupported", "not_run"]
+
+_SETUP_PHASES = ("import", "connect", "build", "record")
+"""A failure here is the installation's, the config's or our own, since no wrapper or compiler is at work."""
+_FAULT_SIGNALS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGTRAP)
+_LIMITS: list[tuple[Kind, str]] = [
+    ("device_oom", r"CUDA out of memory|CUDA error: out of memory|^OutOfMemoryError"),
+    ("host_oom", r"^_?\w*MemoryError|can't allocate memory|Cannot allocate memory|std::bad_alloc"),
+    ("unsupported", r"ModuleNotFoundError|InvalidCxxCompiler|Python\.h: No such file|Failed to find C compiler"),
+    ("unsupported", r"No space left on device|Too many open files|Resource temporarily unavailable"),
+    ("unsupported", r"(?i:gloo) does not support|Cannot use ReduceOp\.\w+ with Gloo|_cpu\" not implemented for"),
+    ("unsupported", r"no NVIDIA driver|No CUDA GPUs are available|not compiled with CUDA|no kernel image is available"),
+]
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: Kind
+    message: str
+    rank: int | None = None
+    phase: records.Phase | None = None
+    step: int | None = None
+    stacks: dict[int, str] = field(default_factory=dict)
+    """By rank: the traceback of a crash, and every rank's stack in a hang."""
+
+    @property
+    def is_defect(self) -> bool:
+        """The software under test is to blame."""
+        return self.kind in ("crash", "hang") and self.phase is not None and self.phase not in _SETUP_PHASES
+
+    @property
+    def summary(self) -> str:
+        if self.kind == "not_run":
+            return self.message
+        who = "the launcher" if self.rank is None else f"rank {self.rank}"
+        where = (f" in {self.phase}" if self.phase else "") + (f" at step {self.step}" if self.step else "")
+        return f"{who} {_VERBS[self.kind]}{where}: {_headline(self.message)}"
+
+
+_VERBS: dict[Kind, str] = {
+    "crash": "crashed",
+    "hang": "hung",
+    "timeout": "ran out of time",
+    "oom_kill": "was killed for lack of host memory",
+    "killed": "was stopped from outside",
+    "host_oom": "ran out of host memory",
+    "device_oom": "ran out of GPU memory",
+    "unsupported": "met a limit of this stack or machine",
+}
+
+
+@dataclass(frozen=True)
+class _Rank:
+    number: int
+    folder: Path
+    events: list[records.Event]
+    outcome: records.Outcome | None
+    exit: records.Exit | None
+
+    @property
+    def stack(self) -> str:
+        return _read_text(self.folder / records.STACK)
+
+    def failed(self, kind: Kind, message: str, stacks: dict[int, str]) -> Failure:
+        phase, step = (self.events[-1].phase, self.events[-1].step) if self.events else ("import", None)
+        return Failure(kind, message, self.number, phase, step, stacks)
+
+
+def first_failure(launched: Launched) -> Failure:
+    """Why a launch left a pass unfinished."""
+    launch = launched.launch
+    if launch.ended == "not_started":
+        return Failure("not_run", launch.reason)
+    if launch.ended == "interrupted":
+        return Failure("not_run", "the run was interrupted")
+    ranks = [
+        _Rank(
+            number,
+            folder,
+            launched.read_lines(records.Event, folder / records.EVENTS),
+            launched.read_optional(records.Outcome, folder / records.OUTCOME),
+            launched.read_optional(records.Exit, folder / records.EXIT),
+        )
+        for number, folder in enumerate(launched.rank_folders)
+    ]
+    # A rank that raised lingers with its connections open. So a rank that died meanwhile, with no last
+    # word, did not die of that: it is the other way round, however the two clocks compare.
+    ended = [(rank.exit.time, rank.number) for rank in ranks if rank.exit and not rank.outcome]
+    ended += [(r.outcome.time + records.LINGER_SECONDS, r.number) for r in ranks if r.outcome and r.outcome.error]
+    if ended:
+        first = ranks[min(ended)[1]]
+        return _raised(first, first.outcome) if first.outcome else _died(first, launch)
+    if launch.ended == "stalled":
+        return _stalled(ranks, launch)
+    if launch.code == 0:
+        return Failure("not_run", f"the ranks finished, but records of {launched.name} are missing")
+    if launch.code is not None and launch.code < 0:
+        return Failure(*_killed(-launch.code, launch))
+    last_line = _read_text(launched.folder / records.LAUNCH_LOG).strip().rpartition("\n")[2]
+    if not any(rank.events for rank in ranks):
+        return Failure("unsupported", last_line, phase="import")
+    return Failure("oom_kill" if launch.oom_kills else "killed", f"its ranks left no outcome; see {records.LAUNCH_LOG}")
+
+
+def _raised(rank: _Rank, outcome: records.Outcome) -> Failure:
+    error = outcome.error or ""
+    matches = (kind for kind, pattern in _LIMITS if re.search(pattern, error))
+    kind: Kind = "unsupported" if outcome.unsupported else next(matches, "crash")
+    return rank.failed(kind, error, {rank.number: outcome.traceback})
+
+
+def _died(rank: _Rank, launch: records.Launch) -> Failure:
+    code = rank.exit.code if rank.exit else 0
+    if code < 0 and -code not in _FAULT_SIGNALS:
+        return rank.failed(*_killed(-code, launch), {})
+    message = _signal_name(-code) if code < 0 else f"exit code {code}"
+    return rank.failed("crash", message, {rank.number: rank.stack})
+
+
+def _killed(number: int, launch: records.Launch) -> tuple[Kind, str]:
+    if number != signal.SIGKILL:
+        return "killed", _signal_name(number)
+    if launch.oom_kills:
+        return "oom_kill", "SIGKILL from the kernel's out-of-memory killer"
+    return "killed", "SIGKILL, as from an out-of-memory killer, though the kernel counted no such kill"
+
+
+def _stalled(ranks: list[_Rank], launch: records.Launch) -> Failure:
+    stacks = {rank.number: rank.stack for rank in ranks}
+    if launch.paused_ranks:
+        return ranks[launch.paused_ranks[0]].failed("killed", f"it was paused; {launch.reason}", stacks)
+    places = {rank.number: _main_frames(stacks[rank.number]) for rank in ranks}
+    company = Counter(places.values())
+
+    def suspicion(rank: _Rank) -> tuple[int, bool, int]:
+        """Least first: the rank furthest behind, then one that is not waiting for its peers, then the odd one out."""
+        place = places[rank.number]
+        return len(rank.events), "distributed" in place.partition("\n")[0], company[place]
+
+    culprit = min(ranks, key=suspicion)
+    if launch.busy:
+        return culprit.failed("timeout", f"{launch.reason}, though still computing; raise the case's timeout", stacks)
+    return culprit.failed("hang", f"{launch.reason}, with every rank asleep", stacks)
+
+
+def _main_frames(dump: str) -> str:
+    """The frames of the thread that trains, innermost first."""
+    threads = dump.split("\n\n")
+    return next((thread for thread in threads if "run_rank" in thread), "").partition("\n")[2]
+
+
+def innermost_frame(dump: str) -> str:
+    """Where a stack dump stands, as `file:line in function`."""
+    found = re.search(r'File "(?:.*/)?([^/"]+)", line (\d+) in (.+)', _main_frames(dump))
+    return "{}:{} in {}".format(*found.groups()) if found else "an unknown place"
+
+
+def _headline(message: str) -> str:
+    lines = [line.strip() for line in message.splitlines() if line.strip()] or [""]
+    text = " ".join(lines if lines[0].endswith(":") else lines[:1])
+    return text if len(text) <= 400 else f"{text[:400]}..."
+
+
+def _signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
+
+
+def _read_text(path: Path) -> str:
+    return path.read_text(encoding="utf-8", errors="replace") if path.exists() else ""

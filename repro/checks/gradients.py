@@ -1,0 +1,43 @@
+"""`gradients`: those of the first step agree. AdamW would cancel a wrong scale before `weights` saw it."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from repro.case.invariants import Invariant
+from repro.checks.errors import relative_error, worst_tensor
+from repro.checks.finding import Answer, Undecided
+from repro.checks.pair import Pair
+from repro.checks.tensors import Values, norm
+from repro.checks.tolerance import tolerance, within_its_reach
+
+
+def gradients(pair: Pair, invariant: Invariant) -> Answer:
+    pair.require_same_shapes()
+    limits = tolerance(pair, invariant)
+    ours, theirs = pair.variant.snapshot("gradients"), pair.reference.snapshot("gradients")
+    errors, broken, compared = {}, [], []
+    for name, tensor in pair.reference.snapshot("start").items():
+        absent = [np.zeros_like(tensor.replicas[0])]  # Wrappers differ in giving None or zeros.
+        wanted = (theirs[name].replicas if name in theirs else absent)[0]
+        copies = ours[name].replicas if name in ours else absent
+        if not np.isfinite(wanted).all():
+            raise Undecided(f"the gradient of {name} is not finite in the reference, {pair.reference.name}")
+        if not np.isfinite(copies).all():
+            broken.append(name)
+        errors[name] = max(relative_error(copy, wanted, limits.atol, norm(wanted)) for copy in copies)
+        compared.append((copies[0], wanted))
+    if not any(wanted.any() for _, wanted in compared):
+        raise Undecided(f"the reference, {pair.reference.name}, has no gradients")
+
+    answer = worst_tensor(errors, limits, "the gradient", broken)
+    if answer.result == "violated" and not broken and (factor := _common_factor(compared, limits.rtol)):
+        return replace(answer, summary=f"every gradient is {factor:.3g} times that of {pair.reference.name}")
+    return within_its_reach(answer, pair, limits)
+
+
+def _common_factor(compared: list[tuple[Values, Values]], rtol: float) -> float | None:
+    """The one number by which all gradients are the reference's multiplied, if there is one and it is not 1."""
+    factor = float(sum(ours @ theirs for ours, theirs in compared) / sum(theirs @ theirs for _, theirs in compared))
+    fits = all(norm(ours - factor * theirs) <= rtol * norm(ours) for ours, theirs in compared)
+    return factor if fits and abs(factor - 1) > rtol else None

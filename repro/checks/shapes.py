@@ -1,0 +1,47 @@
+"""`local_shapes`, the shapes that each rank sees, and `weight_shapes`, those of the logical tensors."""
+
+from repro.case.invariants import Invariant
+from repro.checks.finding import Answer
+from repro.checks.pair import Pair
+from repro.contract.records import Layout, Piece
+
+LAYOUTS: dict[Layout, str] = {
+    "whole": "the whole tensor",
+    "flat": "a flat slice",
+    "rows": "a block of rows",
+    "dtensor": "a DTensor's rows",
+}
+
+
+def local_differences(pair: Pair) -> list[tuple[int, Piece, Piece]]:
+    """For each tensor whose local shapes differ: the first such rank, the variant's piece and the reference's."""
+    ours, theirs = pair.variant.snapshot("end"), pair.reference.snapshot("end")
+    found = []
+    for name in (name for name in theirs if name in ours):
+        for rank, piece in ours[name].pieces.items():
+            other = theirs[name].pieces.get(rank)
+            if other and other.local_shape != piece.local_shape:
+                found.append((rank, piece, other))
+                break
+    return found
+
+
+def local_shapes(pair: Pair, invariant: Invariant) -> Answer:
+    differences, total = local_differences(pair), len(pair.reference.snapshot("end"))
+    if not differences:
+        pair.require_same_shapes()
+        return Answer("held", f"all {total} tensors have the same shape on each rank", 0, 0)
+    rank, ours, theirs = differences[0]
+    summary = (
+        f"{len(differences)} of {total} tensors differ; on rank {rank}, {ours.name} is {ours.local_shape}, "
+        f"{LAYOUTS[ours.layout]}, and in {pair.reference.name} {theirs.local_shape}, {LAYOUTS[theirs.layout]}"
+    )
+    return Answer("violated", summary, len(differences), 0)
+
+
+def weight_shapes(pair: Pair, invariant: Invariant) -> Answer:
+    problems, total = pair.shape_problems, len(pair.reference.snapshot("end"))
+    if problems:
+        more = f" (and {len(problems) - 1} more)" if problems[1:] else ""
+        return Answer("violated", problems[0] + more, len(problems), 0)
+    return Answer("held", f"put together from their shards, all {total} tensors have the right shape", 0, 0)

@@ -1,0 +1,60 @@
+"""From findings and claims to a status."""
+
+from typing import Literal
+
+from repro.base.text import listing
+from repro.case.invariants import Bug, Claim
+from repro.checks.finding import Finding
+
+Status = Literal["reproduced", "not_reproduced", "failed_differently", "inconclusive"]
+
+
+def candidates(claim: Claim, findings: list[Finding], variants: list[str]) -> list[Finding]:
+    """The findings that could meet a claim."""
+    names = [claim.variant] if claim.variant else variants[1:] or variants
+    return [each for each in findings if each.check == claim.check and each.variant in names]
+
+
+def decide(
+    findings: list[Finding], variants: list[str], bug: Bug | None, with_signature: set[str], doubts: list[str]
+) -> tuple[Status, str]:
+    """The status and the reason for it.
+
+    `findings` are the main ones. `with_signature` names the variants whose failure has the bug's signature.
+    `doubts` are reasons why this run might pass though the bug is there.
+    """
+
+    def meets(finding: Finding) -> bool:
+        needs_signature = finding.check == "completes" and bug is not None and bug.error is not None
+        return finding.result == "violated" and (not needs_signature or finding.variant in with_signature)
+
+    violated = [each for each in findings if each.result == "violated"]
+    claims = [(claim, candidates(claim, findings, variants)) for claim in (bug.claims if bug else [])]
+    unmet = [(claim, found) for claim, found in claims if not any(map(meets, found))]
+    if claims and not unmet:
+        further = [each for each in violated if all(each not in found for _, found in claims)]
+        also = f"; so is {_names(further)}, which it does not claim" if further else ""
+        return "reproduced", f"all that the report claims is violated{also}"
+
+    open_claims = [each for _, found in unmet for each in found if each.result == "inconclusive"]
+    crashed = any(each.check == "completes" for each in violated)
+    if violated and (crashed or not open_claims):
+        if bug is None:
+            return "failed_differently", f"violated: {_names(violated)}"
+        if bug.error and crashed and any(claim.check == "completes" for claim, _ in unmet):
+            return "failed_differently", f"the failure is not the report's, which says '{bug.error}'"
+        missing = listing(dict.fromkeys(claim.check for claim, _ in unmet))
+        return "failed_differently", f"violated: {_names(violated)}; claimed but not seen: {missing}"
+
+    if undecided := [each for each in findings if each.result == "inconclusive"]:
+        blocked = [each for each in undecided if each.check == "completes"]
+        return "inconclusive", f"could not decide {_names(blocked or open_claims or undecided)}"
+    if doubts:
+        return "inconclusive", f"every invariant held, but {listing(doubts)}"
+    return "not_reproduced", "every invariant held"
+
+
+def _names(findings: list[Finding]) -> str:
+    variants = dict.fromkeys(each.variant for each in findings)
+    by_variant = {name: [each.check for each in findings if each.variant == name] for name in variants}
+    return ", ".join(f"{listing(checks)} for {name}" for name, checks in by_variant.items())

@@ -1,0 +1,1 @@
+"""Arguments and exit codes. Commands import what they need as they start, which keeps `--help` quick."""

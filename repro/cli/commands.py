@@ -1,0 +1,200 @@
+"""The commands of `repro`."""
+
+import json
+import os
+import shlex
+import shutil
+import sys
+from enum import Enum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, NoReturn
+
+import typer
+
+from repro.base.errors import BadInput
+
+if TYPE_CHECKING:
+    from repro.run.folder import Judged
+    from repro.run.plan import Plan
+
+INTERRUPTED = 130
+
+app = typer.Typer(
+    help="Reproduce distributed-training bug reports.\n\n"
+    "Exit codes: 0 as the case expects, 1 not as it expects, 2 bad input, 3 could not run or decide here.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+class ScaleName(str, Enum):
+    cpu = "cpu"
+    one_gpu = "one-gpu"
+    full = "full"
+
+
+Case = Annotated[str, typer.Argument(metavar="CASE", help="A shipped case's name, or a file.")]
+Scale = Annotated[ScaleName | None, typer.Option(help="By default the largest that this machine offers.")]
+Site = Annotated[Path | None, typer.Option(metavar="FILE", help="A site file: where things run.")]
+Nodes = Annotated[int | None, typer.Option(min=1, max=4096, help="Replace the case's node count.")]
+Ranks = Annotated[int | None, typer.Option(min=1, max=4096, help="Replace the case's gpus_per_node.")]
+Pins = Annotated[list[str] | None, typer.Option(metavar="PKG==VERSION", help="Replace a package. Repeatable.")]
+Fixed = Annotated[bool, typer.Option("--fixed", help="Apply the case's fixed_in, and expect not_reproduced.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
+
+
+@app.command("list")
+def list_cases(as_json: Json = False) -> None:
+    """List the shipped cases."""
+    from repro.base import paths
+    from repro.case.load import find_case, load_case
+
+    cases = [load_case(find_case(name)) for name in paths.shipped(paths.CASES)]
+    rows = [{"case": each.name, "stack": each.variants[0].stack.name, "title": each.case.title} for each in cases]
+    width = max(len(row["case"]) for row in rows)
+    lines = (f"{row['case']:<{width}}  {row['stack']:<7}  {row['title']}" for row in rows)
+    print(json.dumps(rows, indent=2) if as_json else "\n".join(lines))
+
+
+@app.command()
+def show(
+    case: Case,
+    scale: Scale = None,
+    site: Site = None,
+    nodes: Nodes = None,
+    ranks_per_node: Ranks = None,
+    pin: Pins = None,
+    fixed: Fixed = False,
+    as_json: Json = False,
+) -> None:
+    """Print what `run` would do, with every choice resolved. Installs nothing."""
+    from repro.report.plan import plan_data, plan_text
+
+    plan = _plan(case, scale, site, nodes, ranks_per_node, pin, fixed)
+    print(json.dumps(plan_data(plan), indent=2) if as_json else plan_text(plan).rstrip())
+
+
+@app.command()
+def validate(files: Annotated[list[str], typer.Argument(metavar="FILE...", help="Case files or names.")]) -> None:
+    """Check cases without running them."""
+    problems = []
+    for file in files:
+        try:
+            plan = _plan(file, ScaleName.cpu)
+        except BadInput as error:
+            problems.append(str(error))
+            continue
+        unchecked = any(each.model is None for each in plan.variants)
+        print(f"{file}: valid" + "; the model is checked once the stack is locked or installed" * unchecked)
+        for each in plan.variants:
+            for note in each.variant.meaning.notes:
+                print(f"{file}: note: {each.variant.name}: {note}", file=sys.stderr)
+    if problems:
+        raise BadInput("\n".join(problems))
+
+
+@app.command()
+def schema() -> None:
+    """Print the JSON Schema of a case, for editors."""
+    from repro.case.json_schema import case_json_schema
+
+    print(json.dumps(case_json_schema(), indent=2))
+
+
+@app.command()
+def lock(
+    stack: Annotated[str, typer.Argument(metavar="STACK", help="A stack, or a case that has one inline.")],
+) -> None:
+    """Resolve a stack into a lock with hashes, and write LitGPT's model catalogue beside it."""
+    from repro.report.progress import ProgressDisplay
+    from repro.run.locking import lock_stacks
+
+    with ProgressDisplay() as display:
+        written = list(lock_stacks(stack, display.say))
+    print(*written, sep="\n")
+
+
+@app.command()
+def run(
+    case: Case,
+    scale: Scale = None,
+    site: Site = None,
+    nodes: Nodes = None,
+    ranks_per_node: Ranks = None,
+    pin: Pins = None,
+    fixed: Fixed = False,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A new or empty folder. By default in ./runs.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Set up a case's stack, train its variants and judge them."""
+    from repro.contract.files import write_json, write_text
+    from repro.report.progress import ProgressDisplay
+    from repro.report.terminal import report_text
+    from repro.run import folder as layout
+    from repro.run.execute import execute
+
+    plan = _plan(case, scale, site, nodes, ranks_per_node, pin, fixed)
+    folder = layout.claim_folder(out, plan.loaded.name)
+    try:
+        with ProgressDisplay() as display:
+            display.say(f"Running {plan.loaded.name} at scale {plan.scale}, into {folder}")
+            execute(plan, folder, display)
+    except KeyboardInterrupt:
+        print(f"Interrupted. The records so far are in {folder}", file=sys.stderr)
+        raise typer.Exit(INTERRUPTED) from None
+    judged = layout.judge_folder(folder)
+    write_json(folder / layout.VERDICT, judged.verdict)
+    write_text(folder / layout.REPORT, report_text(judged, "repro"))
+    _conclude(judged, as_json)
+
+
+@app.command()
+def judge(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")], as_json: Json = False) -> None:
+    """Judge a run's records again. Needs no torch, and changes nothing."""
+    from repro.run.folder import judge_folder
+
+    _conclude(judge_folder(folder), as_json)
+
+
+def _plan(
+    case: str,
+    scale: ScaleName | None,
+    site: Path | None = None,
+    nodes: int | None = None,
+    ranks_per_node: int | None = None,
+    pins: list[str] | None = None,
+    fixed: bool = False,
+) -> "Plan":
+    from repro.launch.machine import this_machine
+    from repro.run.options import Options
+    from repro.run.plan import make_plan
+
+    options = Options(case, scale.value if scale else None, site, nodes, ranks_per_node, pins or [], fixed)
+    return make_plan(options, this_machine())
+
+
+def _conclude(judged: "Judged", as_json: bool) -> NoReturn:
+    from repro.contract.files import plain
+    from repro.report.terminal import print_report
+
+    if as_json:
+        print(json.dumps(plain(judged.verdict), indent=2))
+    else:
+        print_report(judged, _program())
+    raise typer.Exit(judged.verdict.exit_code)
+
+
+def _program() -> str:
+    """How this user calls us: after `make`, `repro` is not on their PATH."""
+    called = Path(sys.argv[0])
+    if called.name != "repro":
+        return "python -m repro"
+    found = shutil.which("repro")
+    if found and Path(found).resolve() == called.resolve():
+        return "repro"
+    inside = called.absolute().is_relative_to(Path.cwd()) and called.absolute().parent != Path.cwd()
+    return shlex.quote(os.path.relpath(called) if inside else str(called.absolute()))

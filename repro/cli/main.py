@@ -1,0 +1,42 @@
+"""The entry point: turns every way of ending into an exit code."""
+
+import os
+import signal
+import sys
+import traceback
+from types import FrameType
+from typing import NoReturn
+
+from repro.base.errors import BadInput, CannotRun
+from repro.cli.commands import app
+
+
+def _interrupt(number: int, frame: FrameType | None) -> NoReturn:
+    """Only the first signal interrupts: a second must not cut the clean-up short."""
+    for each in _ENDING:
+        signal.signal(each, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
+_ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def main() -> None:
+    for each in _ENDING:
+        if each != signal.SIGHUP or signal.getsignal(each) != signal.SIG_IGN:  # nohup means to outlive it.
+            signal.signal(each, _interrupt)
+    try:
+        app(prog_name="repro")
+    except BadInput as error:
+        _leave(2, str(error))
+    except BrokenPipeError:
+        os._exit(3)
+    except (CannotRun, OSError) as error:
+        _leave(3, f"repro: {error}")
+    except Exception:  # Python's own exit code, 1, would read as a verdict.
+        _leave(3, f"{traceback.format_exc()}repro: internal error; nothing was decided")
+
+
+def _leave(code: int, message: str) -> NoReturn:
+    print(message, file=sys.stderr)
+    sys.exit(code)

@@ -1,0 +1,109 @@
+"""`job.json`: one variant's training, with every choice explicit."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from typing import Any, Literal
+
+FORMAT = 1
+
+Dtype = Literal["bfloat16", "float32"]
+Start = Literal["own", "shared"]
+Role = Literal["main", "control"]
+ShardingKind = Literal["none", "ddp", "fsdp1", "fsdp2", "thunder_ddp", "thunder_fsdp"]
+CompilerKind = Literal["eager", "inductor", "thunder_jit", "thunder_fx"]
+
+DEFAULT_EXECUTORS = "default"
+"""Stands, in a list of executors, for those that the installed Thunder enables by itself."""
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    config: dict[str, Any]
+    """Overrides of the named LitGPT config."""
+    tie_embeddings: bool
+    dtype: Dtype
+    on_meta: bool
+    """Build on the meta device and leave it to the sharding wrapper to fill the weights in."""
+
+
+@dataclass(frozen=True)
+class Sharding:
+    kind: ShardingKind
+    group_size: int = 1
+    """How many ranks hold one copy of the model between them."""
+    hybrid: bool = False
+    reshard_after_forward: bool = False
+    bucketing: Literal["none", "layer", "block", "size"] = "none"
+    bucket_params: float | None = None
+    ddp_bucket_mb: float | None = None
+    shard_outer_modules: bool = False
+    """FSDP2: the embedding, the last norm and the head are units of their own."""
+    after_compile: bool = False
+
+
+@dataclass(frozen=True)
+class Compiler:
+    kind: CompilerKind
+    executors: list[str]
+    recompute_saved: bool = False
+    """thunder.jit's own form of activation checkpointing."""
+    dump_traces: bool = False
+
+
+@dataclass(frozen=True)
+class Training:
+    steps: int
+    warmup_steps: int
+    micro_batch_size: int
+    accumulation: int
+    distinct_samples: int
+    """Sample `i` of a global batch is drawn with the key `i % distinct_samples`."""
+    dynamic_lengths: bool
+    no_sync: bool
+    checkpoint_activations: bool
+    prefer_cudnn_attention: bool
+    seed: int
+    learning_rate: float
+    weight_decay: float
+    betas: list[float]
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One training from step 1. A later pass reuses the compiled model with its state reset."""
+
+    role: Role
+    start: Start
+
+
+@dataclass(frozen=True)
+class Job:
+    format: int
+    device: Literal["cpu", "cuda"]
+    backend: Literal["gloo", "nccl"]
+    ranks: int
+    model: Model
+    sharding: Sharding
+    compiler: Compiler
+    training: Training
+    passes: list[Pass]
+    shared_start_dtype: Dtype
+    """The shared start is rounded to this, so that variants of different dtypes can all hold it."""
+    sample_limit: int
+    """Tensors with more elements than this are recorded as a sample."""
+    collective_timeout: float
+
+    @property
+    def uses_thunder(self) -> bool:
+        return self.compiler.kind in ("thunder_jit", "thunder_fx")
+
+    @classmethod
+    def from_json(cls, text: str) -> Job:
+        data = json.loads(text)
+        parts = {"model": Model, "sharding": Sharding, "compiler": Compiler, "training": Training}
+        data.update({key: part(**data[key]) for key, part in parts.items()})
+        data["passes"] = [Pass(**each) for each in data["passes"]]
+        return cls(**data)

@@ -1,0 +1,136 @@
+"""What ranks and launchers write down, and where. docs/run-folder.md describes the files."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from repro.contract.job import Role
+
+Phase = Literal["import", "connect", "build", "shard", "compile", "record", "forward", "backward", "optimizer"]
+Layout = Literal["whole", "flat", "rows", "dtensor"]
+Snapshot = Literal["start", "buffers", "gradients", "end", "gradient_rms"]
+
+JOB = "job.json"
+LAUNCH = "launch.json"
+LAUNCH_LOG = "launch.log"
+ENVIRONMENT = "environment.json"
+EVENTS = "events.jsonl"
+OUTCOME = "outcome.json"
+EXIT = "exit.json"
+STACK = "stack.txt"
+OUTPUT = "output.log"
+STEPS = "steps.jsonl"
+SUMMARY = "summary.json"
+
+LINGER_SECONDS = 2.0
+"""How long a rank that raised keeps its connections open, so that its peers cannot fail because of it."""
+
+
+def rank_folder(variant_folder: Path, rank: int) -> Path:
+    return variant_folder / f"rank-{rank}"
+
+
+@dataclass(frozen=True)
+class Environment:
+    python: str
+    packages: dict[str, str]
+    device: str
+
+
+@dataclass(frozen=True)
+class Event:
+    """A rank entered a phase."""
+
+    time: float
+    pid: int
+    role: Role
+    phase: Phase
+    step: int | None
+
+
+@dataclass(frozen=True)
+class Step:
+    step: int
+    loss: float
+    """This rank's mean loss, computed in float32 whatever the model's dtype."""
+    samples: list[str]
+    """A digest of each sequence that the rank trained on."""
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The part of a logical tensor that one rank holds: `count` elements from `offset`, in row-major order.
+
+    Local elements past `count` are padding. The values recorded are those at multiples of `stride`.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    layout: Layout
+    local_shape: tuple[int, ...]
+    replica: int
+    offset: int
+    count: int
+    stride: int
+
+    @property
+    def recorded(self) -> range:
+        """The logical indices of the recorded values."""
+        return range(-(-self.offset // self.stride) * self.stride, self.offset + self.count, self.stride)
+
+
+def sample_stride(elements: int, limit: int) -> int:
+    """A stride that keeps at most `limit` elements and shares no factor with any dimension."""
+    stride = max(1, -(-elements // limit))
+    while math.gcd(stride, elements) > 1:
+        stride += 1
+    return stride
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Written when a pass has finished."""
+
+    executors_used: list[str]
+    executors_missing: list[str]
+    notes: list[str]
+    peak_allocated_bytes: int | None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A rank's last word. `error` is None when every pass finished."""
+
+    time: float
+    error: str | None = None
+    traceback: str = ""
+    unsupported: bool = False
+    """The worker found that the stack or the machine lacks something that the job needs."""
+
+
+@dataclass(frozen=True)
+class Exit:
+    """How a rank's process ended, as its parent saw it. A negative code is a signal."""
+
+    time: float
+    code: int
+
+
+@dataclass(frozen=True)
+class Launch:
+    """How the launch ended, as the host saw it."""
+
+    ended: Literal["exited", "stalled", "interrupted", "not_started"]
+    reason: str = ""
+    code: int | None = None
+    seconds: float = 0.0
+    oom_kills: int = 0
+    """Out-of-memory kills that the kernel counted meanwhile."""
+    busy: bool = False
+    """At a stall: the processes were still using the processor."""
+    paused_ranks: list[int] = field(default_factory=list)

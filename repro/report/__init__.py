@@ -1,0 +1,1 @@
+"""Shows verdicts, plans and progress."""

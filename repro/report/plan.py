@@ -1,0 +1,46 @@
+"""`repro show`: a plan with every choice resolved."""
+
+from typing import Any
+
+import yaml
+
+from repro.contract.files import plain
+from repro.run.describe import describe
+from repro.run.plan import Plan
+
+
+def plan_data(plan: Plan) -> dict[str, Any]:
+    about, question, case = describe(plan), plan.question(), plan.loaded.case
+    variants = {
+        each.variant.name: {
+            "stack": each.software.stack.name,
+            "pins": each.software.pins,
+            "nodes": each.variant.nodes,
+            "gpus_per_node": each.variant.gpus_per_node,
+            "env": each.variant.env,
+            "cannot_run": each.obstacle,
+            "job": plain(plan.job(each)),
+        }
+        for each in plan.variants
+    }
+    return {
+        "case": question.case,
+        "title": case.title,
+        "issue": case.issue,
+        "date": str(plan.loaded.day),
+        "scale": plan.scale,
+        "runs_on": about.scale,
+        "models": about.models,
+        "stacks": about.stacks,
+        "stack_match": question.stack_match,
+        "notes": about.notes,
+        "invariants": [each.model_dump(mode="json", exclude_none=True) for each in case.invariants],
+        "bug": case.bug and case.bug.model_dump(mode="json", exclude_none=True),
+        "expected": question.expected,
+        "a_pass_is_inconclusive_because": question.doubts,
+        "variants": variants,
+    }
+
+
+def plan_text(plan: Plan) -> str:
+    return yaml.safe_dump(plan_data(plan), sort_keys=False, default_flow_style=None, width=110, allow_unicode=True)

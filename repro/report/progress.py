@@ -1,0 +1,40 @@
+"""Progress on standard error: a live line on a terminal, and plain lines in a log."""
+
+import time
+from types import TracebackType
+
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+_LOG_SECONDS = 15
+
+
+class ProgressDisplay:
+    def __init__(self) -> None:
+        self._console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+        columns = (SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
+        self._live = Progress(*columns, console=self._console, transient=True, redirect_stdout=False)
+        self._task = self._live.add_task("")
+        self._last_line = time.monotonic()
+
+    def __enter__(self) -> "ProgressDisplay":
+        if self._console.is_interactive:
+            self._live.start()
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if self._console.is_interactive:
+            self._live.stop()
+
+    def say(self, text: str) -> None:
+        if text.startswith("Downloading") and self._console.is_interactive:
+            self.status(text)
+            return
+        self._console.print(text, style="dim")
+        self._live.update(self._task, description="")
+        self._last_line = time.monotonic()
+
+    def status(self, text: str) -> None:
+        self._live.update(self._task, description=text)
+        if not self._console.is_interactive and time.monotonic() - self._last_line > _LOG_SECONDS:
+            self.say(f"  {text}")

@@ -1,0 +1,104 @@
+"""The verdict on one screen."""
+
+import io
+import textwrap
+from collections.abc import Iterator
+from itertools import groupby
+
+from rich.console import Console
+from rich.text import Text
+
+from repro.base.text import count
+from repro.checks.failure import Failure, innermost_frame
+from repro.checks.finding import Finding
+from repro.contract import records
+from repro.run.folder import VARIANTS, Judged
+
+WIDTH = 110
+_STYLES = {"held": "green", "violated": "red", "inconclusive": "yellow"}
+_LABEL = 9
+
+
+def print_report(judged: Judged, program: str, console: Console | None = None) -> None:
+    console = console or Console()
+    width = max(60, min(console.width, WIDTH)) if console.is_terminal else WIDTH
+    for line in _lines(judged, program, width):
+        console.print(line, soft_wrap=True)
+
+
+def report_text(judged: Judged, program: str) -> str:
+    text = io.StringIO()
+    print_report(judged, program, Console(file=text, force_terminal=False, color_system=None))
+    return text.getvalue()
+
+
+def _lines(judged: Judged, program: str, width: int) -> Iterator[Text]:
+    verdict, about = judged.verdict, judged.description
+    status = verdict.status.replace("_", " ").upper()
+    expectation = {0: ", as the case expects", 1: ", which the case does not expect", 3: ""}[verdict.exit_code]
+    colour = {0: "green", 1: "red", 3: "yellow"}[verdict.exit_code]
+    yield _wrapped(Text(), f"{verdict.case}: {about.title}", width)
+    yield _wrapped(Text(status, f"bold {colour}"), f"{expectation}: {verdict.reason}", width, hanging=False)
+
+    reference = verdict.findings[0].variant
+    order = [each.variant for each in verdict.findings]
+    findings = sorted(verdict.findings, key=lambda each: (order.index(each.variant), each.role == "control"))
+    columns = max(len(each.result) for each in findings) + 2, max(len(each.check) for each in findings) + 2
+    yield Text()
+    for (variant, role), group in groupby(findings, key=lambda each: (each.variant, each.role)):
+        heading = f"{variant} (the reference)" if variant == reference else f"{variant} against {reference}"
+        yield Text(heading + ", again from one shared start (the control)" * (role == "control"), "bold")
+        yield from (_finding(each, columns, width) for each in group)
+    yield Text()
+
+    rows = [("Cause", [verdict.cause.summary] if verdict.cause else [])]
+    rows += [("Where", [line for name, each in verdict.failures.items() for line in _where(name, each)])]
+    rows += [("Scale", [about.scale]), ("Model", about.models), ("Stack", about.stacks)]
+    rows += [("Note", about.notes + verdict.notes)]
+    for label, texts in rows:
+        yield from (_wrapped(Text(label.ljust(_LABEL), "bold"), text, width) for text in texts)
+    for label, text in (("Records", str(judged.folder)), ("Rerun", f"{program} {about.rerun}")):
+        yield Text.assemble((label.ljust(_LABEL), "bold"), _printable(text))  # Never wrapped: they are for copying.
+
+
+def _finding(finding: Finding, columns: tuple[int, int], width: int) -> Text:
+    result = (finding.result.ljust(columns[0]), _STYLES[finding.result])
+    return _wrapped(Text.assemble("  ", result, finding.check.ljust(columns[1])), finding.summary, width)
+
+
+def _where(variant: str, failure: Failure) -> Iterator[str]:
+    """Where in the run folder to read on, and for a stall where each rank stands."""
+    if failure.kind == "not_run":
+        return
+    folder = f"{VARIANTS}/{variant}"
+    if failure.rank is None:
+        yield f"{folder}/{records.LAUNCH_LOG}"
+    elif len(failure.stacks) > 1 or failure.kind in ("hang", "timeout"):
+        places: dict[str, list[str]] = {}
+        for rank, stack in failure.stacks.items():
+            places.setdefault(innermost_frame(stack), []).append(str(rank))
+        for place, ranks in places.items():
+            who = count(len(ranks), "rank") if len(ranks) > 8 else f"rank{'s' * (len(ranks) > 1)} {', '.join(ranks)}"
+            yield f"{variant}, {who}: {place}"
+        yield f"every rank's stack is in {folder}/rank-*/{records.STACK}"
+    else:
+        raised = failure.stacks.get(failure.rank, "Traceback").startswith("Traceback")
+        yield f"{folder}/rank-{failure.rank}/{records.OUTPUT if raised else records.STACK}"
+
+
+def _wrapped(lead: Text, text: str, width: int, hanging: bool = True) -> Text:
+    indent = " " * len(lead)
+    body = textwrap.fill(
+        _printable(text),
+        width,
+        initial_indent=indent,
+        subsequent_indent=indent if hanging else "",
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    return Text.assemble(lead, body[len(indent) :])
+
+
+def _printable(text: str) -> str:
+    """Titles and errors are other people's text, and must not steer the terminal."""
+    return "".join(each if each.isprintable() else " " for each in text)

@@ -1,0 +1,1 @@
+"""Plans a run, launches it, judges it and stores it."""

@@ -1,0 +1,88 @@
+"""A run folder: making a new one, and opening an old one. docs/run-folder.md describes it."""
+
+import json
+import time
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
+
+from repro.base.errors import BadInput
+from repro.checks.verdict import Question, Verdict, judge
+from repro.contract.files import write_text
+from repro.contract.job import FORMAT
+from repro.run.describe import Description
+
+RUN = "run.json"
+CASE = "case.yaml"
+VERDICT = "verdict.json"
+REPORT = "report.txt"
+VARIANTS = "variants"
+LOCK = "lock.txt"
+
+
+@dataclass(frozen=True)
+class Run:
+    """`run.json`."""
+
+    format: int
+    question: Question
+    description: Description
+
+
+@dataclass(frozen=True)
+class Judged:
+    folder: Path
+    description: Description
+    verdict: Verdict
+
+
+def claim_folder(out: Path | None, case: str) -> Path:
+    """A folder that no other run has used or can get: `out`, or a new one under ./runs."""
+    if out is not None:
+        try:
+            out.mkdir(parents=True, exist_ok=True)
+            if any(out.iterdir()):
+                raise FileExistsError
+            (out / VARIANTS).mkdir()  # Of two runs that both found it empty, one fails here.
+        except FileExistsError:
+            raise BadInput(f"--out: {out} is in use, and results are never overwritten; name a new folder") from None
+        except OSError as error:
+            raise BadInput(f"--out: {out} cannot be made: {error.strerror}") from None
+        return out
+    stem = f"{case}-{time.strftime('%Y%m%d-%H%M%S')}"
+    Path("runs").mkdir(exist_ok=True)
+    for attempt in count(1):
+        folder = Path("runs", stem if attempt == 1 else f"{stem}-{attempt}")
+        try:
+            folder.mkdir()
+        except FileExistsError:
+            continue
+        return folder
+    raise AssertionError("unreachable")
+
+
+def write_run(folder: Path, run: Run) -> None:
+    write_text(folder / RUN, TypeAdapter(Run).dump_json(run, indent=2).decode() + "\n")
+
+
+def judge_folder(folder: Path) -> Judged:
+    """Judge the records afresh. Writes nothing."""
+    run = _read_run(folder / RUN)
+    return Judged(folder, run.description, judge(run.question, folder / VARIANTS))
+
+
+def _read_run(path: Path) -> Run:
+    if not path.is_file():
+        raise BadInput(f"{path.parent} is not a run folder: it has no {RUN}")
+    try:
+        data = json.loads(path.read_bytes())
+        if isinstance(data, dict) and data.get("format", FORMAT) != FORMAT:
+            raise BadInput(f"{path}: format {data['format']} is not one that this version reads; upgrade it")
+        return TypeAdapter(Run).validate_python(data)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise BadInput(f"{path} is damaged: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+    except ValueError as error:
+        raise BadInput(f"{path} is damaged: {error}") from None

@@ -1,0 +1,135 @@
+"""Locks: every package of a stack by version and hash, with no download address."""
+
+import hashlib
+import json
+import re
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
+
+from packaging.markers import Marker
+from packaging.requirements import Requirement
+
+from repro.base.errors import BadInput
+from repro.base.paths import cache_folder
+from repro.contract.files import write_text
+from repro.stack.spec import Stack, StackSpec, override, package_name
+from repro.stack.uv import Progress, UvFailed, run_uv
+
+_WORKER_NEEDS = ["numpy", "setuptools"]
+"""NumPy holds the records. torch.compile and ThunderFX import setuptools without always requiring it."""
+
+
+@dataclass(frozen=True)
+class Lock:
+    text: str
+
+    @property
+    def digest(self) -> str:
+        return _digest(self.text)
+
+    def versions(self) -> dict[str, str]:
+        """The version of each package that the lock installs on a machine like this one."""
+        entries = re.findall(r"^([\w.-]+)==([^\s;\\]+)(?: ; ([^\\\n]+))?", self.text, re.MULTILINE)
+        return {name: version for name, version, marker in entries if not marker or Marker(marker).evaluate()}
+
+
+def moved(before: Lock, after: Lock) -> list[str]:
+    old, new = before.versions(), after.versions()
+    names = sorted(name for name in old | new if old.get(name) != new.get(name))
+    return [f"{name} {old.get(name, 'absent')} -> {new.get(name, 'absent')}" for name in names]
+
+
+def committed_lock(stack: Stack) -> Lock | None:
+    if not stack.lock_path.exists():
+        return None
+    text = stack.lock_path.read_text(encoding="utf-8")
+    if not text.startswith(_header(stack.spec)):
+        raise BadInput(f"{stack.lock_path}:2: this lock was made from other pins; renew it with `repro lock`")
+    return Lock(text)
+
+
+def write_lock(stack: Stack, progress: Progress) -> Lock:
+    """Resolve the stack and commit its lock. Versions that still fit stay as they are."""
+    previous = stack.lock_path.read_text(encoding="utf-8") if stack.lock_path.exists() else ""
+    lock = _resolve_spec(stack.spec, progress, previous)
+    write_text(stack.lock_path, lock.text)
+    return lock
+
+
+def base_lock(stack: Stack, progress: Progress) -> Lock:
+    """The committed lock, or else one resolved on first use and kept in the cache."""
+    lock = committed_lock(stack)
+    if lock is None:
+        path = _cache_path(_header(stack.spec))
+        if not path.exists():
+            write_text(path, _resolve_spec(stack.spec, progress).text)
+        lock = Lock(path.read_text(encoding="utf-8"))
+    return lock
+
+
+def pinned_lock(spec: StackSpec, base: Lock, pins: list[str], progress: Progress) -> Lock:
+    """`base` with `pins` applied. Whatever they force to move gets the newest release of the pins' own day."""
+    if not pins:
+        return base
+    path = _cache_path(base.text, *sorted(pins))
+    if not path.exists():
+        progress(f"Resolving {', '.join(pins)}")
+        as_of = max(spec.as_of, *(_release_date(pin, spec, progress) for pin in pins))
+        try:
+            text = _compile(override(spec.packages, pins), spec, as_of, base.text, progress)
+        except UvFailed:  # The pins conflict with the stack's own: let those move too.
+            loosened = [_without_version(each) for each in spec.packages]
+            text = _compile(override(loosened, pins), spec, as_of, base.text, progress)
+        write_text(path, f"{_header(spec)}# With: {', '.join(sorted(pins))}\n{text}")
+    return Lock(path.read_text(encoding="utf-8"))
+
+
+def _resolve_spec(spec: StackSpec, progress: Progress, previous: str = "") -> Lock:
+    progress(f"Resolving {', '.join(spec.packages)} as of {spec.as_of}")
+    return Lock(_header(spec) + _compile(spec.packages, spec, spec.as_of, previous, progress))
+
+
+def _compile(packages: list[str], spec: StackSpec, as_of: date, keep: str, progress: Progress) -> str:
+    options = ["--generate-hashes", "--no-annotate", f"--exclude-newer={as_of}T23:59:59Z"]
+    doing = f"resolve {', '.join(packages)} as of {as_of}"
+    return _uv_compile(override(_WORKER_NEEDS, packages), spec, "requirements.txt", keep, options, doing, progress)
+
+
+def _release_date(pin: str, spec: StackSpec, progress: Progress) -> date:
+    text = _uv_compile([pin], spec, "pylock.toml", "", ["--no-deps"], f"find {pin}", progress)
+    days = re.findall(r"upload-time = (\d{4}-\d\d-\d\d)", text)
+    return date.fromisoformat(max(days)) if days else date.today()
+
+
+def _uv_compile(
+    packages: list[str], spec: StackSpec, name: str, keep: str, options: Sequence[str], doing: str, progress: Progress
+) -> str:
+    with tempfile.TemporaryDirectory(prefix="repro-lock-") as folder:
+        source, output = Path(folder, "requirements.in"), Path(folder, name)
+        source.write_text("\n".join(packages), encoding="utf-8")
+        if keep:  # uv prefers the versions that its output file already has.
+            output.write_text(keep, encoding="utf-8")
+        common = ["--universal", f"--python-version={spec.oldest_python}", "--no-header"]
+        run_uv(["pip", "compile", source, "-o", output, *common, *options], doing, progress)
+        return output.read_text(encoding="utf-8")
+
+
+def _without_version(requirement: str) -> str:
+    extras = Requirement(requirement).extras
+    return package_name(requirement) + (f"[{','.join(sorted(extras))}]" if extras else "")
+
+
+def _header(spec: StackSpec) -> str:
+    inputs = {"as_of": str(spec.as_of), "python": spec.python, "packages": sorted(spec.packages)}
+    return f"# Written by `repro lock`. Do not edit.\n# From: {json.dumps(inputs)}\n"
+
+
+def _digest(*parts: str) -> str:
+    return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:16]
+
+
+def _cache_path(*inputs: str) -> Path:
+    return cache_folder() / "locks" / f"{_digest(*inputs)}.txt"

@@ -1,0 +1,115 @@
+"""A stack as people write it: pins, a date and a Python range."""
+
+from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
+from typing import Annotated
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.utils import canonicalize_name
+from pydantic import AfterValidator, Field, field_validator
+
+from repro.base import paths
+from repro.base.document import read_document
+from repro.base.schema import Schema, parse
+from repro.base.text import suggest
+
+_PYTHONS = [f"3.{minor}" for minor in range(10, 30)]
+
+
+def package_name(requirement: str) -> str:
+    return canonicalize_name(Requirement(requirement).name)
+
+
+def pinned_version(requirement: str) -> str | None:
+    """The version of `name==version`; None for any looser requirement."""
+    match list(Requirement(requirement).specifier):
+        case [only] if only.operator == "==" and "*" not in only.version:
+            return only.version
+    return None
+
+
+def check_requirement(text: str) -> str:
+    try:
+        requirement = Requirement(text)
+    except InvalidRequirement:
+        raise ValueError(f"{text!r} is not a requirement; write it like torch==2.4.0") from None
+    if requirement.url:
+        raise ValueError(f"{text!r} has an address; packages come from the package index, by version")
+    return str(requirement)
+
+
+def check_pin(text: str) -> str:
+    pin = check_requirement(text)
+    if pinned_version(pin) is None:
+        raise ValueError(f"{text!r} does not name one version; write PACKAGE==VERSION")
+    return pin
+
+
+def check_each_once(requirements: list[str]) -> list[str]:
+    names = [package_name(each) for each in requirements]
+    if len(set(names)) < len(names):
+        raise ValueError(f"{max(names, key=names.count)} is named twice")
+    return requirements
+
+
+Pins = Annotated[list[Annotated[str, AfterValidator(check_pin)]], AfterValidator(check_each_once)]
+
+
+def override(requirements: list[str], pins: list[str]) -> list[str]:
+    """`requirements`, with each pin in the place of the requirement for the same package."""
+    return list({package_name(each): each for each in [*requirements, *pins]}.values())
+
+
+class StackSpec(Schema):
+    """A pinned software set."""
+
+    as_of: date
+    """Packages that are not pinned get the newest release of this day."""
+    packages: Annotated[
+        list[Annotated[str, AfterValidator(check_requirement)]], Field(min_length=1), AfterValidator(check_each_once)
+    ]
+    """Requirements such as torch==2.4.0."""
+    python: str = ">=3.10,<3.13"
+    """The Python versions that the packages support."""
+    base: str | None = None
+    """The NGC PyTorch image nearest to this stack."""
+    stands_in_for: str | None = None
+    """What the reporter really used, where this stack only approximates it."""
+
+    @field_validator("python")
+    @classmethod
+    def _check_python(cls, text: str) -> str:
+        text = f"=={text}.*" if text in _PYTHONS else text
+        try:
+            allowed = SpecifierSet(text)
+        except InvalidSpecifier:
+            raise ValueError(f"{text!r} is not a range; write it like '>=3.10,<3.13'") from None
+        if not list(allowed.filter(_PYTHONS)):
+            raise ValueError(f"{text!r} admits no whole Python release from 3.10 on")
+        return text
+
+    @property
+    def oldest_python(self) -> str:
+        return next(iter(SpecifierSet(self.python).filter(_PYTHONS)))
+
+
+@dataclass(frozen=True)
+class Stack:
+    name: str
+    spec: StackSpec
+    lock_path: Path
+    """Where `repro lock` keeps the lock. An inline stack need not have one."""
+
+    @property
+    def catalogue_path(self) -> Path:
+        return self.lock_path.with_suffix(".models.json")
+
+
+def shipped_stack(name: str) -> Stack:
+    names = paths.shipped(paths.STACKS)
+    if name not in names:
+        raise ValueError(f"unknown stack '{name}'; {suggest(name, names)}")
+    spec = parse(StackSpec, read_document(paths.STACKS / f"{name}.yaml"))
+    return Stack(name, spec, paths.LOCKS / f"{name}.txt")

@@ -1,0 +1,72 @@
+"""Runs the uv that was installed with this package."""
+
+import configparser
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import platformdirs
+from uv import find_uv_bin
+
+from repro.base.errors import CannotRun
+
+Progress = Callable[[str], None]
+
+_INDEX_SETTINGS = ("UV_DEFAULT_INDEX", "UV_INDEX_URL")
+
+
+class UvFailed(CannotRun):
+    """uv's own explanation follows the first line."""
+
+
+def run_uv(arguments: Sequence[str | Path], doing: str, progress: Progress, keep_open: Sequence[int] = ()) -> None:
+    """`doing` completes "could not ...". uv inherits the file descriptors `keep_open`, and any lock on them."""
+    lines = []
+    # Outside the user's project, so that its pyproject.toml has no say in the stack.
+    with (
+        tempfile.TemporaryDirectory(prefix="repro-uv-") as folder,
+        subprocess.Popen(
+            [find_uv_bin(), "--color=never", *arguments],
+            cwd=folder,
+            env=_environment(),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            text=True,
+            errors="replace",
+            pass_fds=keep_open,
+        ) as process,
+    ):
+        try:
+            for line in process.stderr or ():
+                lines.append(line.rstrip())
+                if line.startswith(("Downloading", "Prepared", "Installed", "Bytecode")):
+                    progress(line.strip())
+        except BaseException:
+            process.kill()
+            process.wait()
+            raise
+    if process.returncode:
+        raise UvFailed("\n".join([f"could not {doing}:", *lines[-12:]]))
+
+
+def _environment() -> dict[str, str]:
+    environment = dict(os.environ)
+    if not any(name in environment for name in _INDEX_SETTINGS) and (index := _pip_index()):
+        environment["UV_DEFAULT_INDEX"] = index
+    return environment
+
+
+def _pip_index() -> str | None:
+    """The mirror that pip is set to use. uv reads none of pip's settings."""
+    settings = configparser.RawConfigParser(strict=False)
+    folders = [Path("/etc"), Path("/etc/xdg/pip"), Path.home() / ".pip", platformdirs.user_config_path("pip")]
+    files = [str(folder / "pip.conf") for folder in [*folders, Path(sys.prefix)]]
+    try:
+        settings.read([*files, os.environ.get("PIP_CONFIG_FILE", "")], encoding="utf-8")
+    except (configparser.Error, UnicodeDecodeError) as error:
+        raise CannotRun(f"could not read pip's settings: {error}") from None
+    return os.environ.get("PIP_INDEX_URL") or settings.get("global", "index-url", fallback=None)

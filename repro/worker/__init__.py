@@ -1,0 +1,1 @@
+"""Trains and measures inside the stack under test. It never judges, and imports only `repro.contract`."""

@@ -1,0 +1,38 @@
+"""What a compiler provides. Used as it is, it is eager PyTorch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from repro.contract.job import Job
+
+
+@dataclass(frozen=True)
+class Executors:
+    used: list[str]
+    missing: list[str]
+
+
+class Compiler:
+    def __init__(self, job: Job) -> None:
+        self.spec = job.compiler
+
+    def compile(self, module: torch.nn.Module) -> torch.nn.Module:
+        return module
+
+    def parameter(self, module: torch.nn.Module, path: str, original: torch.Tensor) -> torch.Tensor:
+        """The parameter that `module` really trains in place of the model's `original`."""
+        return original
+
+    def buffer(self, module: torch.nn.Module, path: str, original: torch.Tensor) -> torch.Tensor:
+        return original
+
+    def executors(self, module: torch.nn.Module) -> Executors:
+        """What has run so far, and what was asked for and is not installed."""
+        return Executors([], [])
+
+    def dump_traces(self, module: torch.nn.Module, folder: Path) -> None:
+        """Write the programs that ran, if this compiler has any to show."""

@@ -1,0 +1,99 @@
+"""Starts one machine's ranks through PyTorch's elastic launcher."""
+
+from __future__ import annotations
+
+import faulthandler
+import importlib
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+import uuid
+from pathlib import Path
+from typing import NoReturn
+
+from repro.contract import records
+from repro.contract.files import write_json
+from repro.contract.job import Job
+from repro.worker.recorder import Recorder
+
+
+def launch(folder: Path) -> None:
+    threading.Thread(target=_end_with_host, daemon=True).start()
+    job = Job.from_json((folder / records.JOB).read_text(encoding="utf-8"))
+    from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+
+    # Forked ranks share one import. A process that may have touched CUDA cannot be forked.
+    fork = job.device == "cpu"
+    if fork:
+        _import_stack(job)
+    config = LaunchConfig(
+        min_nodes=1,
+        max_nodes=1,
+        nproc_per_node=job.ranks,
+        run_id=uuid.uuid4().hex,
+        rdzv_backend="c10d",
+        rdzv_endpoint="127.0.0.1:0",  # The kernel picks a free port.
+        rdzv_configs={"is_host": True},
+        local_addr="127.0.0.1",
+        max_restarts=0,
+        monitor_interval=0.1,
+        start_method="fork" if fork else "spawn",
+    )
+    elastic_launch(config, _supervise)(folder, job)
+
+
+def _end_with_host() -> None:
+    """The host holds our standard input open. If it dies, however it dies, so does every rank."""
+    while os.read(0, 1):
+        pass
+    os.killpg(0, signal.SIGKILL)
+
+
+def _import_stack(job: Job) -> None:
+    importlib.import_module("repro.worker.rank")
+    if job.uses_thunder:
+        importlib.import_module("thunder")
+
+
+def _supervise(folder: Path, job: Job) -> None:
+    """Run the rank as a child and record how it ended: the elastic launcher reports one failure, not the first."""
+    rank = int(os.environ["RANK"])
+    recorder = Recorder(records.rank_folder(folder, rank))
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
+        signal.signal(number, signal.SIG_DFL)
+    child = os.fork()
+    if child == 0:
+        _be_rank(job, recorder)
+    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    write_json(recorder.folder / records.EXIT, records.Exit(time.time(), code))
+    if code or not (recorder.folder / records.OUTCOME).exists():
+        os._exit(1)
+
+
+def _be_rank(job: Job, recorder: Recorder) -> NoReturn:
+    code = 1
+    try:
+        output = os.open(recorder.folder / records.OUTPUT, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+        stack = os.open(recorder.folder / records.STACK, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        faulthandler.enable(stack, all_threads=True)
+        faulthandler.register(signal.SIGUSR1, stack, all_threads=True)
+        recorder.enter("import")
+        _import_stack(job)
+        from repro.worker.rank import run_rank
+
+        run_rank(job, recorder)
+        recorder.finish()
+        code = 0
+    except BaseException as error:
+        recorder.fail(error)
+        traceback.print_exc()
+        time.sleep(records.LINGER_SECONDS)
+    finally:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(code)  # Exit handlers of the stack, nvFuser's among them, can abort a rank that succeeded.
