@@ -14,8 +14,8 @@ nox.options.sessions = ["lint", "types", "tests"]
 
 
 def tool(session: nox.Session, name: str, *arguments: str) -> None:
-    session.run("make", "--quiet", "--no-print-directory", "setup", external=True, log=False)
-    session.run(f".venv/bin/{name}", *arguments, external=True)
+    session.run("make", "--quiet", "--no-print-directory", "setup", external=True, log=False, stderr=None)
+    session.run(f".venv/bin/{name}", *arguments, external=True, stderr=None)
 
 
 def extra(session: nox.Session) -> list[str]:

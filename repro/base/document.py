@@ -20,6 +20,7 @@ MAX_NODES = 10_000
 
 Location = tuple[str | int, ...]
 
+_TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
 _NULLS = {"", "~", "null", "Null", "NULL", "None"}
 _MARKS = (  # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
@@ -73,6 +74,8 @@ def read_document(path: Path) -> Document:
         data = _Builder(path, yaml.parse(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))).document()
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
+        if "nesting depth" in str(error.problem):  # The parser looks ahead, and met its own limit before ours.
+            raise BadInput(f"{path}:{line}: {_TOO_DEEP}") from None
         context = f" {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""
         hint = "; indent with spaces, not tabs" if "\t" in "".join(text.split("\n")[line - 1 : line]) else ""
         raise BadInput(f"{path}:{line}: not valid YAML: {error.problem}{context}{hint}") from None
@@ -185,7 +188,7 @@ class _Builder:
         self.nodes += nodes
         self.deepest = max(self.deepest, depth)
         if depth > MAX_DEPTH:
-            raise self._error(event, f"nested deeper than the limit of {MAX_DEPTH} levels")
+            raise self._error(event, _TOO_DEEP)
         if self.nodes > MAX_NODES:
             raise self._error(event, f"more than the limit of {MAX_NODES} keys and values, with aliases expanded")
 

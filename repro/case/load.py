@@ -142,8 +142,8 @@ def _config(setup: Setup) -> dict[str, Any]:
 
 
 def _blame(document: Document, variant: str, message: str, locations: list[Location]) -> BadInput:
-    """Point at the first of `locations` that the variant states, or else that the case does."""
-    candidates = [*(("variants", variant, *each) for each in locations), *locations]
+    """Point at the first of `locations` that the variant or the case states."""
+    candidates = [place for each in locations for place in (("variants", variant, *each), each)]
     location = next((each for each in candidates if document.has(each)), ("variants", variant))
     return document.error(location, f"variant '{variant}': {message}")
 

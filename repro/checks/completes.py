@@ -15,7 +15,7 @@ def matches_signature(failure: Failure, bug: Bug | None) -> bool:
 
 def completes(trained: Trained, bug: Bug | None) -> tuple[Answer, Failure | None]:
     if trained.finished:
-        ranks, steps = count(trained.job.ranks, "rank"), count(len(trained.steps), "step")
+        ranks, steps = count(len(trained.summaries), "rank"), count(len(trained.steps), "step")
         return Answer("held", f"{ranks} finished {steps}"), None
     failure = first_failure(trained.launched)
     # These may be the report's own failure, or just this card's size or a mistake in the config.

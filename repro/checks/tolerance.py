@@ -8,7 +8,7 @@ from repro.checks.finding import Answer
 from repro.checks.pair import Pair
 
 DEFAULT_RTOL = {
-    "bfloat16": {"loss": 2e-3, "gradients": 0.05, "weights": 0.12},
+    "bfloat16": {"loss": 2e-3, "gradients": 0.05, "weights": 0.1},
     "float32": {"loss": 1e-5, "gradients": 1e-4, "weights": 1e-3},
 }
 

@@ -1,17 +1,16 @@
 """`weights`: the final weights agree, measured against how far training moved them."""
 
 import numpy as np
-from numpy.typing import NDArray
 
 from repro.case.invariants import Invariant
 from repro.checks.errors import relative_error, worst_tensor
 from repro.checks.finding import Answer, Undecided
 from repro.checks.pair import Pair
-from repro.checks.tensors import norm, spacing
+from repro.checks.tensors import Values, norm, spacing
 from repro.checks.tolerance import tolerance, within_its_reach
 
-_NOISE_GRADIENT = 0.02
-"""A gradient this far below its tensor's typical one is mostly rounding, and AdamW makes full steps of it."""
+_SMALL_GRADIENT = 0.25
+"""As a share of the tensor's root mean square."""
 
 
 def weights(pair: Pair, invariant: Invariant) -> Answer:
@@ -26,13 +25,13 @@ def weights(pair: Pair, invariant: Invariant) -> Answer:
             raise Undecided(f"{name} is not finite in the reference, {pair.reference.name}")
         if not all(np.isfinite(copy).all() for copy in tensor.replicas):
             broken.append(name)
-        kept = _meaningful(pair, name, len(end))
-        start, end = start[kept], end[kept]
         slack = limits.atol if limits.stated else spacing(end, tensor.first.dtype, ends[name].first.dtype)
+        weight = _reliability(pair, name, len(end))
+        start, end, slack = start * weight, end * weight, slack * weight
         update = norm(end - start)
         # The reference's further replicas count too: if they disagree, the variant cannot match them all.
         copies = [*tensor.replicas, *ends[name].replicas[1:]]
-        errors[name] = max(relative_error(copy[kept], end, slack, update) for copy in copies)
+        errors[name] = max(relative_error(copy * weight, end, slack, update) for copy in copies)
         sees_training |= relative_error(start, end, slack, update) > limits.rtol
 
     stride = max(tensor.first.stride for tensor in ends.values())
@@ -42,12 +41,15 @@ def weights(pair: Pair, invariant: Invariant) -> Answer:
     return within_its_reach(answer, pair, limits)
 
 
-def _meaningful(pair: Pair, name: str, size: int) -> NDArray[np.bool_]:
-    """The elements to compare: all but those whose gradient is noise in both runs, such as a key's bias."""
+def _reliability(pair: Pair, name: str, size: int) -> Values:
+    """How much each element counts, from 0 to 1.
+
+    AdamW makes a full step of any gradient, even one that is all rounding error, such as that of a key's
+    bias. So an element whose gradient is small for its tensor, in both runs, counts for less.
+    """
     snapshots = (side.snapshot("gradient_rms") for side in (pair.reference, pair.variant))
     sizes = [snapshot[name].replicas[0] for snapshot in snapshots if name in snapshot]
-    if len(sizes) < 2 or not np.isfinite(sizes).all():
-        return np.ones(size, dtype=bool)
-    larger = np.maximum(*sizes)
-    kept: NDArray[np.bool_] = (larger == 0) | (larger > _NOISE_GRADIENT * norm(sizes[0]) / size**0.5)
-    return kept
+    if len(sizes) < 2 or not np.isfinite(sizes).all() or not sizes[0].any():
+        return np.ones(size)
+    share = np.maximum(*sizes) / (_SMALL_GRADIENT * norm(sizes[0]) / size**0.5)
+    return np.where(share == 0, 1, np.minimum(share, 1) ** 2)

@@ -1,6 +1,5 @@
 """The entry point: turns every way of ending into an exit code."""
 
-import os
 import signal
 import sys
 import traceback
@@ -25,12 +24,11 @@ def main() -> None:
     for each in _ENDING:
         if each != signal.SIGHUP or signal.getsignal(each) != signal.SIG_IGN:  # nohup means to outlive it.
             signal.signal(each, _interrupt)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Otherwise `| head` ends in exit code 1, which is a verdict.
     try:
         app(prog_name="repro")
     except BadInput as error:
         _leave(2, str(error))
-    except BrokenPipeError:
-        os._exit(3)
     except (CannotRun, OSError) as error:
         _leave(3, f"repro: {error}")
     except Exception:  # Python's own exit code, 1, would read as a verdict.

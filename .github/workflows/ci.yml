@@ -1,0 +1,28 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  nox:
+    runs-on: ubuntu-latest
+    timeout-minutes: 40
+    strategy:
+      fail-fast: false
+      matrix:
+        session: [lint, types, tests]
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - name: Make room for two torch releases
+        if: matrix.session == 'tests'
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
+      - run: make setup
+      - run: .venv/bin/nox -s ${{ matrix.session }}

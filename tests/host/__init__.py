@@ -1,0 +1,1 @@
+"""Tests that need neither torch nor a network."""

@@ -1,0 +1,97 @@
+"""Records of a made-up training, in any layout, for testing the judge on its own."""
+
+import json
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from repro.checks.verdict import judge
+from repro.contract import records
+from repro.contract.files import append_json, plain, write_json
+from repro.launch.machine import Machine
+from repro.run.options import Options
+from repro.run.plan import make_plan
+from tests.support import write_case
+
+SHAPES = {"head.weight": (9, 8), "norm.weight": (8,)}
+LAPTOP = Machine(gpus=0, memory_bytes=16 * 10**9)
+
+
+def tensors(seed, scale):
+    generator = np.random.default_rng(seed)
+    return {name: generator.normal(0, scale, shape) for name, shape in SHAPES.items()}
+
+
+@dataclass
+class Training:
+    layout: str = "flat"
+    start: dict = field(default_factory=lambda: tensors(1, 0.02))
+    update: dict = field(default_factory=lambda: tensors(2, 0.005))
+    gradients: dict = field(default_factory=lambda: tensors(3, 1))
+    buffers: dict = field(default_factory=lambda: {"cos": np.ones(4)})
+    losses: list = field(default_factory=lambda: [5.5, 5.4, 5.3])
+    data: str = "tokens"
+    peak: int | None = None
+    missing: list = field(default_factory=list)
+    end_by_rank: dict = field(default_factory=dict)
+
+
+def cut(name, tensor, layout, rank, ranks, limit=10**9):
+    """A rank's piece and its recorded values, worked out without the product's help."""
+    flat, row = tensor.reshape(-1), math.prod(tensor.shape[1:])
+    share = {"whole": flat.size, "flat": math.ceil(flat.size / ranks)}.get(layout, math.ceil(len(tensor) / ranks) * row)
+    offset = 0 if layout == "whole" else min(rank * share, flat.size)
+    count = min(share, flat.size - offset)
+    rows = {"rows": share // row, "dtensor": count // row, "whole": len(tensor)}
+    local_shape = (count,) if layout == "flat" else (rows[layout], *tensor.shape[1:])
+    stride = records.sample_stride(flat.size, limit)
+    replica = rank if layout == "whole" else 0
+    piece = records.Piece(name, tensor.shape, "bfloat16", layout, local_shape, replica, offset, count, stride)
+    return piece, np.array([flat[i] for i in range(offset, offset + count) if i % stride == 0], np.float32)
+
+
+def write_pass(folder, training, role, ranks):
+    end = {name: training.start[name] + training.update[name] for name in training.start}
+    for rank in range(ranks):
+        here = records.rank_folder(folder, rank) / role
+        snapshots = {
+            "start": training.start,
+            "buffers": training.buffers,
+            "gradients": training.gradients,
+            "gradient_rms": {name: np.abs(each) for name, each in training.gradients.items()},
+            "end": training.end_by_rank.get(rank, end),
+        }
+        for snapshot, values in snapshots.items():
+            layout = "whole" if snapshot == "buffers" else training.layout
+            pieces = [cut(name, tensor, layout, rank, ranks) for name, tensor in values.items()]
+            write_json(here / f"{snapshot}.json", [piece for piece, _ in pieces])
+            np.savez(here / f"{snapshot}.npz", values=np.concatenate([[], *(part for _, part in pieces)]))
+        for step, loss in enumerate(training.losses, 1):
+            append_json(here / records.STEPS, records.Step(step, loss, [f"{training.data}-{step}-{rank}"], 0.1))
+        write_json(here / records.SUMMARY, records.Summary([], training.missing, [], training.peak))
+
+
+def prepare(options=None, machine=LAPTOP, **keys):
+    """The plan of a two-variant case, with its jobs written under ./variants."""
+    plan = make_plan(Options(str(write_case(**keys)), **(options or {})), machine)
+    for each in plan.variants:
+        write_json(Path("variants", each.variant.name, records.JOB), plan.job(each))
+        write_json(Path("variants", each.variant.name, records.LAUNCH), records.Launch("exited", code=0))
+    return plan
+
+
+def verdict_of(plan):
+    return json.loads(json.dumps(plain(judge(plan.question(), Path("variants"))), allow_nan=False))
+
+
+def judged(second, first=None, control=None, **keys):
+    plan = prepare(**keys)
+    ranks = plan.loaded.ranks
+    write_pass(Path("variants/first"), first or Training(), "main", ranks)
+    write_pass(Path("variants/second"), second, "main", ranks)
+    if control:
+        write_pass(Path("variants/first"), Training(), "control", ranks)
+        write_pass(Path("variants/second"), control, "control", ranks)
+    return verdict_of(plan)

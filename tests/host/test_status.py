@@ -1,0 +1,46 @@
+import pytest
+
+from repro.case.invariants import Bug
+from repro.checks.finding import Finding
+from repro.checks.status import decide
+
+RESULTS = {"+": "held", "!": "violated", "?": "inconclusive"}
+
+
+def status(findings, bug=None, with_signature=()):
+    """`findings` reads like `b.loss!`: variant, check, result. Variant `a` is the reference."""
+    parsed = [(*each[:-1].split("."), RESULTS[each[-1]]) for each in findings.split()]
+    found = [Finding(check, variant, None, "main", result, "", None, None) for variant, check, result in parsed]
+    variants = sorted({"a", *(each.variant for each in found)})
+    return decide(found, variants, bug and Bug.model_validate(bug), set(with_signature), [])[0]
+
+
+@pytest.mark.parametrize(
+    ("findings", "violates", "expected"),
+    [
+        ("b.loss+", None, "not_reproduced"),
+        ("b.loss!", None, "failed_differently"),
+        ("b.loss+ b.weights?", None, "inconclusive"),
+        ("b.loss! b.weights?", None, "failed_differently"),
+        ("b.loss! b.weights!", ["loss"], "reproduced"),
+        ("b.loss! b.weights?", ["loss"], "reproduced"),
+        ("b.loss+ c.loss!", ["loss"], "reproduced"),
+        ("b.loss+ c.loss!", [{"check": "loss", "variant": "b"}], "failed_differently"),
+        ("b.loss! b.weights+", ["loss", "weights"], "failed_differently"),
+        ("b.loss! b.weights?", ["loss", "weights"], "inconclusive"),
+        ("b.loss+ c.loss?", ["loss"], "inconclusive"),
+        ("b.completes! b.loss?", ["loss"], "failed_differently"),
+        ("b.completes? b.loss?", ["loss"], "inconclusive"),
+        ("a.completes! b.completes+", ["completes"], "failed_differently"),
+        ("a.completes!", ["completes"], "reproduced"),
+        ("b.loss+", ["loss"], "not_reproduced"),
+    ],
+)
+def test_status(findings, violates, expected):
+    assert status(findings, violates and {"violates": violates}) == expected
+
+
+def test_a_crash_must_carry_the_signature_in_the_variant_that_meets_the_claim():
+    bug = {"error": "unhashable"}
+    assert status("a.completes+ b.completes!", bug, with_signature="b") == "reproduced"
+    assert status("a.completes! b.completes!", bug, with_signature="a") == "failed_differently"

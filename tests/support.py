@@ -1,0 +1,56 @@
+"""Writes cases and calls `repro` as a user does."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import yaml
+
+ROOT = Path(__file__).parent.parent
+REPRO = [sys.executable, "-m", "repro"]
+CASE_866 = (ROOT / "cases" / "thunder-866.yaml").read_text()
+OLDEST, NEWEST = "2024-07", "2026-07"
+
+
+def repro(*arguments, **environment):
+    command = [*REPRO, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment, timeout=1200)
+
+
+def write_case(name="case.yaml", **keys):
+    """A case that is valid with no keys given. A key given as None is left out."""
+    case = {
+        "title": "A test",
+        "stack": OLDEST,
+        "model": "Llama-3-8B",
+        "gpus_per_node": 2,
+        "flags": {"distributed_mode": "fsdp", "max_iters": 3, "n_layers": 1},
+        "variants": {"first": {}, "second": {}},
+        "invariants": ["weight_shapes", "weights", "loss", "gradients"],
+    }
+    stated = {key: value for key, value in (case | keys).items() if value is not None}
+    Path(name).write_text(yaml.safe_dump(stated, sort_keys=False))
+    return Path(name)
+
+
+def run(case, *arguments, **environment):
+    """The exit code and the verdict of a run into ./out."""
+    result = repro("run", case, "--json", "--out", "out", *arguments, **environment)
+    assert result.stdout, result.stderr
+    return result.returncode, json.loads(result.stdout)
+
+
+def results(verdict, variant, role="main"):
+    chosen = [each for each in verdict["findings"] if (each["variant"], each["role"]) == (variant, role)]
+    return {each["check"]: each["result"] for each in chosen}
+
+
+def finding(verdict, variant, check, role="main"):
+    (found,) = [e for e in verdict["findings"] if (e["variant"], e["check"], e["role"]) == (variant, check, role)]
+    return found
+
+
+def not_held(verdict):
+    return [each for each in verdict["findings"] if each["result"] != "held"]
