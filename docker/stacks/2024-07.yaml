@@ -8,3 +8,6 @@ packages:
   - litgpt==0.4.5
 base: nvcr.io/nvidia/pytorch:24.08-py3
 stands_in_for: the private image pjnl-20240724
+gpu:
+  packages: [nvfuser-cu121-torch24==0.2.8.dev20240723, nvidia-cudnn-frontend==1.5.2]
+  python: "3.10"

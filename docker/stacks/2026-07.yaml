@@ -7,3 +7,6 @@ packages:
   - lightning-thunder==0.2.7.dev20260201
   - litgpt==0.5.13
 base: nvcr.io/nvidia/pytorch:25.12-py3
+gpu:
+  packages: [nvfuser-cu128-torch210==0.2.36.dev20260301, nvidia-cudnn-frontend==1.16.0]
+  python: "3.12"

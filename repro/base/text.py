@@ -26,5 +26,10 @@ def listing(words: Iterable[str]) -> str:
     return f"{', '.join(rest)} and {last}" if rest else last
 
 
+def label(cell: str | None, variant: str) -> str:
+    """A variant's name, with its cell's where there is a matrix. Also its folder."""
+    return f"{cell}/{variant}" if cell else variant
+
+
 def gigabytes(size: float) -> str:
     return f"{size / 1e9:.2f} GB"

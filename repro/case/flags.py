@@ -20,7 +20,6 @@ REFUSED = {
     "nsys_enabled": _PROFILER,
     "profiler_start": _PROFILER,
     "profiler_stop": _PROFILER,
-    "dump_memory_snapshot": "memory snapshots are not recorded",
     "return_metrics_as_json": _METRICS,
     "json_path": _METRICS,
 }
@@ -64,6 +63,8 @@ class Flags(Schema):
     """Prefer cuDNN's attention."""
     dump_thunder_traces: bool = False
     """Leave rank 0's final traces in the run folder."""
+    dump_memory_snapshot: bool = False
+    """On a GPU, leave the allocator's history of one step in the run folder."""
 
     learning_rate: NonNegativeFloat = 5e-4
     """A constant in the benchmark, as are weight_decay and seed."""
@@ -79,7 +80,6 @@ class Flags(Schema):
     nsys_enabled: bool = False
     profiler_start: int = 15
     profiler_stop: int = 15
-    dump_memory_snapshot: bool = False
     return_metrics_as_json: bool = False
     json_path: str = ""
 

@@ -3,12 +3,32 @@
 import re
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, ByteSize, Field, NonNegativeFloat, PositiveFloat, WithJsonSchema, model_validator
+from pydantic import (
+    BeforeValidator,
+    ByteSize,
+    Discriminator,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    Tag,
+    WithJsonSchema,
+    model_validator,
+)
 
 from repro.base.schema import Schema, key_error
 from repro.stack.spec import Pins
 
-CheckName = Literal["completes", "local_shapes", "weight_shapes", "weights", "loss", "gradients", "peak_memory"]
+CheckName = Literal[
+    "completes",
+    "local_shapes",
+    "weight_shapes",
+    "weights",
+    "loss",
+    "gradients",
+    "peak_memory",
+    "memory_growth",
+    "step_time",
+]
 Scale = Literal["cpu", "one-gpu", "full"]
 
 _OPTIONS: dict[str, tuple[str, ...]] = {
@@ -16,6 +36,8 @@ _OPTIONS: dict[str, tuple[str, ...]] = {
     "loss": ("rtol", "atol"),
     "gradients": ("rtol", "atol"),
     "peak_memory": ("max", "max_ratio"),
+    "memory_growth": ("max", "max_objects"),
+    "step_time": ("max_ratio",),
 }
 
 
@@ -39,9 +61,11 @@ class Invariant(Schema):
     atol: NonNegativeFloat | None = None
     """The absolute tolerance."""
     max: Size | None = None
-    """The ceiling on allocated device memory."""
+    """The ceiling on allocated device memory; for memory_growth, on the bytes gained in a step."""
     max_ratio: PositiveFloat | None = None
     """The ceiling as a multiple of the reference's figure."""
+    max_objects: NonNegativeFloat | None = None
+    """The ceiling on the Python objects gained in a step."""
 
     @model_validator(mode="after")
     def _check_options(self) -> "Invariant":
@@ -50,8 +74,8 @@ class Invariant(Schema):
             if name != "check" and value is not None and name not in allowed:
                 takes = " and ".join(allowed) or "no options"
                 raise key_error(name, f"'{name}' does not apply to {self.check}, which takes {takes}")
-        if self.check == "peak_memory" and self.max is None and self.max_ratio is None:
-            raise key_error("check", "peak_memory needs max or max_ratio, or it could never fail")
+        if "max_ratio" in allowed and self.max is None and self.max_ratio is None:
+            raise key_error("check", f"{self.check} needs {' or '.join(allowed)}, or it could never fail")
         return self
 
     @property
@@ -68,6 +92,21 @@ class Claim(Schema):
     check: CheckName
     variant: str | None = None
     """Left out, any variant but the reference meets the claim."""
+    cell: str | None = None
+    """Left out, any cell of the matrix does."""
+
+
+class Reported(Schema):
+    """A figure from the report."""
+
+    cell: str | None = None
+    variant: str
+    peak_memory: Annotated[
+        Annotated[Literal["OOM"], Tag("<word>")] | Annotated[Size, Tag("<size>")],
+        Discriminator(lambda value: "<word>" if str(value).upper() == "OOM" else "<size>"),
+        BeforeValidator(lambda value: value.upper() if str(value).upper() == "OOM" else value),
+    ]
+    """A size, or OOM."""
 
 
 class Bug(Schema):
@@ -86,6 +125,11 @@ class Bug(Schema):
         if not self.violates and not self.error:
             raise key_error("violates", "a bug needs 'violates' or 'error'")
         return self
+
+    @property
+    def claims_out_of_memory(self) -> bool:
+        """Of a GPU: a kill by the host's kernel is never the bug."""
+        return re.search(r"(?i:out ?of ?memory)|\bOOM\b", self.error or "") is not None
 
     @property
     def claims(self) -> list[Claim]:

@@ -38,6 +38,7 @@ class Meaning:
     compiler: Compiler
     sharding: Sharding
     training: Training
+    dump_memory_snapshot: bool
     notes: list[str]
 
 
@@ -62,7 +63,7 @@ class _Reading:
         sharding = self._sharding(compiler.kind)
         training = self._training(thunder=bool(compiler.executors))
         ranks = 1 if sharding.kind == "none" else self.ranks
-        return Meaning(ranks, compiler, sharding, training, self.notes)
+        return Meaning(ranks, compiler, sharding, training, self.flags.dump_memory_snapshot, self.notes)
 
     def _no_effect(self, why: str, *names: str) -> None:
         """The benchmark passes over these flags here, and so must we: but not in silence."""

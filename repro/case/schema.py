@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Discriminator, Field, PositiveFloat, Tag
 
 from repro.base.schema import FORMAT, Schema
 from repro.case.flags import Flags
-from repro.case.invariants import Bug, Invariant
+from repro.case.invariants import Bug, Invariant, Reported, Size
 from repro.contract.job import Dtype, Start
 from repro.stack.spec import Pins, StackSpec
 
@@ -27,6 +27,12 @@ def _check_variable(name: str) -> str:
     if name in _LAUNCHER_VARIABLES:
         raise ValueError("the launcher sets this variable; use nodes and gpus_per_node")
     return name
+
+
+def _check_depths(depths: list[int]) -> list[int]:
+    if len(depths) != 3 or len(set(depths)) != 3:
+        raise ValueError("give three different layer counts, such as [2, 3, 4]")
+    return sorted(depths)
 
 
 Name = Annotated[str, AfterValidator(_check_name)]
@@ -57,8 +63,19 @@ class Setup(Schema):
     dtype: Dtype | None = None
     """bfloat16 by default."""
     flags: Flags = Field(default_factory=Flags)
+    executors: Annotated[list[Name], Field(min_length=1)] | None = None
+    """Thunder's executors by name, in place of those that `compile` chooses."""
+    depths: Annotated[list[Count], AfterValidator(_check_depths)] | None = None
+    """At scale one-gpu, measure memory at these three layer counts and extrapolate to the model's."""
     env: dict[Annotated[str, AfterValidator(_check_variable)], Annotated[str, Field(pattern=r"^[^\x00]*$")]] = {}
     """Environment variables of the ranks."""
+
+
+class Cell(Setup):
+    """One row of a matrix. It lies between the case and the variants."""
+
+    variants: Annotated[list[str], Field(min_length=1)] | None = None
+    """The variants that it runs, its reference first. By default all."""
 
 
 class Case(Setup):
@@ -80,7 +97,20 @@ class Case(Setup):
     """The seconds that may pass with no rank reaching a new phase."""
     variants: Annotated[dict[Name, Setup], Field(min_length=1)]
     """The first is the reference."""
+    matrix: dict[Name, Cell] = {}
+    """Named cells, each of which runs the variants and is judged on its own."""
+    gpu_memory: Size | None = None
+    """The size of the reporter's card."""
+    reported: list[Reported] = []
+    """The report's own figures, shown beside the measured ones."""
     invariants: list[Invariant]
     """`completes` is judged whether or not it is listed."""
     bug: Bug | None = None
     """Without it, the case expects every invariant to hold."""
+
+    def cells(self) -> dict[str | None, list[str]]:
+        """The variants of each cell. A case with no matrix has the one cell None."""
+        cells: dict[str | None, list[str]] = {
+            name: cell.variants or list(self.variants) for name, cell in self.matrix.items()
+        }
+        return cells or {None: list(self.variants)}

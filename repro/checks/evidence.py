@@ -48,7 +48,7 @@ class Launched:
 
     def damaged(self, path: Path) -> Undecided:
         state = "damaged" if path.exists() else "missing"
-        return Undecided(f"the record {path.relative_to(self.folder.parent)} is {state}")
+        return Undecided(f"the record {path.relative_to(self.folder.parent)} of {self.name} is {state}")
 
     @cached_property
     def job(self) -> Job:
@@ -61,7 +61,11 @@ class Launched:
 
     @property
     def rank_folders(self) -> list[Path]:
-        return [records.rank_folder(self.folder, rank) for rank in range(self.job.ranks)]
+        return [records.rank_folder(self.folder, rank) for rank in range(self.job.processes)]
+
+    @cached_property
+    def environment(self) -> records.Environment:
+        return self.read(records.Environment, self.rank_folders[0] / records.ENVIRONMENT)
 
 
 class Trained:
@@ -87,9 +91,12 @@ class Trained:
             raise Undecided(f"{self.name} did not finish")
         return [folder / self.role for folder in self.launched.rank_folders]
 
+    def by_rank(self, kind: type[T], name: str) -> list[T]:
+        return [self.launched.read(kind, folder / name) for folder in self.folders]
+
     @cached_property
     def summaries(self) -> list[records.Summary]:
-        return [self.launched.read(records.Summary, folder / records.SUMMARY) for folder in self.folders]
+        return self.by_rank(records.Summary, records.SUMMARY)
 
     @cached_property
     def steps(self) -> list[list[records.Step]]:

@@ -3,14 +3,26 @@
 import re
 import signal
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
+from repro.base.text import gigabytes
 from repro.checks.evidence import Launched
 from repro.contract import records
 
-Kind = Literal["crash", "hang", "timeout", "oom_kill", "killed", "host_oom", "device_oom", "unsupported", "not_run"]
+Kind = Literal[
+    "crash",
+    "hang",
+    "timeout",
+    "oom_kill",
+    "killed",
+    "host_oom",
+    "device_oom",
+    "would_not_fit",
+    "unsupported",
+    "not_run",
+]
 
 _SETUP_PHASES = ("import", "connect", "build", "record")
 """A failure here is the installation's, the config's or our own, since no wrapper or compiler is at work."""
@@ -34,6 +46,12 @@ class Failure:
     step: int | None = None
     stacks: dict[int, str] = field(default_factory=dict)
     """By rank: the traceback of a crash, and every rank's stack in a hang."""
+    launch: str | None = None
+    """The folder of the launch that failed."""
+    requested_bytes: int | None = None
+    """Out of GPU memory: the allocation that failed."""
+    allocated_bytes: int | None = None
+    """Out of GPU memory: what the rank held then."""
 
     @property
     def is_defect(self) -> bool:
@@ -42,11 +60,14 @@ class Failure:
 
     @property
     def summary(self) -> str:
-        if self.kind == "not_run":
+        if self.kind in ("not_run", "would_not_fit"):
             return self.message
         who = "the launcher" if self.rank is None else f"rank {self.rank}"
         where = (f" in {self.phase}" if self.phase else "") + (f" at step {self.step}" if self.step else "")
-        return f"{who} {_VERBS[self.kind]}{where}: {_headline(self.message)}"
+        detail = _headline(self.message)
+        if self.requested_bytes and self.allocated_bytes:
+            detail = f"it held {gigabytes(self.allocated_bytes)} and asked for {gigabytes(self.requested_bytes)} more"
+        return f"{who} {_VERBS[self.kind]}{where}: {detail}"
 
 
 _VERBS: dict[Kind, str] = {
@@ -118,7 +139,18 @@ def _raised(rank: _Rank, outcome: records.Outcome) -> Failure:
     error = outcome.error or ""
     matches = (kind for kind, pattern in _LIMITS if re.search(pattern, error))
     kind: Kind = "unsupported" if outcome.unsupported else next(matches, "crash")
-    return rank.failed(kind, error, {rank.number: outcome.traceback})
+    failure = rank.failed(kind, error, {rank.number: outcome.traceback})
+    if kind != "device_oom":
+        return failure
+    requested, allocated = _size(r"Tried to allocate {}", error), _size(r"{} is allocated by PyTorch", error)
+    return replace(failure, requested_bytes=requested, allocated_bytes=allocated)
+
+
+def _size(pattern: str, message: str) -> int | None:
+    """A size from the allocator's message, which is the only place that has it."""
+    units = ["bytes", "KiB", "MiB", "GiB"]
+    found = re.search(pattern.format(rf"(\d+(?:\.\d+)?) ({'|'.join(units)})"), message)
+    return round(float(found[1]) * 1024 ** units.index(found[2])) if found else None
 
 
 def _died(rank: _Rank, launch: records.Launch) -> Failure:

@@ -1,8 +1,10 @@
 """What a check says."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
+from repro.base.text import label
 from repro.case.invariants import CheckName
 from repro.contract.job import Role
 
@@ -31,3 +33,20 @@ class Finding:
     summary: str
     value: float | None
     limit: float | None
+
+    @property
+    def label(self) -> str:
+        return label(self.cell, self.variant)
+
+
+@dataclass(frozen=True)
+class Cause:
+    kind: Literal["layout", "initial_weights", "data", "forward", "gradients", "update", "memory", "time", "error"]
+    summary: str
+
+
+def attempt(check: Callable[..., Answer], *arguments: Any) -> Answer:
+    try:
+        return check(*arguments)
+    except Undecided as reason:
+        return Answer("inconclusive", str(reason))

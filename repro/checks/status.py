@@ -9,15 +9,18 @@ from repro.checks.finding import Finding
 Status = Literal["reproduced", "not_reproduced", "failed_differently", "inconclusive"]
 
 
-def candidates(claim: Claim, findings: list[Finding], variants: list[str]) -> list[Finding]:
-    """The findings that could meet a claim."""
-    names = [claim.variant] if claim.variant else variants[1:] or variants
-    return [each for each in findings if each.check == claim.check and each.variant in names]
+def candidates(claim: Claim, findings: list[Finding]) -> list[Finding]:
+    """The findings that could meet a claim. The first finding of a cell is its reference's."""
+    found = []
+    for cell in dict.fromkeys(each.cell for each in findings if claim.cell in (None, each.cell)):
+        own = [each for each in findings if each.cell == cell]
+        variants = list(dict.fromkeys(each.variant for each in own))
+        names = [claim.variant] if claim.variant else variants[1:] or variants
+        found += [each for each in own if each.check == claim.check and each.variant in names]
+    return found
 
 
-def decide(
-    findings: list[Finding], variants: list[str], bug: Bug | None, with_signature: set[str], doubts: list[str]
-) -> tuple[Status, str]:
+def decide(findings: list[Finding], bug: Bug | None, with_signature: set[str], doubts: list[str]) -> tuple[Status, str]:
     """The status and the reason for it.
 
     `findings` are the main ones. `with_signature` names the variants whose failure has the bug's signature.
@@ -26,10 +29,10 @@ def decide(
 
     def meets(finding: Finding) -> bool:
         needs_signature = finding.check == "completes" and bug is not None and bug.error is not None
-        return finding.result == "violated" and (not needs_signature or finding.variant in with_signature)
+        return finding.result == "violated" and (not needs_signature or finding.label in with_signature)
 
     violated = [each for each in findings if each.result == "violated"]
-    claims = [(claim, candidates(claim, findings, variants)) for claim in (bug.claims if bug else [])]
+    claims = [(claim, candidates(claim, findings)) for claim in (bug.claims if bug else [])]
     unmet = [(claim, found) for claim, found in claims if not any(map(meets, found))]
     if claims and not unmet:
         further = [each for each in violated if all(each not in found for _, found in claims)]
@@ -38,7 +41,8 @@ def decide(
 
     open_claims = [each for _, found in unmet for each in found if each.result == "inconclusive"]
     crashed = any(each.check == "completes" for each in violated)
-    if violated and (crashed or not open_claims):
+    left_out = any(not found for _, found in unmet)
+    if violated and (crashed or not (open_claims or left_out)):
         if bug is None:
             return "failed_differently", f"violated: {_names(violated)}"
         if bug.error and crashed and any(claim.check == "completes" for claim, _ in unmet):
@@ -49,12 +53,16 @@ def decide(
     if undecided := [each for each in findings if each.result == "inconclusive"]:
         blocked = [each for each in undecided if each.check == "completes"]
         return "inconclusive", f"could not decide {_names(blocked or open_claims or undecided)}"
+    if left_out:
+        return "inconclusive", "a cell that the report's claims need was not run"
     if doubts:
         return "inconclusive", f"every invariant held, but {listing(doubts)}"
     return "not_reproduced", "every invariant held"
 
 
 def _names(findings: list[Finding]) -> str:
-    variants = dict.fromkeys(each.variant for each in findings)
-    by_variant = {name: [each.check for each in findings if each.variant == name] for name in variants}
+    labels = dict.fromkeys(each.label for each in findings)
+    if len(labels) > 3:
+        return f"{listing(dict.fromkeys(each.check for each in findings))} for {len(labels)} variants"
+    by_variant = {name: [each.check for each in findings if each.label == name] for name in labels}
     return ", ".join(f"{listing(checks)} for {name}" for name, checks in by_variant.items())

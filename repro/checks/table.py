@@ -1,39 +1,37 @@
 """The checks besides `completes`. A new one is a function, a line here, and its name in `CheckName`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from repro.case.invariants import CheckName, Invariant
-from repro.checks.finding import Answer, Undecided
-from repro.checks.gradients import gradients
-from repro.checks.loss import loss
-from repro.checks.memory import NEEDS_GPUS, peak_memory
-from repro.checks.pair import Pair
-from repro.checks.shapes import local_shapes, weight_shapes
-from repro.checks.weights import weights
+from repro.checks.finding import Answer
+from repro.checks.measured.growth import memory_growth
+from repro.checks.measured.peak_memory import peak_memory
+from repro.checks.measured.step_time import step_time
+from repro.checks.subject import Subject
+from repro.checks.values.gradients import gradients
+from repro.checks.values.loss import loss
+from repro.checks.values.pair import Pair
+from repro.checks.values.shapes import local_shapes, weight_shapes
+from repro.checks.values.weights import weights
 
-
-@dataclass(frozen=True)
-class Check:
-    judge: Callable[[Pair, Invariant], Answer]
-    values: bool = False
-    """It compares trained values, so it depends on the start and the control repeats it."""
-    not_on_cpu: str | None = None
-    """Why scale cpu cannot decide it."""
-
-
-CHECKS: dict[CheckName, Check] = {
-    "local_shapes": Check(local_shapes),
-    "weight_shapes": Check(weight_shapes),
-    "weights": Check(weights, values=True),
-    "loss": Check(loss, values=True),
-    "gradients": Check(gradients, values=True),
-    "peak_memory": Check(peak_memory, not_on_cpu=NEEDS_GPUS),
+SHAPE_CHECKS: dict[CheckName, Callable[[Pair, Invariant], Answer]] = {
+    "local_shapes": local_shapes,
+    "weight_shapes": weight_shapes,
 }
 
+VALUE_CHECKS: dict[CheckName, Callable[[Pair, Invariant], Answer]] = {
+    "weights": weights,
+    "loss": loss,
+    "gradients": gradients,
+}
+"""These depend on the start, so the control repeats them."""
 
-def answer(pair: Pair, invariant: Invariant) -> Answer:
-    try:
-        return CHECKS[invariant.check].judge(pair, invariant)
-    except Undecided as reason:
-        return Answer("inconclusive", str(reason))
+MEASURED_CHECKS: dict[CheckName, Callable[[Subject, Subject, Invariant], Answer]] = {
+    "peak_memory": peak_memory,
+    "memory_growth": memory_growth,
+    "step_time": step_time,
+}
+"""These read a launch of their own, in which no value is probed."""
+
+NEED_A_GPU: tuple[CheckName, ...] = ("peak_memory", "step_time")
+"""A shrunken model on the CPU says nothing of them: without fusion, Thunder peaks at twice eager there."""

@@ -41,6 +41,7 @@ Site = Annotated[Path | None, typer.Option(metavar="FILE", help="A site file: wh
 Nodes = Annotated[int | None, typer.Option(min=1, max=4096, help="Replace the case's node count.")]
 Ranks = Annotated[int | None, typer.Option(min=1, max=4096, help="Replace the case's gpus_per_node.")]
 Pins = Annotated[list[str] | None, typer.Option(metavar="PKG==VERSION", help="Replace a package. Repeatable.")]
+Cells = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only this cell of the matrix. Repeatable.")]
 Fixed = Annotated[bool, typer.Option("--fixed", help="Apply the case's fixed_in, and expect not_reproduced.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
 
@@ -67,12 +68,13 @@ def show(
     ranks_per_node: Ranks = None,
     pin: Pins = None,
     fixed: Fixed = False,
+    cell: Cells = None,
     as_json: Json = False,
 ) -> None:
     """Print what `run` would do, with every choice resolved. Installs nothing."""
     from repro.report.plan import plan_data, plan_text
 
-    plan = _plan(case, scale, site, nodes, ranks_per_node, pin, fixed)
+    plan = _plan(case, scale, site, nodes, ranks_per_node, pin, fixed, cell)
     print(json.dumps(plan_data(plan), indent=2) if as_json else plan_text(plan).rstrip())
 
 
@@ -90,7 +92,7 @@ def validate(files: Annotated[list[str], typer.Argument(metavar="FILE...", help=
         print(f"{file}: valid" + "; the model is checked once the stack is locked or installed" * unchecked)
         for each in plan.variants:
             for note in each.variant.meaning.notes:
-                print(f"{file}: note: {each.variant.name}: {note}", file=sys.stderr)
+                print(f"{file}: note: {each.variant.label}: {note}", file=sys.stderr)
     if problems:
         raise BadInput("\n".join(problems))
 
@@ -125,9 +127,11 @@ def run(
     ranks_per_node: Ranks = None,
     pin: Pins = None,
     fixed: Fixed = False,
+    cell: Cells = None,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="A new or empty folder. By default in ./runs.")
     ] = None,
+    jobs: Annotated[int, typer.Option(min=1, max=64, help="How many launches may run at once.")] = 1,
     as_json: Json = False,
 ) -> None:
     """Set up a case's stack, train its variants and judge them."""
@@ -137,7 +141,7 @@ def run(
     from repro.run import folder as layout
     from repro.run.execute import execute
 
-    plan = _plan(case, scale, site, nodes, ranks_per_node, pin, fixed)
+    plan = _plan(case, scale, site, nodes, ranks_per_node, pin, fixed, cell, jobs)
     folder = layout.claim_folder(out, plan.loaded.name)
     try:
         with ProgressDisplay() as display:
@@ -168,12 +172,16 @@ def _plan(
     ranks_per_node: int | None = None,
     pins: list[str] | None = None,
     fixed: bool = False,
+    cells: list[str] | None = None,
+    jobs: int = 1,
 ) -> "Plan":
     from repro.launch.machine import this_machine
     from repro.run.options import Options
     from repro.run.plan import make_plan
 
-    options = Options(case, scale.value if scale else None, site, nodes, ranks_per_node, pins or [], fixed)
+    options = Options(
+        case, scale.value if scale else None, site, nodes, ranks_per_node, pins or [], fixed, cells or [], jobs
+    )
     return make_plan(options, this_machine())
 
 

@@ -9,6 +9,7 @@ from typing import Any, Literal
 FORMAT = 1
 
 Dtype = Literal["bfloat16", "float32"]
+Backend = Literal["gloo", "nccl", "fake"]
 Start = Literal["own", "shared"]
 Role = Literal["main", "control"]
 ShardingKind = Literal["none", "ddp", "fsdp1", "fsdp2", "thunder_ddp", "thunder_fsdp"]
@@ -80,10 +81,22 @@ class Pass:
 
 
 @dataclass(frozen=True)
+class Measuring:
+    """A job that measures memory and time. It trains once, and reads no value that could disturb a figure."""
+
+    growth_steps: int
+    """Further steps, after each of which garbage is collected and what is left is counted."""
+    explain: bool
+    """Trace every allocation of one further step."""
+    dump_snapshot: bool
+
+
+@dataclass(frozen=True)
 class Job:
     format: int
     device: Literal["cpu", "cuda"]
-    backend: Literal["gloo", "nccl"]
+    backend: Backend
+    """With `fake`, one process stands in for rank 0 and no collective moves any data. gloo ranks share one GPU."""
     ranks: int
     model: Model
     sharding: Sharding
@@ -95,6 +108,12 @@ class Job:
     sample_limit: int
     """Tensors with more elements than this are recorded as a sample."""
     collective_timeout: float
+    measuring: Measuring | None
+    """None for a job that records values."""
+
+    @property
+    def processes(self) -> int:
+        return 1 if self.backend == "fake" else self.ranks
 
     @property
     def uses_thunder(self) -> bool:
@@ -106,4 +125,5 @@ class Job:
         parts = {"model": Model, "sharding": Sharding, "compiler": Compiler, "training": Training}
         data.update({key: part(**data[key]) for key, part in parts.items()})
         data["passes"] = [Pass(**each) for each in data["passes"]]
+        data["measuring"] = data["measuring"] and Measuring(**data["measuring"])
         return cls(**data)

@@ -12,6 +12,15 @@ from repro.contract.job import Role
 Phase = Literal["import", "connect", "build", "shard", "compile", "record", "forward", "backward", "optimizer"]
 Layout = Literal["whole", "flat", "rows", "dtensor"]
 Snapshot = Literal["start", "buffers", "gradients", "end", "gradient_rms"]
+MemoryKind = Literal[
+    "parameters",
+    "gathered parameters",
+    "gradients",
+    "optimizer state",
+    "saved for backward",
+    "temporaries",
+    "unattributed",
+]
 
 JOB = "job.json"
 LAUNCH = "launch.json"
@@ -24,6 +33,10 @@ STACK = "stack.txt"
 OUTPUT = "output.log"
 STEPS = "steps.jsonl"
 SUMMARY = "summary.json"
+MEMORY = "memory.json"
+GROWTH = "growth.jsonl"
+BREAKDOWN = "breakdown.json"
+MEMORY_SNAPSHOT = "memory-snapshot.pickle"
 
 LINGER_SECONDS = 2.0
 """How long a rank that raised keeps its connections open, so that its peers cannot fail because of it."""
@@ -38,6 +51,9 @@ class Environment:
     python: str
     packages: dict[str, str]
     device: str
+    device_bytes: int | None = None
+    device_bytes_taken: int | None = None
+    """What was in use before the model existed: the CUDA context, and other processes."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +71,7 @@ class Event:
 class Step:
     step: int
     loss: float
-    """This rank's mean loss, computed in float32 whatever the model's dtype."""
+    """This rank's mean loss, computed in float32 whatever the model's dtype. NaN in a job that measures."""
     samples: list[str]
     """A digest of each sequence that the rank trained on."""
     seconds: float
@@ -98,8 +114,42 @@ class Summary:
 
     executors_used: list[str]
     executors_missing: list[str]
+    fusions: int
+    """nvFuser's regions in the final traces."""
     notes: list[str]
-    peak_allocated_bytes: int | None
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Device memory over the job's own steps, in bytes."""
+
+    peaks: dict[str, int]
+    """The most allocated in each stretch: `setup`, `first forward`, `forward` and so on."""
+    reserved: int
+
+
+@dataclass(frozen=True)
+class Growth:
+    """What is alive after a step, once garbage has been collected."""
+
+    device_bytes: int | None
+    host_bytes: int | None
+    objects: int
+
+
+@dataclass(frozen=True)
+class Share:
+    kind: MemoryKind
+    module: str | None
+    size: int
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    """What was allocated at the peak of one traced step."""
+
+    phase: str
+    shares: list[Share]
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -28,9 +29,15 @@ OnEvent = Callable[[records.Event], None]
 
 
 def launch_local(
-    job: Job, folder: Path, interpreter: Interpreter, env: dict[str, str], timeout: float, on_event: OnEvent
+    job: Job,
+    folder: Path,
+    interpreter: Interpreter,
+    env: dict[str, str],
+    timeout: float,
+    on_event: OnEvent,
+    stop: threading.Event,
 ) -> None:
-    """Whatever ends the launch, Ctrl-C included, its record is written and none of its processes is left."""
+    """Whatever ends the launch, `stop` included, its record is written and none of its processes is left."""
     write_json(folder / records.JOB, job)
     began, kills_before = time.monotonic(), oom_kills()
     launch = records.Launch("interrupted")
@@ -44,9 +51,9 @@ def launch_local(
             stderr=log,
             start_new_session=True,
         )
-        watch = _Watch(launcher, EventFollower(folder, job.ranks), timeout)
+        watch = _Watch(launcher, EventFollower(folder, job.processes), timeout)
         try:
-            launch = watch.until_end(on_event)
+            launch = watch.until_end(on_event, stop)
         finally:
             processes.end_all(launcher, watch.seen)
             if launcher.stdin:
@@ -75,12 +82,13 @@ class _Watch:
         self.launcher, self.events, self.timeout = launcher, events, timeout
         self.seen: set[psutil.Process] = set()
 
-    def until_end(self, on_event: OnEvent) -> records.Launch:
+    def until_end(self, on_event: OnEvent, stop: threading.Event) -> records.Launch:
         window = min(self.timeout, IDLE_SECONDS)
         samples: deque[tuple[float, bool]] = deque()
         last_event = last_sample = time.monotonic()
         while (code := self.launcher.poll()) is None:
-            time.sleep(_POLL_SECONDS)
+            if stop.wait(_POLL_SECONDS):
+                return records.Launch("interrupted")
             now = time.monotonic()
             if self.events.poll():
                 last_event = now

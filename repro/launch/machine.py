@@ -1,6 +1,7 @@
 """What this machine offers, found without importing torch."""
 
 import os
+import re
 import subprocess
 from dataclasses import dataclass
 from itertools import takewhile
@@ -8,31 +9,38 @@ from pathlib import Path
 
 import psutil
 
+_OLDEST_CAPABILITY = 8.0
+"""Earlier GPUs have no bfloat16."""
+
 
 @dataclass(frozen=True)
 class Machine:
     gpus: int
     memory_bytes: int
+    gpu_bytes: int = 0
+    """What is free on the first GPU."""
 
 
 def this_machine() -> Machine:
-    return Machine(_count_gpus(), psutil.virtual_memory().total)
+    gpus = _usable_gpus()
+    return Machine(len(gpus), psutil.virtual_memory().total, gpus[0] if gpus else 0)
 
 
-def _count_gpus() -> int:
+def _usable_gpus() -> list[int]:
+    """The free bytes of each GPU that CUDA would show, in its order."""
+    query = ["nvidia-smi", "--query-gpu=index,uuid,memory.free,compute_cap", "--format=csv,noheader,nounits"]
     try:
-        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=30).stdout
+        listing = subprocess.run(query, capture_output=True, text=True, timeout=30).stdout
     except (OSError, subprocess.TimeoutExpired):
-        return 0
-    gpus = sum(line.startswith("GPU ") for line in listing.splitlines())
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is None:
-        return gpus
-    # CUDA reads the list up to the first entry that names no device.
-    valid = takewhile(
-        lambda each: int(each) < gpus if each.isdigit() else each[:4] in ("GPU-", "MIG-"), visible.split(",")
-    )
-    return min(gpus, len(list(valid)))
+        return []
+    cards = re.findall(r"^(\d+), (\S+), (\d+), ([\d.]+)$", listing, re.MULTILINE)
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        named = [
+            next((card for card in cards if name == card[0] or (name[:4] == "GPU-" and card[1].startswith(name))), None)
+            for name in visible.split(",")
+        ]
+        cards = list(takewhile(bool, named))  # CUDA reads the list up to the first entry that names no device.
+    return [int(free) * 2**20 for _, _, free, capability in cards if float(capability) >= _OLDEST_CAPABILITY]
 
 
 def oom_kills() -> int:

@@ -12,14 +12,14 @@ from repro.run.plan import Plan
 def plan_data(plan: Plan) -> dict[str, Any]:
     about, question, case = describe(plan), plan.question(), plan.loaded.case
     variants = {
-        each.variant.name: {
+        each.variant.label: {
             "stack": each.software.stack.name,
             "pins": each.software.pins,
             "nodes": each.variant.nodes,
             "gpus_per_node": each.variant.gpus_per_node,
             "env": each.variant.env,
             "cannot_run": each.obstacle,
-            "job": plain(plan.job(each)),
+            "jobs": {launch.name: plain(launch.job) for launch in each.launches},
         }
         for each in plan.variants
     }
@@ -36,6 +36,8 @@ def plan_data(plan: Plan) -> dict[str, Any]:
         "notes": about.notes,
         "invariants": [each.model_dump(mode="json", exclude_none=True) for each in case.invariants],
         "bug": case.bug and case.bug.model_dump(mode="json", exclude_none=True),
+        "gpu_memory": case.gpu_memory and int(case.gpu_memory),
+        "reported": [each.model_dump(mode="json", exclude_none=True) for each in case.reported],
         "expected": question.expected,
         "a_pass_is_inconclusive_because": question.doubts,
         "variants": variants,

@@ -11,11 +11,12 @@ from rich.text import Text
 from repro.base.text import count
 from repro.checks.failure import Failure, innermost_frame
 from repro.checks.finding import Finding
+from repro.checks.verdict import Verdict
 from repro.contract import records
-from repro.run.folder import VARIANTS, Judged
+from repro.report.memory import STYLES, memory_table
+from repro.run.folder import RECORDS, Judged
 
 WIDTH = 110
-_STYLES = {"held": "green", "violated": "red", "inconclusive": "yellow"}
 _LABEL = 9
 
 
@@ -40,20 +41,20 @@ def _lines(judged: Judged, program: str, width: int) -> Iterator[Text]:
     yield _wrapped(Text(), f"{verdict.case}: {about.title}", width)
     yield _wrapped(Text(status, f"bold {colour}"), f"{expectation}: {verdict.reason}", width, hanging=False)
 
-    reference = verdict.findings[0].variant
-    order = [each.variant for each in verdict.findings]
-    findings = sorted(verdict.findings, key=lambda each: (order.index(each.variant), each.role == "control"))
-    columns = max(len(each.result) for each in findings) + 2, max(len(each.check) for each in findings) + 2
     yield Text()
-    for (variant, role), group in groupby(findings, key=lambda each: (each.variant, each.role)):
-        heading = f"{variant} (the reference)" if variant == reference else f"{variant} against {reference}"
-        yield Text(heading + ", again from one shared start (the control)" * (role == "control"), "bold")
-        yield from (_finding(each, columns, width) for each in group)
-    yield Text()
+    in_matrix = verdict.findings[0].cell is not None
+    for block in (_matrix_findings if in_matrix else _findings)(verdict, width), memory_table(verdict):
+        if lines := list(block):
+            yield from [*lines, Text()]
 
     rows = [("Cause", [verdict.cause.summary] if verdict.cause else [])]
     rows += [("Where", [line for name, each in verdict.failures.items() for line in _where(name, each)])]
-    rows += [("Scale", [about.scale]), ("Model", about.models), ("Stack", about.stacks)]
+    rows += [
+        ("Scale", [about.scale]),
+        ("GPU", verdict.devices * (verdict.scale != "cpu")),
+        ("Model", about.models),
+        ("Stack", about.stacks),
+    ]
     rows += [("Note", about.notes + verdict.notes)]
     for label, texts in rows:
         yield from (_wrapped(Text(label.ljust(_LABEL), "bold"), text, width) for text in texts)
@@ -61,16 +62,36 @@ def _lines(judged: Judged, program: str, width: int) -> Iterator[Text]:
         yield Text.assemble((label.ljust(_LABEL), "bold"), _printable(text))  # Never wrapped: they are for copying.
 
 
-def _finding(finding: Finding, columns: tuple[int, int], width: int) -> Text:
-    result = (finding.result.ljust(columns[0]), _STYLES[finding.result])
-    return _wrapped(Text.assemble("  ", result, finding.check.ljust(columns[1])), finding.summary, width)
+def _findings(verdict: Verdict, width: int) -> Iterator[Text]:
+    reference = verdict.findings[0].variant
+    for (variant, role), group in groupby(verdict.findings, key=lambda each: (each.variant, each.role)):
+        heading = f"{variant} (the reference)" if variant == reference else f"{variant} against {reference}"
+        yield Text(heading + ", again from one shared start (the control)" * (role == "control"), "bold")
+        yield from (_finding(each, each.summary, verdict, width) for each in group)
+
+
+def _matrix_findings(verdict: Verdict, width: int) -> Iterator[Text]:
+    """A matrix has too many findings to list. Those that held are counted, and those that say the same are joined."""
+    alike: dict[tuple[str, ...], list[Finding]] = {}
+    for each in verdict.findings:
+        summary = "" if each.result == "held" else each.summary
+        alike.setdefault((each.result, each.check, each.role, summary), []).append(each)
+    for (_, _, role, summary), found in alike.items():
+        who = (found[0].label if len(found) == 1 else count(len(found), "variant")) + " (control)" * (role == "control")
+        yield _finding(found[0], f"{who}: {summary}" if summary else who, verdict, width)
+
+
+def _finding(finding: Finding, text: str, verdict: Verdict, width: int) -> Text:
+    result = finding.result.ljust(max(len(each.result) for each in verdict.findings) + 2)
+    check = finding.check.ljust(max(len(each.check) for each in verdict.findings) + 2)
+    return _wrapped(Text.assemble("  ", (result, STYLES[finding.result]), check), text, width)
 
 
 def _where(variant: str, failure: Failure) -> Iterator[str]:
     """Where in the run folder to read on, and for a stall where each rank stands."""
-    if failure.kind == "not_run":
+    if failure.kind in ("not_run", "would_not_fit"):
         return
-    folder = f"{VARIANTS}/{variant}"
+    folder = f"{RECORDS}/{variant}/{failure.launch}"
     if failure.rank is None:
         yield f"{folder}/{records.LAUNCH_LOG}"
     elif len(failure.stacks) > 1 or failure.kind in ("hang", "timeout"):

@@ -1,11 +1,13 @@
 """A plan in the words that a report uses."""
 
 from dataclasses import dataclass
+from operator import attrgetter
 
 from repro.base.text import count, listing
 from repro.case.model import SizedModel
-from repro.run.plan import Plan
-from repro.run.scale import HARDWARE
+from repro.case.variant import Variant
+from repro.checks.question import MEMORY, VALUES
+from repro.run.plan import Plan, Planned
 
 _SIZE_NAMES = {
     "n_layer": "layers",
@@ -32,35 +34,66 @@ class Description:
 
 
 def describe(plan: Plan) -> Description:
-    hardware = HARDWARE[plan.scale]
-    ranks = max(each.variant.meaning.ranks for each in plan.variants)
-    scale = f"{plan.scale}: {count(ranks, f'{hardware.backend} rank')}"
+    jobs = [launch.job for each in plan.variants for launch in each.launches]
+    most = {job.backend: max(each.ranks for each in jobs if each.backend == job.backend) for job in jobs}
+    scale = f"{plan.scale}: " + listing(_ranks(backend, ranks, plan.scale) for backend, ranks in most.items())
     if plan.scale_reason:
-        scale += f", the largest scale here ({plan.scale_reason})"
-    names = [each.variant.name for each in plan.variants]
-    models = [[_model(each.variant.model, each.model)] for each in plan.variants]
+        scale += f"; the largest scale here ({plan.scale_reason})"
     return Description(
         title=plan.loaded.case.title,
         scale=scale,
-        models=_by_variant(names, models),
-        stacks=_by_variant(names, [[each.software.describe()] for each in plan.variants]),
-        notes=_by_variant(names, [each.variant.meaning.notes for each in plan.variants]),
+        models=_by_owner(plan, [_models(each) for each in plan.variants]),
+        stacks=_by_owner(plan, [[each.software.describe()] for each in plan.variants]),
+        notes=_by_owner(plan, [_notes(each, plan) for each in plan.variants]),
         rerun=plan.options.arguments(plan.scale),
     )
 
 
-def _model(stated: str, model: SizedModel | None) -> str:
-    if model is None:
-        return f"{stated}; its name and sizes are checked once the stack is installed"
-    changed = [key for key in _SIZE_NAMES if model.full.get(key) != model.sized.get(key)]
-    changes = ", ".join(f"{_SIZE_NAMES[key]} {model.full[key]} -> {model.sized[key]}" for key in changed)
-    return f"{model.name}, shrunk: {changes}" if changes else f"{model.name}, at full size"
+def _ranks(backend: str, ranks: int, scale: str) -> str:
+    if backend == "fake":
+        return f"rank 0 of {ranks} behind fake collectives"
+    return count(ranks, f"{backend} rank") + " sharing the GPU" * (backend == "gloo" and scale != "cpu")
 
 
-def _by_variant(names: list[str], lines: list[list[str]]) -> list[str]:
-    """Each distinct line once, with its variants' names unless it holds for all."""
-    owners: dict[str, list[str]] = {}
-    for name, own in zip(names, lines, strict=True):
+def _notes(planned: Planned, plan: Plan) -> list[str]:
+    meaning = planned.variant.meaning
+    return meaning.notes + ["dump_memory_snapshot needs a GPU"] * (meaning.dump_memory_snapshot and plan.scale == "cpu")
+
+
+def _models(planned: Planned) -> list[str]:
+    if planned.model is None:
+        return [f"{planned.variant.model}; its name and sizes are checked once the stack is installed"]
+    if planned.obstacle:
+        return []
+    # Reduced depths are not a model of their own: their figures are marked as extrapolated.
+    models = {each.name: each.model for each in planned.launches if each.model and each.name in (VALUES, MEMORY)}
+    sizes = {name: _size(model) for name, model in (models or {MEMORY: planned.model}).items()}
+    if len(set(sizes.values())) == 1:
+        return [f"{planned.model.name}, {sizes.popitem()[1]}"]
+    return [f"{planned.model.name}, for {name} {size}" for name, size in sizes.items()]
+
+
+def _size(model: SizedModel) -> str:
+    full, sized = model.full, model.sized
+    changes = [
+        f"{name} {full[key]} -> {sized[key]}" for key, name in _SIZE_NAMES.items() if full.get(key) != sized.get(key)
+    ]
+    return f"shrunk: {', '.join(changes)}" if changes else "at full size"
+
+
+def _by_owner(plan: Plan, lines: list[list[str]]) -> list[str]:
+    """Each distinct line once, with the cells or variants that it is about unless that is all of them."""
+    everyone = [each.variant for each in plan.variants]
+    owners: dict[str, list[Variant]] = {}
+    for variant, own in zip(everyone, lines, strict=True):
         for line in own:
-            owners.setdefault(line, []).append(name)
-    return [line if found == names else f"{listing(found)}: {line}" for line, found in owners.items()]
+            owners.setdefault(line, []).append(variant)
+
+    def names(found: list[Variant]) -> str:
+        for key in (attrgetter("cell"), attrgetter("name")):
+            keys = dict.fromkeys(map(key, found))
+            if sum(key(each) in keys for each in everyone) == len(found):
+                return listing(keys)
+        return listing(each.label for each in found)
+
+    return [line if len(found) == len(everyone) else f"{names(found)}: {line}" for line, found in owners.items()]

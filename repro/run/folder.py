@@ -9,7 +9,8 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from repro.base.errors import BadInput
-from repro.checks.verdict import Question, Verdict, judge
+from repro.checks.question import Question
+from repro.checks.verdict import Verdict, judge
 from repro.contract.files import write_text
 from repro.contract.job import FORMAT
 from repro.run.describe import Description
@@ -18,7 +19,7 @@ RUN = "run.json"
 CASE = "case.yaml"
 VERDICT = "verdict.json"
 REPORT = "report.txt"
-VARIANTS = "variants"
+RECORDS = "records"
 LOCK = "lock.txt"
 
 
@@ -45,7 +46,7 @@ def claim_folder(out: Path | None, case: str) -> Path:
             out.mkdir(parents=True, exist_ok=True)
             if any(out.iterdir()):
                 raise FileExistsError
-            (out / VARIANTS).mkdir()  # Of two runs that both found it empty, one fails here.
+            (out / RECORDS).mkdir()  # Of two runs that both found it empty, one fails here.
         except FileExistsError:
             raise BadInput(f"--out: {out} is in use, and results are never overwritten; name a new folder") from None
         except OSError as error:
@@ -70,7 +71,7 @@ def write_run(folder: Path, run: Run) -> None:
 def judge_folder(folder: Path) -> Judged:
     """Judge the records afresh. Writes nothing."""
     run = _read_run(folder / RUN)
-    return Judged(folder, run.description, judge(run.question, folder / VARIANTS))
+    return Judged(folder, run.description, judge(run.question, folder / RECORDS))
 
 
 def _read_run(path: Path) -> Run:

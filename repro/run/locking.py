@@ -20,6 +20,9 @@ def lock_stacks(name: str, progress: Progress) -> Iterator[Path]:
     for stack in _stacks(name):
         lock = write_lock(stack, progress)
         yield stack.lock_path
+        if stack.spec.gpu:
+            write_lock(stack.for_gpus(), progress, like=lock)
+            yield stack.for_gpus().lock_path
         if litgpt := lock.versions().get("litgpt"):
             interpreter = Interpreter(ensure_venv(lock, stack.spec.python, progress), isolated=True)
             query_catalogue(interpreter, litgpt, stack.catalogue_path)

@@ -17,6 +17,8 @@ class Options:
     ranks_per_node: int | None = None
     pins: list[str] = field(default_factory=list)
     fixed: bool = False
+    cells: list[str] = field(default_factory=list)
+    jobs: int = 1
 
     def arguments(self, scale: Scale) -> str:
         """The arguments of `repro` that repeat this run."""
@@ -29,4 +31,6 @@ class Options:
             words += [option, str(value)] if value else []
         for pin in self.pins:
             words += ["--pin", pin]
+        for cell in self.cells:
+            words += ["--cell", cell]
         return shlex.join(words + ["--fixed"] * self.fixed)

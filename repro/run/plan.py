@@ -1,19 +1,21 @@
-"""The plan of a run: a case, the options and the machine, turned into jobs and a question for the judge."""
+"""The plan of a run: a case, the options and the machine, turned into launches and a question for the judge."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import groupby
 
 from repro.base.errors import BadInput, CannotRun
-from repro.base.text import count
+from repro.base.text import count, suggest
 from repro.case.invariants import Scale
-from repro.case.load import LoadedCase, Variant, find_case, load_case
-from repro.case.model import SizedModel, size_model
-from repro.checks.table import CHECKS
-from repro.checks.verdict import Question, StackMatch
-from repro.contract.job import FORMAT, Job, Model, Pass
+from repro.case.load import LoadedCase, find_case, load_case
+from repro.case.model import SizedModel, full_model
+from repro.case.variant import Variant
+from repro.checks.question import Question, StackMatch, Unit
+from repro.checks.table import NEED_A_GPU
 from repro.launch.machine import Machine
 from repro.launch.site import load_site
+from repro.run.jobs import Jobs, Launch
 from repro.run.options import Options
-from repro.run.scale import HARDWARE, largest_scale, unavailable
+from repro.run.scale import largest_scale, unavailable
 from repro.run.software import Software
 from repro.stack.spec import check_each_once, check_pin, override, package_name
 
@@ -22,8 +24,9 @@ from repro.stack.spec import check_each_once, check_pin, override, package_name
 class Planned:
     variant: Variant
     software: Software
+    launches: list[Launch]
     model: SizedModel | None = None
-    """None until the catalogue of its LitGPT is at hand."""
+    """At full size. None until the catalogue of its LitGPT is at hand."""
     obstacle: str | None = None
     """Why it cannot run here."""
 
@@ -32,64 +35,48 @@ class Planned:
 class Plan:
     loaded: LoadedCase
     options: Options
-    scale: Scale
+    jobs: Jobs
     scale_reason: str | None
     """Why this is the largest scale here; None where the user chose it."""
     variants: list[Planned]
 
+    @property
+    def scale(self) -> Scale:
+        return self.jobs.scale
+
+    @property
+    def cells(self) -> list[list[Planned]]:
+        return [list(group) for _, group in groupby(self.variants, key=lambda each: each.variant.cell)]
+
+    @property
+    def needs_gpu(self) -> str:
+        timed = "step_time" in self.jobs.checks and any(each.variant.meaning.ranks > 1 for each in self.variants)
+        arguments = self.options.arguments("full" if timed else "one-gpu")
+        return f"CPU ranks cannot decide this; on a GPU machine: repro {arguments}"
+
     def refresh(self) -> None:
         """Check each variant against all that is known of its software by now."""
-        hardware = HARDWARE[self.scale]
-        for each in self.variants:
-            if each.model is None and (catalogue := each.software.catalogue):
-                each.model = size_model(self.loaded, each.variant, catalogue, hardware.shrunk)
-            try:
-                each.software.require_support(each.variant, hardware.device)
-            except CannotRun as error:
-                each.obstacle = each.obstacle or str(error)
-        if reason := self._pointless():
-            for each in self.variants:
-                each.obstacle = each.obstacle or f"not run, since {reason}"
-
-    def _pointless(self) -> str | None:
-        """Why the variants that could run would decide nothing."""
         case = self.loaded.case
         checks = [each.check for each in (case.bug.claims if case.bug else case.invariants)]
-        reasons = [CHECKS[check].not_on_cpu if check in CHECKS and self.scale == "cpu" else None for check in checks]
-        if reasons and all(reasons):
-            return reasons[0]
-        blocked = [each.variant.name for each in self.variants if each.obstacle]
-        if blocked and len(self.variants) - len(blocked) < 2 and "completes" not in checks:
-            return f"{blocked[0]} cannot run"
-        return None
-
-    def job(self, planned: Planned) -> Job:
-        case, variant, hardware = self.loaded.case, planned.variant, HARDWARE[self.scale]
-        meaning = variant.meaning
-        name, config = (
-            (planned.model.name, planned.model.overrides) if planned.model else (variant.model, variant.config)
-        )
-        # Leaving the meta device gives each module new parameters, which would undo a tie.
-        on_meta = "fsdp" in meaning.sharding.kind and not variant.tie_embeddings
-        passes = [Pass("main", case.start)]
-        # Only the judge can tell whether the starts differ. By then the compiled model would be gone.
-        if case.start == "own" and any(each.check in CHECKS and CHECKS[each.check].values for each in case.invariants):
-            passes.append(Pass("control", "shared"))
-        dtypes = {each.dtype for each in self.loaded.variants}
-        return Job(
-            format=FORMAT,
-            device=hardware.device,
-            backend=hardware.backend,
-            ranks=meaning.ranks,
-            model=Model(name, config, variant.tie_embeddings, variant.dtype, on_meta),
-            sharding=meaning.sharding,
-            compiler=meaning.compiler,
-            training=meaning.training,
-            passes=passes,
-            shared_start_dtype="bfloat16" if "bfloat16" in dtypes else "float32",
-            sample_limit=hardware.sample_limit,
-            collective_timeout=2 * case.timeout + 120,  # The host notices a hang first, and asks for stacks.
-        )
+        oom = ["completes"] if case.bug and case.bug.claims_out_of_memory else []
+        hopeless = self.scale == "cpu" and checks and set(checks) <= {*NEED_A_GPU, *oom}
+        for each in self.variants:
+            if each.model is None and (catalogue := each.software.catalogue):
+                each.model = full_model(each.variant, catalogue)
+                each.launches = self.jobs.launches(each.variant, each.model)
+            try:
+                if hopeless:
+                    raise CannotRun(self.needs_gpu)
+                each.software.require_support(each.variant, on_cpu=self.scale == "cpu")
+            except CannotRun as error:
+                each.obstacle = each.obstacle or str(error)
+        if "completes" in checks or self.jobs.measures:
+            return
+        for cell in self.cells:  # One variant alone would have nothing to be compared with.
+            blocked = [each.variant.name for each in cell if each.obstacle]
+            if blocked and (len(cell) - len(blocked) < 2 or cell[0].obstacle):
+                for each in cell:
+                    each.obstacle = each.obstacle or f"not run, since {blocked[0]} cannot run"
 
     def question(self) -> Question:
         case = self.loaded.case
@@ -100,43 +87,70 @@ class Plan:
             case=self.loaded.name,
             scale=self.scale,
             stack_match=match,
-            variants=[each.variant.name for each in self.variants],
+            units=[_unit(each) for each in self.variants],
             invariants=case.invariants,
             bug=case.bug,
             expected="reproduced" if case.bug and not self.options.fixed else "not_reproduced",
-            has_experts=any(each.model and each.model.sized.get("n_expert") for each in self.variants),
+            gpu_memory=case.gpu_memory,
+            reported=case.reported,
             doubts=self._doubts(match),
+            needs_gpu=self.needs_gpu,
         )
 
     def _doubts(self, match: StackMatch) -> list[str]:
-        doubts, bug = [], self.loaded.case.bug
-        models = [each.model for each in self.variants if each.model]
-        if any(each.full != models[0].full and each.sized == models[0].sized for each in models):
+        doubts, case = [], self.loaded.case
+        firsts = [[model for each in cell if (model := each.launches[0].model)] for cell in self.cells]
+        if any(each.full != cell[0].full and each.sized == cell[0].sized for cell in firsts for each in cell):
             doubts.append("shrinking erased the difference between the variants' models")
-        if bug is None:
+        if case.bug is None:
             return doubts
-        if self.scale != "full" and self.scale not in bug.shows_at:
+        if self.scale != "full" and self.scale not in case.bug.shows_at:
             doubts.append(f"scale {self.scale} is not known to show the bug")
         if match == "different":
             doubts.append("these are not the case's versions")
         if self.loaded.ranks != self.loaded.stated_ranks:
             doubts.append(f"the report has {count(self.loaded.stated_ranks, 'rank')} and this run {self.loaded.ranks}")
+        if len(self.cells) < len(case.matrix) and any(claim.cell is None for claim in case.bug.claims):
+            doubts.append("not every cell was run")
+        if case.bug.claims_out_of_memory and case.gpu_memory is None:
+            doubts.append("the case does not state the reporter's gpu_memory")
         return doubts
+
+
+def _unit(planned: Planned) -> Unit:
+    config, variant = planned.model.full if planned.model else {}, planned.variant
+    launches = [each.name for each in planned.launches]
+    return Unit(variant.cell, variant.name, launches, config.get("n_layer"), bool(config.get("n_expert")))
 
 
 def make_plan(options: Options, machine: Machine) -> Plan:
     """Uses no network and installs nothing."""
-    loaded = load_case(find_case(options.case), options.nodes, options.ranks_per_node)
+    loaded = _chosen_cells(load_case(find_case(options.case), options.nodes, options.ranks_per_node), options.cells)
     site, pins = load_site(options.site), _asked_pins(options, loaded)
-    scale, reason = (options.scale, None) if options.scale else largest_scale(loaded, machine)
-    variants = [Planned(each, Software.of(each.stack, override(each.pins, pins), site)) for each in loaded.variants]
-    for each in variants:
-        each.obstacle = unavailable(scale, loaded, machine)
-        if site.runtime == "current" and each.variant.stack.spec != variants[0].variant.stack.spec:
-            each.obstacle = each.obstacle or "runtime current cannot give a variant a stack of its own"
-    plan = Plan(loaded, options, scale, reason, variants)
+    needs_values = Jobs(loaded, "one-gpu", machine.gpu_bytes).needs_values
+    scale, reason = (options.scale, None) if options.scale else largest_scale(loaded.variants, needs_values, machine)
+    jobs = Jobs(loaded, scale, machine.gpu_bytes)
+    obstacle = unavailable(scale, loaded.variants, needs_values, machine)
+    variants: list[Planned] = []
+    for variant in loaded.variants:
+        stack = variant.stack.for_gpus() if scale != "cpu" and site.runtime != "current" else variant.stack
+        wanted = override(variant.pins, pins)
+        known = (each.software for each in variants if (each.software.stack, each.software.pins) == (stack, wanted))
+        software = next(known, None) or Software.of(stack, wanted, site)
+        variants.append(Planned(variant, software, jobs.launches(variant, None), obstacle=obstacle))
+        if site.runtime == "current" and stack.spec != variants[0].software.stack.spec:
+            variants[-1].obstacle = obstacle or "runtime current cannot give a variant a stack of its own"
+    plan = Plan(loaded, options, jobs, reason, variants)
     plan.refresh()
     return plan
+
+
+def _chosen_cells(loaded: LoadedCase, cells: list[str]) -> LoadedCase:
+    for cell in cells:
+        if cell not in loaded.case.matrix:
+            hint = suggest(cell, loaded.case.matrix) if loaded.case.matrix else "the case has no matrix"
+            raise BadInput(f"--cell: unknown cell '{cell}'; {hint}")
+    return replace(loaded, variants=[each for each in loaded.variants if not cells or each.cell in cells])
 
 
 def _asked_pins(options: Options, loaded: LoadedCase) -> list[str]:

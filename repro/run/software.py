@@ -7,8 +7,8 @@ from pathlib import Path
 from packaging.version import Version
 
 from repro.base.errors import CannotRun
-from repro.case.load import Variant
-from repro.checks.verdict import StackMatch
+from repro.case.variant import Variant
+from repro.checks.question import StackMatch
 from repro.launch.site import Site
 from repro.stack.catalogue import Catalogue, known_catalogue, query_catalogue
 from repro.stack.current import differences, installed_versions
@@ -84,7 +84,7 @@ class Software:
             text += f", approximate: it stands in for {self.stack.spec.stands_in_for}"
         return f"{text}; pins moved {', '.join(self.changes)}" if self.changes else text
 
-    def require_support(self, variant: Variant, device: str) -> None:
+    def require_support(self, variant: Variant, on_cpu: bool) -> None:
         """Refuse what the versions alone show to be impossible, before anything is installed."""
         compiler = variant.meaning.compiler
         where = "this interpreter" if self.site.runtime == "current" else f"stack {self.stack.name}"
@@ -96,7 +96,7 @@ class Software:
         if not self.complete:  # Pins may yet move the others.
             return
         torch, thunder = self.versions["torch"], self.versions.get("lightning-thunder", "0")
-        if variant.meaning.sharding.kind == "fsdp2" and device == "cpu" and Version(torch) < _FIRST_CPU_FSDP2:
+        if variant.meaning.sharding.kind == "fsdp2" and on_cpu and Version(torch) < _FIRST_CPU_FSDP2:
             raise CannotRun(f"FSDP2 does not run on the CPU in torch {torch}, which {where} has")
         # A build from source has no date in its version, so only the worker can tell.
         dated = Version(thunder).dev != 0

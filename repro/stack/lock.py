@@ -51,10 +51,10 @@ def committed_lock(stack: Stack) -> Lock | None:
     return Lock(text)
 
 
-def write_lock(stack: Stack, progress: Progress) -> Lock:
-    """Resolve the stack and commit its lock. Versions that still fit stay as they are."""
+def write_lock(stack: Stack, progress: Progress, like: Lock | None = None) -> Lock:
+    """Resolve the stack and commit its lock. The versions of `like`, or of the old lock, stay where they fit."""
     previous = stack.lock_path.read_text(encoding="utf-8") if stack.lock_path.exists() else ""
-    lock = _resolve_spec(stack.spec, progress, previous)
+    lock = _resolve_spec(stack.spec, progress, like.text if like else previous)
     write_text(stack.lock_path, lock.text)
     return lock
 

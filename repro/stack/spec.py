@@ -8,7 +8,7 @@ from typing import Annotated
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
-from pydantic import AfterValidator, Field, field_validator
+from pydantic import AfterValidator, Field
 
 from repro.base import paths
 from repro.base.document import read_document
@@ -62,33 +62,45 @@ def override(requirements: list[str], pins: list[str]) -> list[str]:
     return list({package_name(each): each for each in [*requirements, *pins]}.values())
 
 
+def _check_python(text: str) -> str:
+    text = f"=={text}.*" if text in _PYTHONS else text
+    try:
+        allowed = SpecifierSet(text)
+    except InvalidSpecifier:
+        raise ValueError(f"{text!r} is not a range; write it like '>=3.10,<3.13'") from None
+    if not list(allowed.filter(_PYTHONS)):
+        raise ValueError(f"{text!r} admits no whole Python release from 3.10 on")
+    return text
+
+
+PythonRange = Annotated[str, AfterValidator(_check_python)]
+Packages = Annotated[
+    list[Annotated[str, AfterValidator(check_requirement)]], Field(min_length=1), AfterValidator(check_each_once)
+]
+
+
+class GpuGroup(Schema):
+    """What a stack gains on a GPU."""
+
+    packages: Packages
+    python: PythonRange | None = None
+    """Where these packages are built for fewer Pythons than the rest."""
+
+
 class StackSpec(Schema):
     """A pinned software set."""
 
     as_of: date
     """Packages that are not pinned get the newest release of this day."""
-    packages: Annotated[
-        list[Annotated[str, AfterValidator(check_requirement)]], Field(min_length=1), AfterValidator(check_each_once)
-    ]
+    packages: Packages
     """Requirements such as torch==2.4.0."""
-    python: str = ">=3.10,<3.13"
+    python: PythonRange = ">=3.10,<3.13"
     """The Python versions that the packages support."""
+    gpu: GpuGroup | None = None
     base: str | None = None
     """The NGC PyTorch image nearest to this stack."""
     stands_in_for: str | None = None
     """What the reporter really used, where this stack only approximates it."""
-
-    @field_validator("python")
-    @classmethod
-    def _check_python(cls, text: str) -> str:
-        text = f"=={text}.*" if text in _PYTHONS else text
-        try:
-            allowed = SpecifierSet(text)
-        except InvalidSpecifier:
-            raise ValueError(f"{text!r} is not a range; write it like '>=3.10,<3.13'") from None
-        if not list(allowed.filter(_PYTHONS)):
-            raise ValueError(f"{text!r} admits no whole Python release from 3.10 on")
-        return text
 
     @property
     def oldest_python(self) -> str:
@@ -105,6 +117,19 @@ class Stack:
     @property
     def catalogue_path(self) -> Path:
         return self.lock_path.with_suffix(".models.json")
+
+    def for_gpus(self) -> "Stack":
+        """The stack with its GPU group, which has a lock of its own."""
+        group = self.spec.gpu
+        if group is None:
+            return self
+        update: dict[str, object] = {
+            "packages": override(self.spec.packages, group.packages),
+            "python": group.python or self.spec.python,
+        }
+        return Stack(
+            self.name, self.spec.model_copy(update=update | {"gpu": None}), self.lock_path.with_suffix(".gpu.txt")
+        )
 
 
 def shipped_stack(name: str) -> Stack:

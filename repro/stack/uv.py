@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import platformdirs
-from uv import find_uv_bin
 
 from repro.base.errors import CannotRun
 
@@ -24,6 +23,8 @@ class UvFailed(CannotRun):
 
 def run_uv(arguments: Sequence[str | Path], doing: str, progress: Progress, keep_open: Sequence[int] = ()) -> None:
     """`doing` completes "could not ...". uv inherits the file descriptors `keep_open`, and any lock on them."""
+    from uv import find_uv_bin  # `runtime: current` works without it.
+
     lines = []
     # Outside the user's project, so that its pyproject.toml has no say in the stack.
     with (

@@ -45,6 +45,14 @@ def fsdp2(device: torch.device) -> tuple[Any, Any]:
     return fully_shard, _find("MixedPrecisionPolicy", *homes)
 
 
+def fake_store() -> Any:
+    """Importing it also registers the `fake` backend."""
+    store = _find("FakeStore", "torch.testing._internal.distributed.fake_pg")
+    if store is None:
+        raise Unsupported(f"torch {torch.__version__} has no fake process group")
+    return store()
+
+
 def fsdp1_offsets(wrapped: torch.nn.Module) -> Iterator[tuple[torch.Tensor, int]]:
     """Each original parameter, with the index of the first element of it that this rank holds."""
     for module in wrapped.modules():

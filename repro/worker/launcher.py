@@ -32,7 +32,7 @@ def launch(folder: Path) -> None:
     config = LaunchConfig(
         min_nodes=1,
         max_nodes=1,
-        nproc_per_node=job.ranks,
+        nproc_per_node=job.processes,
         run_id=uuid.uuid4().hex,
         rdzv_backend="c10d",
         rdzv_endpoint="127.0.0.1:0",  # The kernel picks a free port.

@@ -13,55 +13,61 @@ import torch.distributed as dist
 from repro.contract import records
 from repro.contract.files import write_json
 from repro.contract.job import Job
+from repro.worker import compat
 from repro.worker.assemble import assemble
+from repro.worker.memory.measure import measure
 from repro.worker.recorder import Recorder
-from repro.worker.start import load_shared_start
-from repro.worker.train import train
 from repro.worker.unsupported import Unsupported
+from repro.worker.values import record_values
 
 
 def run_rank(job: Job, recorder: Recorder) -> None:
     recorder.enter("connect")
     device = _claim_device(job)
-    dist.init_process_group(job.backend, timeout=timedelta(seconds=job.collective_timeout))
-    if dist.get_rank() == 0:
-        write_json(recorder.folder / records.ENVIRONMENT, _environment(device))
+    if job.backend == "fake":
+        dist.init_process_group("fake", store=compat.fake_store(), rank=0, world_size=job.ranks)
+    else:
+        dist.init_process_group(job.backend, timeout=timedelta(seconds=job.collective_timeout))
+    write_json(recorder.folder / records.ENVIRONMENT, _environment(device))
     torch.set_float32_matmul_precision("high" if device.type == "cuda" else "highest")  # TF32, on GPUs alone.
     torch.manual_seed(job.training.seed)
 
     subject = assemble(job, device, recorder)
     for each in job.passes:
         recorder.role = each.role
+        if job.measuring:
+            measure(subject, job.training, job.measuring, recorder)
+        else:
+            record_values(subject, job, each.start, recorder)
         recorder.enter("record")
-        if each.start == "shared":
-            load_shared_start(subject, job)
-        train(subject, job, recorder)
         executors = subject.compiler.executors(subject.module)
-        summary = records.Summary(
-            executors_used=executors.used,
-            executors_missing=executors.missing,
-            notes=subject.scheme.notes,
-            peak_allocated_bytes=torch.cuda.max_memory_allocated() if device.type == "cuda" else None,
-        )
         if job.compiler.dump_traces and dist.get_rank() == 0:
             subject.compiler.dump_traces(subject.module, recorder.folder / "traces")
+        summary = records.Summary(executors.used, executors.missing, executors.fusions, subject.scheme.notes)
         write_json(recorder.pass_folder / records.SUMMARY, summary)
         # No rank may move on, to fail in the next pass or to leave, while a peer is still in this one.
-        dist.barrier()
+        if job.processes > 1:
+            dist.barrier()
 
 
 def _claim_device(job: Job) -> torch.device:
     if job.device == "cpu":
         return torch.device("cpu")
-    if torch.cuda.device_count() < job.ranks or not torch.cuda.is_available():
-        raise Unsupported(f"torch {torch.__version__} cannot use {job.ranks} GPUs here: check the driver's version")
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+    needed = job.ranks if job.backend == "nccl" else 1
+    if torch.cuda.device_count() < needed or not torch.cuda.is_available():
+        raise Unsupported(f"torch {torch.__version__} cannot use this machine's GPUs: check the driver's version")
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % needed)
     torch.cuda.set_device(device)
     return device
 
 
 def _environment(device: torch.device) -> records.Environment:
+    """Rank 0 lists the packages for all."""
+    found = list(distributions()) if dist.get_rank() == 0 else []
     # Reversed, so that of two copies the one that is imported wins.
-    packages = {str(each.metadata["Name"]): each.version for each in reversed(list(distributions()))}
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{platform.machine()} CPU"
-    return records.Environment(platform.python_version(), dict(sorted(packages.items())), name)
+    packages = dict(sorted({str(each.metadata["Name"]): each.version for each in reversed(found)}.items()))
+    if device.type == "cpu":
+        return records.Environment(platform.python_version(), packages, f"{platform.machine()} CPU")
+    free, total = torch.cuda.mem_get_info(device)
+    name = torch.cuda.get_device_name(device)
+    return records.Environment(platform.python_version(), packages, name, total, total - free)

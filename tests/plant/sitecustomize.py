@@ -12,6 +12,7 @@ from pathlib import Path
 
 steps = 0
 planted = False
+leaked = []
 
 
 def here():
@@ -63,19 +64,44 @@ def scale_logits(module, inputs, output):
     return output * 4 if type(module).__name__ == "GPT" else None
 
 
+def save_two_gigabytes(module, inputs, output):
+    """The multiplication saves one element for its backward, and with it the whole storage."""
+    if type(module).__name__ == "Embedding":
+        return output * output.new_ones(2 * 10**9 // output.element_size())[0]
+    return None
+
+
+def grow_the_optimizer_state(optimizer, *_):
+    parameter, state = next(iter(optimizer.state.items()), (None, {"ballast": None}))
+    if "ballast" not in state:
+        state["ballast"] = sys.modules["torch"].empty(5 * 10**8, device=parameter.device)
+
+
+def leak_objects(*_):
+    leaked.extend([] for _ in range(5))
+
+
+def leak_memory(optimizer, *_):
+    leaked.append(optimizer.param_groups[0]["params"][0].new_ones(5 * 10**6))
+
+
+FORWARD_HOOKS = {each.__name__: each for each in (double_gradients, scale_logits, save_two_gigabytes)}
+STEP_HOOKS = {each.__name__: each for each in (grow_the_optimizer_state, leak_objects, leak_memory)}
+
+
 def plant():
     global planted
-    if planted or "RANK" not in os.environ or "torch" not in sys.modules:
+    if planted or not {"RANK", "PLANT"} <= set(os.environ) or "torch" not in sys.modules:
         return
     planted = True
     from torch.nn.modules.module import register_module_forward_hook
     from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-    hooks = {"double_gradients": double_gradients, "scale_logits": scale_logits}
-    if os.environ["PLANT"] in hooks:
-        register_module_forward_hook(hooks[os.environ["PLANT"]])
+    fault = os.environ["PLANT"]
+    if fault in FORWARD_HOOKS:
+        register_module_forward_hook(FORWARD_HOOKS[fault])
     else:
-        register_optimizer_step_pre_hook(before_step)
+        register_optimizer_step_pre_hook(STEP_HOOKS.get(fault, before_step))
 
 
 os.register_at_fork(after_in_child=plant)

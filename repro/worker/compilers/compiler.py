@@ -14,6 +14,7 @@ from repro.contract.job import Job
 class Executors:
     used: list[str]
     missing: list[str]
+    fusions: int = 0
 
 
 class Compiler:

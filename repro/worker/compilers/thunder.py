@@ -46,8 +46,8 @@ class _Thunder(Compiler):
 
     def executors(self, module: torch.nn.Module) -> Executors:
         symbols = [bound.sym for _, trace in self._traces(module) for bound in trace.bound_symbols]
-        used = {str(symbol.executor.name) for symbol in symbols if symbol.executor is not None}
-        return Executors(sorted(used - {"python"}), self._missing)
+        used = [str(symbol.executor.name) for symbol in symbols if symbol.executor is not None]
+        return Executors(sorted(set(used) - {"python"}), self._missing, used.count("nvfuser"))
 
     def dump_traces(self, module: torch.nn.Module, folder: Path) -> None:
         for name, trace in self._traces(module):

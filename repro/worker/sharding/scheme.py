@@ -51,4 +51,6 @@ class Scheme:
         ranks, size = self.job.ranks, self.spec.group_size
         if self.spec.hybrid:
             return init_device_mesh(self.device.type, (ranks // size, size), mesh_dim_names=("replicate", "shard"))
+        if self.job.backend == "gloo" and self.device.type == "cuda":  # Left to itself, the mesh would add NCCL.
+            return DeviceMesh.from_group(dist.group.WORLD, "cuda")
         return init_device_mesh(self.device.type, (ranks,))

@@ -2,7 +2,7 @@
 
 from repro.case.invariants import Invariant
 from repro.checks.finding import Answer
-from repro.checks.pair import Pair
+from repro.checks.values.pair import Pair
 from repro.contract.records import Layout, Piece
 
 LAYOUTS: dict[Layout, str] = {

@@ -1,22 +1,13 @@
 """Names the cause: the first thing that differs, in the order in which training meets them."""
 
-from dataclasses import dataclass
-from typing import Literal
-
 from repro.base.text import listing
 from repro.case.invariants import CheckName, Invariant
-from repro.checks.finding import Finding
-from repro.checks.loss import compare_losses
-from repro.checks.pair import Pair
-from repro.checks.shapes import LAYOUTS, local_differences
-from repro.checks.table import answer
-from repro.checks.tolerance import tolerance
-
-
-@dataclass(frozen=True)
-class Cause:
-    kind: Literal["layout", "initial_weights", "data", "forward", "gradients", "update", "memory", "error"]
-    summary: str
+from repro.checks.finding import Cause, Finding, attempt
+from repro.checks.values.gradients import gradients
+from repro.checks.values.loss import compare_losses
+from repro.checks.values.pair import Pair
+from repro.checks.values.shapes import LAYOUTS, local_differences
+from repro.checks.values.tolerance import tolerance
 
 
 def layout_cause(pair: Pair) -> Cause:
@@ -47,9 +38,11 @@ def value_cause(pair: Pair, invariants: list[Invariant]) -> Cause:
         return Cause(
             "forward", f"From equal weights and batches, the first loss of {ours} differs: {first_loss.summary}."
         )
-    gradients = answer(pair, limits_of("gradients"))
-    if gradients.result != "held":
-        return Cause("gradients", f"The first loss agrees, but not the first gradients of {ours}: {gradients.summary}.")
+    first_gradients = attempt(gradients, pair, limits_of("gradients"))
+    if first_gradients.result != "held":
+        return Cause(
+            "gradients", f"The first loss agrees, but not the first gradients of {ours}: {first_gradients.summary}."
+        )
     summary = f"The start, the batches, the first loss and the first gradients agree; {ours} then updates differently"
     return Cause("update", f"{summary}{_optimizer_difference(pair)}.")
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from repro.case.invariants import Invariant
 from repro.checks.finding import Answer
-from repro.checks.pair import Pair
+from repro.checks.values.pair import Pair
 
 DEFAULT_RTOL = {
     "bfloat16": {"loss": 2e-3, "gradients": 0.05, "weights": 0.1},

@@ -4,8 +4,8 @@ import math
 
 from repro.case.invariants import Invariant
 from repro.checks.finding import Answer, Undecided
-from repro.checks.pair import Pair
-from repro.checks.tolerance import Tolerance, tolerance, within_its_reach
+from repro.checks.values.pair import Pair
+from repro.checks.values.tolerance import Tolerance, tolerance, within_its_reach
 
 
 def loss(pair: Pair, invariant: Invariant) -> Answer:

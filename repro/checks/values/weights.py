@@ -3,11 +3,11 @@
 import numpy as np
 
 from repro.case.invariants import Invariant
-from repro.checks.errors import relative_error, worst_tensor
 from repro.checks.finding import Answer, Undecided
-from repro.checks.pair import Pair
 from repro.checks.tensors import Values, norm, spacing
-from repro.checks.tolerance import tolerance, within_its_reach
+from repro.checks.values.errors import relative_error, worst_tensor
+from repro.checks.values.pair import Pair
+from repro.checks.values.tolerance import tolerance, within_its_reach
 
 _SMALL_GRADIENT = 0.25
 """As a share of the tensor's root mean square."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from repro.checks.finding import Answer
 from repro.checks.tensors import Values, norm
-from repro.checks.tolerance import Tolerance
+from repro.checks.values.tolerance import Tolerance
 
 
 def relative_error(ours: Values, theirs: Values, slack: Values | float, scale: float) -> float:

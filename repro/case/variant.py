@@ -1,0 +1,142 @@
+"""A variant with all that it takes from its cell and its case."""
+
+from dataclasses import dataclass, replace
+from datetime import date
+from typing import Any
+
+from repro.base.document import Document, Location, canonical
+from repro.base.errors import BadInput
+from repro.base.text import label
+from repro.case.config import TIE, typed
+from repro.case.flags import Flags
+from repro.case.meaning import FlagError, Meaning, resolve_flags
+from repro.case.schema import Case, Setup
+from repro.contract.job import Dtype
+from repro.stack.spec import Stack, StackSpec, override, shipped_stack
+
+_CONFIG_FLAGS = {"n_layers": "n_layer", "block_size": "block_size"}
+
+
+@dataclass(frozen=True)
+class Variant:
+    cell: str | None
+    name: str
+    layers: "Layers"
+    stack: Stack
+    pins: list[str]
+    own_pins: list[str]
+    """Those of `pins` that set it apart from other variants or cells."""
+    nodes: int
+    gpus_per_node: int
+    model: str
+    config: dict[str, Any]
+    cpu_config: dict[str, Any]
+    tie_embeddings: bool
+    dtype: Dtype
+    depths: list[int] | None
+    env: dict[str, str]
+    meaning: Meaning
+
+    @property
+    def label(self) -> str:
+        return label(self.cell, self.name)
+
+
+@dataclass(frozen=True)
+class Layers:
+    """The case, a cell and a variant, each with its place in the file. A later one overrides an earlier one."""
+
+    document: Document
+    setups: list[tuple[Location, Setup]]
+
+    @classmethod
+    def of(cls, document: Document, case: Case, cell: str | None, variant: str) -> "Layers":
+        between: list[tuple[Location, Setup]] = [(("matrix", cell), case.matrix[cell])] if cell else []
+        return cls(document, [((), case), *between, (("variants", variant), case.variants[variant])])
+
+    def error(self, message: str, *keys: Location) -> BadInput:
+        """An error at the first of `keys` that any layer states."""
+        places = [(*place, *key) for key in keys for place, _ in reversed(self.setups)]
+        name = "/".join(str(place[1]) for place, _ in self.setups[1:])
+        return self.document.error(
+            next(filter(self.document.has, places), self.setups[-1][0]), f"variant '{name}': {message}"
+        )
+
+    def stack(self) -> Stack:
+        place, choice = next((place, each.stack) for place, each in reversed(self.setups) if each.stack is not None)
+        if isinstance(choice, StackSpec):
+            path = self.document.path
+            return Stack("inline", choice, path.with_name(".".join(map(str, [path.stem, *place[1:], "lock.txt"]))))
+        try:
+            return shipped_stack(choice)
+        except ValueError as error:
+            raise self.document.error((*place, "stack"), str(error)) from None
+
+    def flags(self) -> Flags:
+        return Flags().model_copy(update=self._merged([each.flags.stated() for _, each in self.setups]))
+
+    def resolve(self, cell: str | None, name: str, day: date, same_batches: bool) -> Variant:
+        setups = [each for _, each in self.setups]
+        config = self._merged([_config(each) for each in setups])
+        tied = config.pop(TIE, False)
+        if not isinstance(tied, bool):
+            raise self.error(f"{TIE} must be true or false (found {tied!r})", ("config", TIE))
+        nodes, gpus_per_node = self._last("nodes"), self._last("gpus_per_node")
+        try:
+            meaning = resolve_flags(self.flags(), day, nodes, gpus_per_node, same_batches, tied)
+        except FlagError as error:
+            raise self.error(str(error), *(("flags", flag) for flag in error.flags)) from None
+        own_pins = override([], [pin for each in setups[1:] for pin in each.pins])
+        return Variant(
+            cell=cell,
+            name=name,
+            layers=self,
+            stack=self.stack(),
+            pins=override(setups[0].pins, own_pins),
+            own_pins=own_pins,
+            nodes=nodes,
+            gpus_per_node=gpus_per_node,
+            model=self._model(),
+            config=config,
+            cpu_config=self._merged([_overrides(each.cpu_config) for each in setups]),
+            tie_embeddings=tied,
+            dtype=self._last("dtype") or "bfloat16",
+            depths=self._last("depths"),
+            env=self._merged([each.env for each in setups]),
+            meaning=self._with_executors(meaning),
+        )
+
+    def _last(self, key: str) -> Any:
+        values = (getattr(each, key) for _, each in reversed(self.setups))
+        return next((value for value in values if value is not None), None)
+
+    @staticmethod
+    def _merged(mappings: list[dict[str, Any]]) -> dict[str, Any]:
+        return {key: value for mapping in mappings for key, value in mapping.items()}
+
+    def _model(self) -> str:
+        for place, setup in reversed(self.setups):
+            flag = setup.flags.model_name
+            if setup.model and flag and setup.model.casefold() != flag.casefold():
+                message = f"model_name '{flag}' contradicts model '{setup.model}'"
+                raise self.document.error((*place, "flags", "model_name"), message)
+            if model := setup.model or flag:
+                return model
+        raise self.error("'model' is required, here or in the case")
+
+    def _with_executors(self, meaning: Meaning) -> Meaning:
+        executors = self._last("executors")
+        if executors is None:
+            return meaning
+        if not meaning.compiler.executors:
+            return replace(meaning, notes=[*meaning.notes, "executors has no effect without Thunder"])
+        return replace(meaning, compiler=replace(meaning.compiler, executors=executors))
+
+
+def _overrides(config: dict[str, Any]) -> dict[str, Any]:
+    return {canonical(key): typed(value) for key, value in config.items()}
+
+
+def _config(setup: Setup) -> dict[str, Any]:
+    stated = setup.flags.stated()
+    return _overrides(setup.config) | {key: stated[flag] for flag, key in _CONFIG_FLAGS.items() if stated.get(flag)}

@@ -1,0 +1,155 @@
+"""Judges the variants of one cell against its reference."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from repro.base.text import gigabytes, listing
+from repro.case.invariants import CheckName, Invariant
+from repro.checks.completes import completes
+from repro.checks.failure import Failure, first_failure
+from repro.checks.finding import Answer, Cause, Finding, Undecided, attempt
+from repro.checks.measured.breakdown import largest
+from repro.checks.measured.table import MemoryRow, memory_rows
+from repro.checks.question import Question
+from repro.checks.subject import Subject
+from repro.checks.table import MEASURED_CHECKS, NEED_A_GPU, SHAPE_CHECKS, VALUE_CHECKS
+from repro.checks.values.cause import control_sentence, layout_cause, start_cause, value_cause
+from repro.checks.values.pair import Pair
+from repro.contract.job import Role
+
+
+@dataclass
+class Cell:
+    question: Question
+    subjects: list[Subject]
+    findings: list[Finding] = field(default_factory=list)
+    failures: dict[str, Failure] = field(default_factory=dict)
+    memory: list[MemoryRow] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
+
+    def judge(self) -> "Cell":
+        for subject in self.subjects:
+            self._judge_completes(subject)
+            for invariant in self.question.invariants:
+                self._judge(subject, invariant)
+            with suppress(Undecided):  # The findings already say what could not be read.
+                self._read_summaries(subject)
+            if subject is not self.subjects[0]:
+                with suppress(Undecided):
+                    self._look_further(subject)
+        self.memory = memory_rows(self.subjects, self.question)
+        return self
+
+    def _pair(self, subject: Subject, role: Role) -> Pair:
+        return Pair(self.subjects[0].values.passes[role], subject.values.passes[role], subject.unit.has_experts)
+
+    def _add(self, check: CheckName, subject: Subject, role: Role, found: Answer) -> None:
+        cell, name = subject.unit.cell, subject.name
+        self.findings.append(Finding(check, name, cell, role, found.result, found.summary, found.value, found.limit))
+
+    def _own(self, subject: Subject, role: Role) -> list[Finding]:
+        return [each for each in self.findings if (each.variant, each.role) == (subject.name, role)]
+
+    def _judge_completes(self, subject: Subject) -> None:
+        try:
+            found, failure = completes(subject, self.question.bug)
+        except Undecided as reason:
+            found, failure = Answer("inconclusive", str(reason)), None
+        if failure:
+            self.failures[subject.unit.label] = failure
+        self._add("completes", subject, "main", found)
+
+    def _judge(self, subject: Subject, invariant: Invariant) -> None:
+        check, reference = invariant.check, self.subjects[0]
+        if subject is reference:
+            invariant = invariant.model_copy(update={"max_ratio": None})
+            alone = check == "weight_shapes" and len(self.subjects) == 1
+            if not (alone or check == "memory_growth" or invariant.max is not None):
+                return
+        if check in NEED_A_GPU and self.question.scale == "cpu":
+            self._add(check, subject, "main", Answer("inconclusive", self.question.needs_gpu))
+        elif check in MEASURED_CHECKS:
+            self._add(check, subject, "main", attempt(MEASURED_CHECKS[check], reference, subject, invariant))
+        elif check != "completes":
+            judge = (SHAPE_CHECKS | VALUE_CHECKS)[check]
+            self._add(check, subject, "main", attempt(judge, self._pair(subject, "main"), invariant))
+
+    def _read_summaries(self, subject: Subject) -> None:
+        """Say what really ran, where that is not what was asked for."""
+        name = subject.name
+        for trained in (each.passes["main"] for each in subject.planned if each.passes["main"].finished):
+            summary = trained.summaries[0]
+            self.notes += [f"{name}: {note}" for note in summary.notes]
+            if summary.executors_missing:
+                used, missing = ", ".join(summary.executors_used) or "none", listing(summary.executors_missing)
+                self.notes.append(f"{name} ran without {missing} (not installed); executors used: {used}")
+                if self.question.bug and self.question.scale != "cpu":
+                    self.doubts.append(f"{name} ran without {missing}")
+            elif trained.job.uses_thunder:
+                self.notes.append(f"{name} used the executors {', '.join(summary.executors_used) or 'none'}")
+            if trained.job.compiler.kind != "eager" and not summary.executors_used:
+                self.notes.append(f"{name} asked for a compiler, but nothing was compiled")
+                self.doubts.append(f"nothing was compiled in {name}")
+
+    def _look_further(self, subject: Subject) -> None:
+        """Judge the control where the starts differed; mention wrong gradients that no invariant asked about."""
+        pair = self._pair(subject, "main")
+        invariants = [each for each in self.question.invariants if each.check in VALUE_CHECKS]
+        if not invariants or pair.shape_problems:
+            return
+        role: Role = "main"
+        if start_cause(pair) and any(each.role == "control" for each in pair.variant.job.passes):
+            role = "control"
+            pair = self._pair(subject, role)
+            unfinished = [side.launched for side in (pair.reference, pair.variant) if not side.finished]
+            for invariant in invariants:
+                if unfinished:
+                    found = Answer("inconclusive", f"{unfinished[0].name}: {first_failure(unfinished[0]).summary}")
+                else:
+                    found = attempt(VALUE_CHECKS[invariant.check], pair, invariant)
+                self._add(invariant.check, subject, role, found)
+        judged = [each for each in self._own(subject, role) if each.check in VALUE_CHECKS]
+        if all(each.result == "held" and each.check != "gradients" for each in judged):
+            found = VALUE_CHECKS["gradients"](pair, Invariant(check="gradients"))
+            if found.result == "violated":
+                note = f"would violate `gradients`, which the case does not check: {found.summary}"
+                self.notes.append(f"{subject.unit.label} {note}")
+
+    def cause_of(self, finding: Finding) -> Cause:
+        """For a violated finding of this cell."""
+        subject = next(each for each in self.subjects if each.name == finding.variant)
+        if finding.check in SHAPE_CHECKS:
+            return layout_cause(self._pair(subject, "main"))
+        if finding.check in VALUE_CHECKS:
+            return self._value_cause(subject)
+        summary = f"In {finding.label}, {finding.summary}"
+        if finding.check == "step_time":
+            return Cause("time", f"In {finding.label}, a step takes {finding.summary}.")
+        if finding.check == "memory_growth":
+            return Cause("memory", f"{summary}.")
+        if finding.check == "peak_memory" or self.failures[finding.label].kind in ("device_oom", "would_not_fit"):
+            return self._memory_cause(finding)
+        return Cause("error", summary)
+
+    def _value_cause(self, subject: Subject) -> Cause:
+        pair, invariants = self._pair(subject, "main"), self.question.invariants
+        cause = value_cause(pair, invariants)
+        sentences = [cause.summary]
+        if control := self._own(subject, "control"):
+            sentences.append(control_sentence(self._pair(subject, "control"), control, invariants))
+        violated = [each.check for each in self._own(subject, "main") if each.result == "violated"]
+        if "local_shapes" in violated and cause.kind != "layout":
+            sentences.append(layout_cause(pair).summary)
+        return Cause(cause.kind, " ".join(sentences))
+
+    def _memory_cause(self, finding: Finding) -> Cause:
+        row = next((each for each in self.memory if each.variant == finding.variant), None)
+        if row and row.gap and row.gap.size > 0:
+            more = f"{finding.label} needs {gigabytes(row.gap.size)} more than {self.subjects[0].name} at its peak"
+            return Cause(
+                "memory", f"{more}: {largest(row.gap.by_module)}. {row.gap.attributed:.0%} of it is attributed."
+            )
+        if row and row.by_module:
+            return Cause("memory", f"{finding.label} needs {row.peak}: {largest(row.by_module)}.")
+        return Cause("memory", f"In {finding.label}, {self.failures.get(finding.label, finding).summary}.")

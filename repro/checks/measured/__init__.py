@@ -1,0 +1,1 @@
+"""Checks on memory and time."""

@@ -1,0 +1,106 @@
+"""A variant's peak of device memory: measured, extrapolated from three depths, or bounded by running out."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from repro.base.text import gigabytes, listing
+from repro.checks.evidence import Trained
+from repro.checks.finding import Undecided
+from repro.checks.subject import Subject, depth
+from repro.contract import records
+
+STRAIGHTNESS = 0.02
+"""How far apart, at full depth, the lines through the shallower and the deeper two points may be."""
+
+
+@dataclass(frozen=True)
+class Peak:
+    allocated: int
+    basis: Literal["measured", "extrapolated", "out_of_memory"] = "measured"
+    """Out of memory, `allocated` is only the least that was needed."""
+    reserved: int | None = None
+    rank: int = 0
+    """The worst rank, whose figures these are."""
+    rank_0: int | None = None
+    """Rank 0's figure, where there were other ranks."""
+    stretch: str | None = None
+    """When in training it was reached."""
+
+    @property
+    def lowest(self) -> float:
+        return self.allocated * (1 - STRAIGHTNESS * (self.basis == "extrapolated"))
+
+    @property
+    def highest(self) -> float:
+        if self.basis == "out_of_memory":
+            return float("inf")
+        return self.allocated * (1 + STRAIGHTNESS * (self.basis == "extrapolated"))
+
+    def __str__(self) -> str:
+        size = gigabytes(self.allocated)
+        if self.basis != "measured":
+            return f"{size} by extrapolation" if self.basis == "extrapolated" else f"out of memory at {size}"
+        return size if self.rank_0 is None else f"{size} on rank {self.rank} ({gigabytes(self.rank_0)} on rank 0)"
+
+
+def peak_of(subject: Subject) -> Peak:
+    full = subject.memory.passes["main"]
+    if full.finished:
+        return _measured(full, subject)
+    oom = subject.out_of_memory
+    bound = None
+    if oom and oom.allocated_bytes and oom.requested_bytes:
+        _require_true_memory(full, subject)
+        bound = Peak(oom.allocated_bytes + oom.requested_bytes, "out_of_memory", rank=oom.rank or 0, stretch=oom.phase)
+    try:
+        peak = _extrapolated(subject)
+    except Undecided:
+        if bound is None:
+            raise
+        return bound
+    return bound if bound and bound.allocated > peak.highest else peak  # The line has been proved wrong.
+
+
+def _require_true_memory(trained: Trained, subject: Subject) -> None:
+    if trained.job.backend == "fake" and subject.unit.has_experts:
+        raise Undecided("the memory of experts depends on values, which fake collectives spoil: use scale full")
+
+
+def _worst_rank(trained: Trained, subject: Subject) -> tuple[int, list[records.Memory]]:
+    ranks = trained.by_rank(records.Memory, records.MEMORY)
+    _require_true_memory(trained, subject)
+    if not all(each.peaks for each in ranks):
+        raise trained.launched.damaged(trained.folders[0] / records.MEMORY)
+    return max(range(len(ranks)), key=lambda rank: max(ranks[rank].peaks.values())), ranks
+
+
+def _measured(trained: Trained, subject: Subject) -> Peak:
+    rank, ranks = _worst_rank(trained, subject)
+    stretch, allocated = max(ranks[rank].peaks.items(), key=lambda item: item[1])
+    rank_0 = max(ranks[0].peaks.values()) if ranks[1:] else None
+    return Peak(allocated, "measured", ranks[rank].reserved, rank, rank_0, stretch)
+
+
+def _extrapolated(subject: Subject) -> Peak:
+    """Each stretch of training has a line of its own: the highest at a few layers need not be so at all of them."""
+    passes = [each.passes["main"] for each in subject.shallow]
+    if len(passes) != 3 or subject.unit.layers is None or not all(each.finished for each in passes):
+        raise Undecided(f"{subject.name} did not finish")
+    passes.sort(key=depth)
+    depths, layers = [depth(each) for each in passes], subject.unit.layers
+    peaks = [ranks[rank].peaks for rank, ranks in (_worst_rank(each, subject) for each in passes)]
+
+    def through(first: int, second: int) -> dict[str, float]:
+        stretches = [name for name in peaks[first] if name in peaks[second]]
+        sizes = {name: (peaks[first][name], peaks[second][name]) for name in stretches}
+        return {name: along_line((depths[first], depths[second]), pair, layers) for name, pair in sizes.items()}
+
+    stretch, allocated = max(through(1, 2).items(), key=lambda item: item[1])
+    if abs(max(through(0, 1).values()) - allocated) > STRAIGHTNESS * allocated:
+        points = listing(f"{gigabytes(max(each.values()))} at {n}" for each, n in zip(peaks, depths, strict=True))
+        raise Undecided(f"the peaks of {subject.name} are not on a line: {points} layers")
+    return Peak(round(allocated), "extrapolated", stretch=stretch)
+
+
+def along_line(depths: tuple[int, int], sizes: tuple[int, int], layers: int) -> float:
+    return sizes[1] + (sizes[1] - sizes[0]) * (layers - depths[1]) / (depths[1] - depths[0])

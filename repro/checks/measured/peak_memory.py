@@ -1,0 +1,39 @@
+"""`peak_memory`: allocated device memory stays under a ceiling, and under a multiple of the reference's."""
+
+from collections.abc import Callable
+
+from repro.base.text import gigabytes
+from repro.case.invariants import Invariant
+from repro.checks.finding import Answer, Result, Undecided
+from repro.checks.measured.peak import Peak, peak_of
+from repro.checks.subject import Subject
+
+
+def peak_memory(reference: Subject, variant: Subject, invariant: Invariant) -> Answer:
+    return judge_peak(peak_of(variant), lambda: peak_of(reference), reference.name, invariant)
+
+
+def judge_peak(peak: Peak, reference: Callable[[], Peak], reference_name: str, invariant: Invariant) -> Answer:
+    """Also judges the reporter's own figures."""
+    answers = []
+    if invariant.max is not None:
+        summary = f"{peak} (ceiling {gigabytes(invariant.max)})"
+        answers.append(Answer(_result(peak, invariant.max, invariant.max), summary, peak.allocated, invariant.max))
+    if (ratio := invariant.max_ratio) is not None:
+        try:
+            other = reference()
+        except Undecided as reason:
+            answers.append(Answer("inconclusive", str(reason)))
+        else:
+            summary = (
+                f"{peak}: {peak.allocated / other.allocated:.3f} times {reference_name}, {other} (limit {ratio:g})"
+            )
+            result = _result(peak, ratio * other.lowest, ratio * other.highest)
+            answers.append(Answer(result, summary, peak.allocated, ratio * other.allocated))
+    return min(answers, key=lambda each: (("violated", "inconclusive", "held").index(each.result), each.limit or 0))
+
+
+def _result(peak: Peak, lowest_limit: float, highest_limit: float) -> Result:
+    if peak.lowest > highest_limit:
+        return "violated"
+    return "held" if peak.highest <= lowest_limit else "inconclusive"

@@ -1,0 +1,52 @@
+"""All that judging needs besides the records."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from repro.base.text import label
+from repro.case.invariants import Bug, Invariant, Reported, Scale
+from repro.checks.status import Status
+
+StackMatch = Literal["exact", "approximate", "different"]
+
+VALUES = "values"
+MEMORY = "memory"
+"""The folders of a variant's launches. A launch at a reduced depth is in `memory-N-layers`."""
+
+
+def shallow_launch(layers: int | str) -> str:
+    return f"{MEMORY}-{layers}-layers"
+
+
+@dataclass(frozen=True)
+class Unit:
+    """One variant in one cell."""
+
+    cell: str | None
+    variant: str
+    launches: list[str]
+    layers: int | None
+    """Of the model at full size."""
+    has_experts: bool
+
+    @property
+    def label(self) -> str:
+        return label(self.cell, self.variant)
+
+
+@dataclass(frozen=True)
+class Question:
+    case: str
+    scale: Scale
+    stack_match: StackMatch
+    units: list[Unit]
+    """Cell by cell, each with its reference first."""
+    invariants: list[Invariant]
+    bug: Bug | None
+    expected: Status
+    gpu_memory: int | None
+    reported: list[Reported]
+    doubts: list[str]
+    """Reasons why this run might pass though the bug is there."""
+    needs_gpu: str
+    """What to say where only a GPU could decide."""

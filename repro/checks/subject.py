@@ -1,0 +1,47 @@
+"""All the launches of one variant in one cell."""
+
+from functools import cached_property
+from pathlib import Path
+
+from repro.checks.evidence import Launched, Trained
+from repro.checks.failure import Failure, first_failure
+from repro.checks.question import MEMORY, VALUES, Unit, shallow_launch
+
+
+class Subject:
+    def __init__(self, unit: Unit, records: Path, card: int | None) -> None:
+        """`card` is the size of the reporter's."""
+        self.unit, self.name, self.card, self.folder = unit, unit.variant, card, records / unit.label
+        self.values = Launched(self.name, self.folder / VALUES)
+        self.memory = Launched(self.name, self.folder / MEMORY)
+
+    @cached_property
+    def shallow(self) -> list[Launched]:
+        """Launches at reduced depths: planned, or made because the full depth was too much."""
+        names = {*self.unit.launches, *(path.name for path in self.folder.glob(shallow_launch("*")))}
+        return [Launched(self.name, self.folder / name) for name in sorted(names - {VALUES, MEMORY})]
+
+    @property
+    def planned(self) -> list[Launched]:
+        known = {each.folder.name: each for each in (self.values, self.memory, *self.shallow)}
+        return [known[name] for name in self.unit.launches]
+
+    @property
+    def measured(self) -> Trained:
+        """The pass that memory and time are read from; the deepest, if the full depth is not at hand."""
+        if self.memory.passes["main"].finished or not self.shallow:
+            return self.memory.passes["main"]
+        finished = [each.passes["main"] for each in self.shallow if each.passes["main"].finished]
+        return max(finished, key=depth, default=self.shallow[0].passes["main"])
+
+    @cached_property
+    def out_of_memory(self) -> Failure | None:
+        """How the full-size model ran out of GPU memory, if it did."""
+        if MEMORY not in self.unit.launches or self.memory.passes["main"].finished:
+            return None
+        failure = first_failure(self.memory)
+        return failure if failure.kind == "device_oom" else None
+
+
+def depth(trained: Trained) -> int:
+    return int(trained.job.model.config["n_layer"])

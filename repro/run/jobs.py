@@ -1,0 +1,123 @@
+"""The launches of one variant: the pass that each invariant needs, at the size that the scale gives it."""
+
+from dataclasses import dataclass
+
+from repro.case.invariants import Scale
+from repro.case.load import LoadedCase
+from repro.case.model import SizedModel, shrunk_model
+from repro.case.shrink import CPU
+from repro.case.variant import Variant
+from repro.checks.question import MEMORY, VALUES, shallow_launch
+from repro.checks.table import MEASURED_CHECKS, NEED_A_GPU, SHAPE_CHECKS, VALUE_CHECKS
+from repro.contract.job import FORMAT, Backend, Job, Measuring, Model, Pass
+from repro.run.footprint import for_one_gpu
+
+FALLBACK_DEPTHS = [2, 3, 4]
+_GROWTH_STEPS = 16
+_CPU_SAMPLE, _GPU_SAMPLE = 1 << 20, 1 << 13
+
+
+@dataclass(frozen=True)
+class Launch:
+    name: str
+    job: Job
+    model: SizedModel | None
+    """None until the catalogue of its LitGPT is at hand."""
+
+
+@dataclass(frozen=True)
+class Jobs:
+    loaded: LoadedCase
+    scale: Scale
+    gpu_bytes: int
+
+    @property
+    def checks(self) -> set[str]:
+        return {each.check for each in self.loaded.case.invariants}
+
+    @property
+    def measures(self) -> bool:
+        case = self.loaded.case
+        if self.scale == "cpu":
+            return bool(self.checks & set(MEASURED_CHECKS) - set(NEED_A_GPU))
+        dumps = any(each.meaning.dump_memory_snapshot for each in self.loaded.variants)
+        claimed = case.bug is not None and case.bug.claims_out_of_memory
+        return bool(self.checks & set(MEASURED_CHECKS) or case.gpu_memory or case.reported or dumps or claimed)
+
+    @property
+    def needs_values(self) -> bool:
+        """Real ranks are needed, for their values or for a crash that fake collectives might hide."""
+        bug = self.loaded.case.bug
+        crashes = bug and not bug.claims_out_of_memory and any(each.check == "completes" for each in bug.claims)
+        hidden = bool(crashes) and self.scale == "one-gpu"
+        return bool(self.checks & {*SHAPE_CHECKS, *VALUE_CHECKS}) or hidden or not self.measures
+
+    def launches(self, variant: Variant, model: SizedModel | None) -> list[Launch]:
+        if model and self.scale == "cpu":
+            model = shrunk_model(model, variant, self._divisors(), CPU)
+        launches = [self._values(variant, model)] if self.needs_values else []
+        if self.measures:
+            launches += self.shallow(variant, model, variant.depths or []) or [self._measuring(MEMORY, variant, model)]
+        return launches
+
+    def shallow(self, variant: Variant, model: SizedModel | None, depths: list[int]) -> list[Launch]:
+        """Launches to extrapolate from; none where the model is no deeper than they are."""
+        if self.scale != "one-gpu" or model is None or not depths or model.full["n_layer"] <= max(depths):
+            return []
+        return [self._measuring(shallow_launch(n), variant, model.changed(n_layer=n)) for n in depths]
+
+    def _divisors(self) -> set[int]:
+        """Of all variants, so that one model shrinks alike in each."""
+        meanings = [each.meaning for each in self.loaded.variants]
+        return {size for each in meanings for size in (each.ranks, each.sharding.group_size)}
+
+    def _values(self, variant: Variant, model: SizedModel | None) -> Launch:
+        case = self.loaded.case
+        if model and self.scale == "one-gpu":
+            peers = [each for each in self.loaded.variants if each.cell == variant.cell]
+            model = for_one_gpu(model, variant, peers, self._divisors(), self.gpu_bytes)
+        passes = [Pass("main", case.start)]
+        # Only the judge can tell whether the starts differ. By then the compiled model would be gone.
+        if case.start == "own" and self.checks & set(VALUE_CHECKS):
+            passes.append(Pass("control", "shared"))
+        return Launch(VALUES, self._job(variant, model, passes, "gloo", None), model)
+
+    def _measuring(self, name: str, variant: Variant, model: SizedModel | None) -> Launch:
+        on_gpu = self.scale != "cpu"
+        measuring = Measuring(
+            growth_steps=_GROWTH_STEPS if "memory_growth" in self.checks else 0,
+            explain=on_gpu,
+            dump_snapshot=on_gpu and variant.meaning.dump_memory_snapshot,
+        )
+        return Launch(name, self._job(variant, model, [Pass("main", "own")], "fake", measuring), model)
+
+    def _job(
+        self,
+        variant: Variant,
+        model: SizedModel | None,
+        passes: list[Pass],
+        sharing: Backend,
+        measuring: Measuring | None,
+    ) -> Job:
+        """`sharing` is the backend with which several ranks make do with one GPU."""
+        meaning, on_cpu = variant.meaning, self.scale == "cpu"
+        name, config = (model.name, model.overrides) if model else (variant.model, variant.config)
+        # Leaving the meta device gives each module new parameters, which would undo a tie.
+        on_meta = "fsdp" in meaning.sharding.kind and not variant.tie_embeddings
+        dtypes = {each.dtype for each in self.loaded.variants}
+        return Job(
+            format=FORMAT,
+            device="cpu" if on_cpu else "cuda",
+            backend="gloo" if on_cpu else sharing if self.scale == "one-gpu" and meaning.ranks > 1 else "nccl",
+            ranks=meaning.ranks,
+            model=Model(name, config, variant.tie_embeddings, variant.dtype, on_meta),
+            sharding=meaning.sharding,
+            compiler=meaning.compiler,
+            training=meaning.training,
+            passes=passes,
+            shared_start_dtype="bfloat16" if "bfloat16" in dtypes else "float32",
+            sample_limit=_CPU_SAMPLE if on_cpu else _GPU_SAMPLE,
+            collective_timeout=2 * self.loaded.case.timeout
+            + 120,  # The host notices a hang first, and asks for stacks.
+            measuring=measuring,
+        )

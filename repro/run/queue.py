@@ -1,0 +1,107 @@
+"""Runs a plan's launches, several at once where asked and where one cannot spoil another's figures."""
+
+import shutil
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Protocol
+
+from repro.base.text import count
+from repro.checks.evidence import Launched
+from repro.checks.failure import first_failure
+from repro.checks.question import MEMORY, VALUES
+from repro.contract import records
+from repro.launch.local import launch_local
+from repro.run.footprint import CONTEXT_BYTES
+from repro.run.jobs import FALLBACK_DEPTHS, Launch
+from repro.run.plan import Plan, Planned
+
+_RESERVED_PER_ALLOCATED = 1.12
+_ALONE = 1.0
+
+
+class Display(Protocol):
+    def say(self, text: str) -> None:
+        """A step of the run that is worth a line."""
+
+    def status(self, text: str) -> None:
+        """What is happening now; the next call replaces it."""
+
+
+class Queue:
+    def __init__(self, plan: Plan, folder: Path, display: Display) -> None:
+        self.plan, self.folder, self.display = plan, folder, display
+        self._stop = threading.Event()
+        self._room = threading.Condition()
+        self._taken: list[float] = []
+
+    def run(self) -> None:
+        work = [(each, launch) for each in self.plan.variants if each.obstacle is None for launch in each.launches]
+        with ThreadPoolExecutor(self.plan.options.jobs) as pool:
+            try:
+                for future in [pool.submit(self._run, *each) for each in work]:
+                    future.result()
+            finally:
+                self._stop.set()
+
+    def _run(self, planned: Planned, launch: Launch) -> None:
+        share = self._share(planned, launch)
+        failure = self._launch(planned, launch, share)
+        if failure == "device_oom" and share < _ALONE:  # Its neighbours may be to blame: that was no result.
+            shutil.rmtree(self._folder(planned, launch))
+            failure = self._launch(planned, launch, _ALONE)
+        if launch.name == MEMORY and failure in ("device_oom", "timeout"):
+            for shallow in self.plan.jobs.shallow(planned.variant, planned.model, FALLBACK_DEPTHS):
+                self._run(planned, shallow)
+
+    def _share(self, planned: Planned, launch: Launch) -> float:
+        """How much of the GPU the launch is expected to take. The report's figures decide nothing but this."""
+        plan, jobs = self.plan, self.plan.options.jobs
+        if plan.scale == "cpu":
+            return 0.0
+        if jobs == 1 or plan.scale == "full" or launch.name == VALUES or "step_time" in plan.jobs.checks:
+            return _ALONE
+        figures = [each.peak_memory for each in plan.loaded.case.reported if each.cell == planned.variant.cell]
+        sizes = sorted(each for each in figures if isinstance(each, int))
+        if not sizes or launch.model is None:
+            return 1 / jobs
+        depth = (launch.model.sized["n_layer"] + 4) / (launch.model.full["n_layer"] + 4)  # The head and the loss too.
+        expected = sizes[len(sizes) // 2] * depth * _RESERVED_PER_ALLOCATED + CONTEXT_BYTES
+        return float(min(_ALONE, expected / plan.jobs.gpu_bytes))
+
+    @contextmanager
+    def _admitted(self, share: float) -> Iterator[None]:
+        with self._room:
+            self._room.wait_for(lambda: sum(self._taken) + share <= _ALONE + 1e-9)
+            self._taken.append(share)
+        try:
+            yield
+        finally:
+            with self._room:
+                self._taken.remove(share)
+                self._room.notify_all()
+
+    def _folder(self, planned: Planned, launch: Launch) -> Path:
+        return self.folder / planned.variant.label / launch.name
+
+    def _launch(self, planned: Planned, launch: Launch, share: float) -> str | None:
+        """The kind of its failure, if it failed."""
+        job, name, folder = launch.job, planned.variant.label, self._folder(planned, launch)
+        interpreter = planned.software.interpreter
+        assert interpreter is not None, "installed, or it would have an obstacle"
+
+        def show(event: records.Event) -> None:
+            step = f"step {event.step}, " if event.step else ""
+            self.display.status(f"{name}{', control' * (event.role == 'control')}: {step}{event.phase}")
+
+        with self._admitted(share):
+            if self._stop.is_set():
+                return None
+            ranks = f"as rank 0 of {job.ranks}" if job.backend == "fake" else f"on {count(job.ranks, 'rank')}"
+            self.display.say(f"Training {name} {ranks}" + f", for {launch.name}" * (launch.name != VALUES))
+            self.display.status(f"{name}: import")
+            launch_local(job, folder, interpreter, planned.variant.env, self.plan.loaded.case.timeout, show, self._stop)
+        launched = Launched(name, folder)
+        return None if launched.passes["main"].finished else first_failure(launched).kind

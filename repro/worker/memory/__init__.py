@@ -1,0 +1,1 @@
+"""Measures memory and time, and finds out where the memory went."""

@@ -1,0 +1,118 @@
+"""Replays the allocator's history of one step, and says what each block alive at its peak was for.
+
+A block is known by the tensor that it backs, or else by the code that made it, or else by its lifetime.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from repro.contract.records import Breakdown, MemoryKind, Share
+
+Frames = list[dict[str, Any]]
+"""A Python stack, innermost first."""
+
+_MARKER = "mark_phase"
+_GATHERS = re.compile(r"all_gather|unshard(?!ed_grad)")
+_REDUCES = re.compile(r"reduce_scatter|all_reduce|foreach_reduce|reduce_grad|post_backward|stash_grad")
+_PACKS = re.compile(r"pack_for_fsdp")
+"""Thunder's buckets, which hold parameters or gradients."""
+
+
+@dataclass(frozen=True)
+class Label:
+    kind: MemoryKind
+    module: str | None
+
+
+@dataclass(frozen=True)
+class Mark:
+    """The start of a phase, with the storages known by name then, by address."""
+
+    phase: str
+    labels: dict[int, Label]
+
+
+@dataclass(frozen=True)
+class ModuleCode:
+    name: str
+    file: str
+    lines: range
+
+
+@dataclass
+class _Block:
+    size: int
+    born: int = -1
+    """As an index into the history; -1 if before it."""
+    born_at: int = -1
+    """As an index into the marks."""
+    made_by: Frames = field(default_factory=list)
+    died: int | None = None
+    died_at: int | None = None
+    freed_by: Frames = field(default_factory=list)
+    label: Label | None = None
+
+
+def attribute(
+    alive: dict[int, int], history: list[dict[str, Any]], marks: list[Mark], code: list[ModuleCode]
+) -> Breakdown:
+    """`alive` has the size of each block that existed before the history, by address."""
+    live = {address: _Block(size) for address, size in alive.items()}
+    blocks = list(live.values())
+    total, mark = sum(alive.values()), -1
+    peak = (total, -1, 0)
+    for index, event in enumerate(history):
+        frames = event.get("frames", [])
+        if event["action"] == "alloc" and frames and frames[0]["name"] == _MARKER:
+            mark += 1
+            for address, label in marks[mark].labels.items():
+                if address in live:
+                    live[address].label = live[address].label or label
+        elif event["action"] == "alloc":
+            live[event["addr"]] = _Block(event["size"], index, mark, frames)
+            blocks.append(live[event["addr"]])
+            total += event["size"]
+            if total > peak[0]:
+                peak = (total, index, mark)
+        elif event["action"] == "free_requested" and (block := live.pop(event["addr"], None)):
+            block.died, block.died_at, block.freed_by = index, mark, frames
+            total -= block.size
+
+    _, moment, peak_mark = peak
+    sizes: Counter[Label] = Counter()
+    for block in blocks:
+        if block.born <= moment and (block.died is None or block.died > moment):
+            sizes[block.label or Label(_kind(block, marks), _module(block.made_by, code))] += block.size
+    shares = [Share(label.kind, label.module, size) for label, size in sizes.most_common()]
+    return Breakdown(marks[peak_mark].phase, shares)
+
+
+def _kind(block: _Block, marks: list[Mark]) -> MemoryKind:
+    phase = marks[block.born_at].phase if block.born_at >= 0 else None
+    if _passes_through(block.made_by, _GATHERS):
+        return "gathered parameters"
+    if _passes_through(block.made_by, _PACKS):
+        gathers = phase == "forward" or _passes_through(block.freed_by, _GATHERS)
+        return "gathered parameters" if gathers else "gradients"
+    if phase == "backward" and _passes_through(block.made_by + block.freed_by, _REDUCES):
+        return "gradients"
+    if block.died is None:  # It outlives the step, and is nothing that we know: a workspace, or a leak.
+        return "unattributed"
+    if phase == "forward" and block.died_at != block.born_at:
+        return "saved for backward"
+    return "temporaries"
+
+
+def _passes_through(frames: Frames, functions: re.Pattern[str]) -> bool:
+    return any(functions.search(frame["name"]) for frame in frames)
+
+
+def _module(frames: Frames, code: list[ModuleCode]) -> str | None:
+    owners = (
+        each.name for frame in frames for each in code if frame["filename"] == each.file and frame["line"] in each.lines
+    )
+    return next(owners, None)

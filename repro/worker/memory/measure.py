@@ -1,0 +1,67 @@
+"""A pass that measures. The job's own steps give the figures; every probe comes after them."""
+
+from __future__ import annotations
+
+import gc
+import math
+import os
+import time
+from pathlib import Path
+
+import torch
+
+from repro.contract import records
+from repro.contract.files import append_json, write_json
+from repro.contract.job import Measuring, Training
+from repro.worker.memory.trace import trace_step
+from repro.worker.recorder import Recorder
+from repro.worker.subject import Subject
+from repro.worker.train import Trainer
+
+
+def measure(subject: Subject, training: Training, measuring: Measuring, recorder: Recorder) -> None:
+    on_gpu = subject.device.type == "cuda"
+    meter = _PeakMeter(recorder)
+    trainer = Trainer(subject, training, meter.enter if on_gpu else recorder.enter)
+    for step in range(1, training.steps + 1):
+        began = time.perf_counter()
+        trainer.accumulate(step)
+        trainer.update(step)
+        recorder.step(records.Step(step, math.nan, [], time.perf_counter() - began))
+    if on_gpu:
+        meter.enter("record", None)
+        write_json(recorder.pass_folder / records.MEMORY, records.Memory(meter.peaks, meter.reserved))
+    trainer.enter = recorder.enter
+
+    if measuring.explain or measuring.dump_snapshot:
+        snapshot = recorder.folder / records.MEMORY_SNAPSHOT if measuring.dump_snapshot else None
+        write_json(recorder.pass_folder / records.BREAKDOWN, trace_step(trainer, training.steps + 1, snapshot))
+    for step in range(training.steps + 1, training.steps + 1 + measuring.growth_steps):
+        trainer.accumulate(step)
+        trainer.update(step)
+        trainer.logits = None
+        gc.collect()
+        device_bytes = torch.cuda.memory_stats()["requested_bytes.all.current"] if on_gpu else None
+        growth = records.Growth(device_bytes, _resident_bytes(), len(gc.get_objects()))
+        append_json(recorder.pass_folder / records.GROWTH, growth)
+
+
+class _PeakMeter:
+    """The peak of each stretch of training. The largest is what `max_memory_allocated` gives if never reset."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder, self.stretch = recorder, "setup"
+        self.peaks: dict[str, int] = {}
+        self.reserved = 0
+
+    def enter(self, phase: records.Phase, step: int | None) -> None:
+        self.peaks[self.stretch] = max(self.peaks.get(self.stretch, 0), torch.cuda.max_memory_allocated())
+        self.reserved = max(self.reserved, torch.cuda.max_memory_reserved())
+        torch.cuda.reset_peak_memory_stats()
+        self.stretch = "setup" if step is None else f"first {phase}" if step == 1 else phase
+        self.recorder.enter(phase, step)
+
+
+def _resident_bytes() -> int | None:
+    status = Path("/proc/self/statm")
+    return int(status.read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") if status.exists() else None

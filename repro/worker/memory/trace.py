@@ -1,0 +1,88 @@
+"""Runs one step under the CUDA allocator's own history, which sees compiled code as well as eager."""
+
+from __future__ import annotations
+
+import inspect
+import pickle
+import re
+from pathlib import Path
+
+import torch
+
+from repro.contract.records import Breakdown, MemoryKind, Phase
+from repro.worker.memory.attribution import Label, Mark, ModuleCode, attribute
+from repro.worker.subject import local_part
+from repro.worker.train import Trainer, compute_loss
+
+
+def trace_step(trainer: Trainer, step: int, dump: Path | None) -> Breakdown:
+    enter = trainer.enter
+    marks: list[Mark] = []
+
+    def mark_phase(phase: Phase, step: int | None) -> None:
+        """`attribute` finds these one-byte allocations in the history by this function's name."""
+        # From the first forward to the last backward, FSDP may leave gathered copies in the parameters' places.
+        at_rest = not marks or phase in ("optimizer", "record")
+        marks.append(Mark(phase, _labels(trainer, at_rest)))
+        torch.empty(1, dtype=torch.uint8, device=trainer.subject.device)
+        enter(phase, step)
+
+    before = torch.cuda.memory._snapshot()["segments"]
+    torch.cuda.memory._record_memory_history(stacks="python")
+    trainer.enter = mark_phase
+    trainer.accumulate(step)
+    trainer.update(step)
+    mark_phase("record", None)
+    trainer.enter = enter
+    trainer.logits = None  # What their graph still holds was saved for backward, and is seen to go now.
+    snapshot = torch.cuda.memory._snapshot()
+    torch.cuda.memory._record_memory_history(enabled=None)
+    if dump:
+        dump.write_bytes(pickle.dumps(snapshot))
+
+    blocks = [block for segment in before for block in segment["blocks"] if block["state"] == "active_allocated"]
+    alive = {block["address"]: block["requested_size"] for block in blocks}
+    return attribute(alive, snapshot["device_traces"][trainer.subject.device.index], marks, _module_code(trainer))
+
+
+def _labels(trainer: Trainer, with_parameters: bool) -> dict[int, Label]:
+    """The storages that we know by name at this moment."""
+    labels: dict[int, Label] = {}
+
+    def label(tensor: object, kind: MemoryKind, module: str) -> None:
+        if isinstance(tensor, torch.Tensor) and tensor.is_cuda:
+            address = local_part(tensor).untyped_storage().data_ptr()
+            known = labels.get(address, Label(kind, module)).module
+            labels[address] = Label(kind, _common_module(known, module))
+
+    label(trainer.logits, "temporaries", "logits")
+    for held in trainer.subject.parameters() if with_parameters else ():
+        module = re.sub(r"\.\d+(?=\.|$)", ".*", held.piece.name.rpartition(".")[0])
+        label(held.tensor, "parameters", module)
+        label(held.tensor.grad, "gradients", module)
+        for value in trainer.optimizer.state.get(held.tensor, {}).values():
+            label(value, "optimizer state", module)
+    for held in trainer.subject.buffers():
+        label(held.tensor, "parameters", "buffers")
+    return labels
+
+
+def _common_module(first: str | None, second: str) -> str | None:
+    """FSDP keeps several parameters in one storage, which then belongs to the module that has them all."""
+    shared = []
+    for ours, theirs in zip((first or "").split("."), second.split("."), strict=False):
+        if ours != theirs:
+            break
+        shared.append(ours)
+    return ".".join(shared) or None
+
+
+def _module_code(trainer: Trainer) -> list[ModuleCode]:
+    """Where the source of each of the model's own classes lies, to tell a module from a stack frame."""
+    classes = {base for module in trainer.subject.model.modules() for base in type(module).__mro__}
+    owners = {each.__name__: each for each in classes if each.__module__.startswith("litgpt")} | {"loss": compute_loss}
+    code = []
+    for name, owner in owners.items():
+        lines, first = inspect.getsourcelines(owner)
+        code.append(ModuleCode(name, inspect.getfile(owner), range(first, first + len(lines))))
+    return code
