@@ -19,4 +19,4 @@ invariants:
   - check: loss
 bug:
   violates: [local_shapes, weights, loss]
-  shows_at: [cpu]
+  shows_at: [cpu, one-gpu]

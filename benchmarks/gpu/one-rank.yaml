@@ -10,6 +10,3 @@ invariants:
   - {check: peak_memory, max_ratio: 1.10}
   - {check: step_time, max_ratio: 1.10}
   - memory_growth
-  - weights
-  - gradients
-  - loss

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections.abc import Callable
 from typing import Any
 
 from repro.base.text import suggest
@@ -12,9 +13,32 @@ TOKENS = 100
 """Batches use this many token ids."""
 
 _SIZES = (
-    *("n_layer", "n_embd", "n_head", "n_query_groups", "head_size", "block_size", "sliding_window_size"),
+    *("n_embd", "head_size", "block_size", "sliding_window_size"),
     *("intermediate_size", "moe_intermediate_size", "vocab_size", "padded_vocab_size", "padding_multiple"),
 )
+_LATENT_SIZES = ("q_lora_rank", "kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim")
+
+
+def _whole(value: Any, least: int = 1, most: int = 2**24) -> bool:
+    return type(value) is int and least <= value <= most
+
+
+_SHAPES: dict[str, tuple[str, Callable[[Any], bool]]] = {
+    **dict.fromkeys(_SIZES, (f"a whole number from 1 to {2**24}", _whole)),
+    **dict.fromkeys(
+        ("n_layer", "n_head", "n_query_groups"), ("a whole number from 1 to 4096", lambda value: _whole(value, 1, 4096))
+    ),
+    "first_k_dense_replace": ("a whole number", lambda value: _whole(value, 0)),
+    **dict.fromkeys(
+        ("sliding_window_indices", "rope_indices"),
+        ("a list of 0s and 1s", lambda value: isinstance(value, list) and all(_whole(each, 0, 1) for each in value)),
+    ),
+    "latent_attention": (
+        f"the sizes {', '.join(_LATENT_SIZES)}",
+        lambda value: isinstance(value, dict) and all(_whole(value.get(key)) for key in _LATENT_SIZES),
+    ),
+}
+"""What the keys that the host computes with must be."""
 
 
 class ConfigError(Exception):
@@ -48,8 +72,9 @@ def check_overrides(overrides: dict[str, Any], defaults: dict[str, Any]) -> None
         default = defaults[key]
         if value is None and default is None:
             continue
-        if key in _SIZES and (type(value) is not int or value < 1):
-            raise ConfigError(f"{key} must be a whole number above 0 (found {value!r})", key)
+        wanted, fits = _SHAPES.get(key, ("", None))
+        if fits and not fits(value):
+            raise ConfigError(f"{key} must be {wanted} (found {value!r})", key)
         if default is not None and _kind(value) != _kind(default):
             raise ConfigError(f"{key} must be {_kind(default)} (found {value!r})", key)
 

@@ -4,6 +4,7 @@ import re
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     ByteSize,
     Discriminator,
@@ -48,6 +49,15 @@ def _check_size(value: Any) -> Any:
 
 
 Size = Annotated[ByteSize, BeforeValidator(_check_size), WithJsonSchema({"type": "string", "examples": ["80 GB"]})]
+
+
+def _check_positive(size: int) -> int:
+    if size <= 0:
+        raise ValueError("must be above 0")
+    return size
+
+
+PositiveSize = Annotated[Size, AfterValidator(_check_positive)]
 
 
 class Invariant(Schema):
@@ -102,7 +112,7 @@ class Reported(Schema):
     cell: str | None = None
     variant: str
     peak_memory: Annotated[
-        Annotated[Literal["OOM"], Tag("<word>")] | Annotated[Size, Tag("<size>")],
+        Annotated[Literal["OOM"], Tag("<word>")] | Annotated[PositiveSize, Tag("<size>")],
         Discriminator(lambda value: "<word>" if str(value).upper() == "OOM" else "<size>"),
         BeforeValidator(lambda value: value.upper() if str(value).upper() == "OOM" else value),
     ]

@@ -26,6 +26,11 @@ class SizedModel:
         """The whole config as it will run."""
         return with_derived_sizes(self.named | self.overrides)
 
+    def lost_differences(self, other: "SizedModel") -> bool:
+        """Whether the two differ at full size in a way that they no longer do."""
+        ours, theirs = self.sized, other.sized
+        return any(self.full[key] != other.full[key] and ours[key] == theirs[key] for key in self.full.keys() & theirs)
+
     def changed(self, **overrides: Any) -> "SizedModel":
         return replace(self, overrides=self.overrides | overrides)
 
@@ -40,6 +45,8 @@ def full_model(variant: Variant, catalogue: Catalogue) -> SizedModel:
     with _blaming(variant, "config"):
         check_overrides(variant.config, catalogue.defaults)
         named = catalogue.config(name)
+        if "vocab_size" in variant.config and (named | variant.config)["padded_vocab_size"] is not None:
+            raise ConfigError(f"vocab_size has no effect in {name}; did you mean 'padded_vocab_size'?", "vocab_size")
         return SizedModel(name, named, variant.config, with_derived_sizes(named | variant.config))
 
 

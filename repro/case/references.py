@@ -48,8 +48,8 @@ def _check_reported(case: Case, document: Document) -> None:
         if case.matrix and figure.cell is None:
             raise document.error(("reported", index), f"'cell' is required; choose from {', '.join(case.matrix)}")
         _cells_with(case, document, ("reported", index), figure.cell, figure.variant)
-    if (index := _first_repeat([f"{each.cell}/{each.variant}" for each in case.reported])) is not None:
-        raise document.error(("reported", index), "this variant already has a reported figure")
+    if (repeat := _first_repeat([f"{each.cell}/{each.variant}" for each in case.reported])) is not None:
+        raise document.error(("reported", repeat), "this variant already has a reported figure")
 
 
 def _cells_with(

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Discriminator, Field, PositiveFloat, Tag
 
 from repro.base.schema import FORMAT, Schema
 from repro.case.flags import Flags
-from repro.case.invariants import Bug, Invariant, Reported, Size
+from repro.case.invariants import Bug, Invariant, PositiveSize, Reported
 from repro.contract.job import Dtype, Start
 from repro.stack.spec import Pins, StackSpec
 
@@ -36,6 +36,19 @@ def _check_depths(depths: list[int]) -> list[int]:
 
 
 Name = Annotated[str, AfterValidator(_check_name)]
+Executor = Literal[
+    "default",
+    "apex",
+    "cudnn",
+    "cudnn_layernorm",
+    "fa3",
+    "nvfuser",
+    "sdpa",
+    "torch",
+    "torchcompile",
+    "torchcompile_cat",
+    "torchcompile_xentropy",
+]
 Count = Annotated[int, Field(ge=1, le=4096)]
 StackChoice = Annotated[
     Annotated[str, Tag("<name>")] | Annotated[StackSpec, Tag("<inline>")],
@@ -63,7 +76,7 @@ class Setup(Schema):
     dtype: Dtype | None = None
     """bfloat16 by default."""
     flags: Flags = Field(default_factory=Flags)
-    executors: Annotated[list[Name], Field(min_length=1)] | None = None
+    executors: Annotated[list[Executor], Field(min_length=1)] | None = None
     """Thunder's executors by name, in place of those that `compile` chooses."""
     depths: Annotated[list[Count], AfterValidator(_check_depths)] | None = None
     """At scale one-gpu, measure memory at these three layer counts and extrapolate to the model's."""
@@ -99,7 +112,7 @@ class Case(Setup):
     """The first is the reference."""
     matrix: dict[Name, Cell] = {}
     """Named cells, each of which runs the variants and is judged on its own."""
-    gpu_memory: Size | None = None
+    gpu_memory: PositiveSize | None = None
     """The size of the reporter's card."""
     reported: list[Reported] = []
     """The report's own figures, shown beside the measured ones."""

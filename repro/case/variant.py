@@ -77,7 +77,7 @@ class Layers:
 
     def resolve(self, cell: str | None, name: str, day: date, same_batches: bool) -> Variant:
         setups = [each for _, each in self.setups]
-        config = self._merged([_config(each) for each in setups])
+        config = self._config()
         tied = config.pop(TIE, False)
         if not isinstance(tied, bool):
             raise self.error(f"{TIE} must be true or false (found {tied!r})", ("config", TIE))
@@ -114,6 +114,21 @@ class Layers:
     def _merged(mappings: list[dict[str, Any]]) -> dict[str, Any]:
         return {key: value for mapping in mappings for key, value in mapping.items()}
 
+    def _config(self) -> dict[str, Any]:
+        config: dict[str, Any] = {}
+        for place, setup in self.setups:
+            own, flags = _overrides(setup.config), setup.flags.stated()
+            config |= own
+            for flag in flags.keys() & _CONFIG_FLAGS:
+                key, value = _CONFIG_FLAGS[flag], flags[flag]
+                if value is not None and own.get(key, value) != value:
+                    raise self.document.error((*place, "config", key), f"{key} contradicts the flag {flag}")
+                if value is not None:
+                    config[key] = value
+                elif key not in own:
+                    config.pop(key, None)
+        return config
+
     def _model(self) -> str:
         for place, setup in reversed(self.setups):
             flag = setup.flags.model_name
@@ -135,8 +150,3 @@ class Layers:
 
 def _overrides(config: dict[str, Any]) -> dict[str, Any]:
     return {canonical(key): typed(value) for key, value in config.items()}
-
-
-def _config(setup: Setup) -> dict[str, Any]:
-    stated = setup.flags.stated()
-    return _overrides(setup.config) | {key: stated[flag] for flag, key in _CONFIG_FLAGS.items() if stated.get(flag)}

@@ -1,7 +1,7 @@
 """Judges the variants of one cell against its reference."""
 
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from repro.base.text import gigabytes, listing
 from repro.case.invariants import CheckName, Invariant
@@ -58,7 +58,19 @@ class Cell:
             found, failure = Answer("inconclusive", str(reason)), None
         if failure:
             self.failures[subject.unit.label] = failure
+        if failure and failure.kind in ("device_oom", "would_not_fit"):
+            found = self._if_comparable(found, [subject])
         self._add("completes", subject, "main", found)
+
+    def _if_comparable(self, found: Answer, subjects: list[Subject]) -> Answer:
+        """Thunder without its fusers, or a model on fewer ranks, breaks any memory limit: but not as reported."""
+        reasons = [
+            f"{each.name} ran without {listing(each.executors_missing)}" for each in subjects if each.executors_missing
+        ]
+        reasons += [self.question.other_ranks] if self.question.other_ranks else []
+        if found.result != "violated" or not reasons:
+            return found
+        return replace(found, result="inconclusive", summary=f"{found.summary}; but {reasons[0]}")
 
     def _judge(self, subject: Subject, invariant: Invariant) -> None:
         check, reference = invariant.check, self.subjects[0]
@@ -70,7 +82,10 @@ class Cell:
         if check in NEED_A_GPU and self.question.scale == "cpu":
             self._add(check, subject, "main", Answer("inconclusive", self.question.needs_gpu))
         elif check in MEASURED_CHECKS:
-            self._add(check, subject, "main", attempt(MEASURED_CHECKS[check], reference, subject, invariant))
+            found = attempt(MEASURED_CHECKS[check], reference, subject, invariant)
+            if check in NEED_A_GPU:
+                found = self._if_comparable(found, [subject, reference] if invariant.max_ratio else [subject])
+            self._add(check, subject, "main", found)
         elif check != "completes":
             judge = (SHAPE_CHECKS | VALUE_CHECKS)[check]
             self._add(check, subject, "main", attempt(judge, self._pair(subject, "main"), invariant))
@@ -78,22 +93,21 @@ class Cell:
     def _read_summaries(self, subject: Subject) -> None:
         """Say what really ran, where that is not what was asked for."""
         name = subject.name
+        missing = f" without {listing(subject.executors_missing)}" if subject.executors_missing else ""
+        if missing and self.question.bug and self.question.scale != "cpu":
+            self.doubts.append(f"{name} ran{missing}")
         for trained in (each.passes["main"] for each in subject.planned if each.passes["main"].finished):
             summary = trained.summaries[0]
             self.notes += [f"{name}: {note}" for note in summary.notes]
-            if summary.executors_missing:
-                used, missing = ", ".join(summary.executors_used) or "none", listing(summary.executors_missing)
-                self.notes.append(f"{name} ran without {missing} (not installed); executors used: {used}")
-                if self.question.bug and self.question.scale != "cpu":
-                    self.doubts.append(f"{name} ran without {missing}")
-            elif trained.job.uses_thunder:
-                self.notes.append(f"{name} used the executors {', '.join(summary.executors_used) or 'none'}")
+            if trained.job.uses_thunder:
+                used = ", ".join(summary.executors_used) or "none"
+                self.notes.append(f"{name} ran{missing}{' (not installed),' * bool(missing)} on the executors {used}")
             if trained.job.compiler.kind != "eager" and not summary.executors_used:
                 self.notes.append(f"{name} asked for a compiler, but nothing was compiled")
                 self.doubts.append(f"nothing was compiled in {name}")
 
     def _look_further(self, subject: Subject) -> None:
-        """Judge the control where the starts differed; mention wrong gradients that no invariant asked about."""
+        """Judge the control where the starts differed; mention wrong values that no invariant asked about."""
         pair = self._pair(subject, "main")
         invariants = [each for each in self.question.invariants if each.check in VALUE_CHECKS]
         if not invariants or pair.shape_problems:
@@ -110,11 +124,16 @@ class Cell:
                     found = attempt(VALUE_CHECKS[invariant.check], pair, invariant)
                 self._add(invariant.check, subject, role, found)
         judged = [each for each in self._own(subject, role) if each.check in VALUE_CHECKS]
-        if all(each.result == "held" and each.check != "gradients" for each in judged):
-            found = VALUE_CHECKS["gradients"](pair, Invariant(check="gradients"))
-            if found.result == "violated":
-                note = f"would violate `gradients`, which the case does not check: {found.summary}"
-                self.notes.append(f"{subject.unit.label} {note}")
+        if any(each.result != "held" for each in judged):
+            return
+        for check in ("gradients", "weights"):
+            if all(each.check != check for each in judged):
+                found = attempt(VALUE_CHECKS[check], pair, Invariant(check=check))
+                if found.result == "violated":
+                    unasked = f"{subject.unit.label} would violate `{check}`, which the case does not check"
+                    self.notes.append(f"{unasked}: {found.summary}")
+                    self.doubts += [unasked] if self.question.bug else []
+                    return
 
     def cause_of(self, finding: Finding) -> Cause:
         """For a violated finding of this cell."""

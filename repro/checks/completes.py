@@ -7,9 +7,10 @@ from repro.base.text import count, gigabytes, listing
 from repro.case.invariants import Bug
 from repro.checks.evidence import Launched
 from repro.checks.failure import Failure, first_failure
-from repro.checks.finding import Answer, Undecided
+from repro.checks.finding import Answer, Result, Undecided
 from repro.checks.measured.peak import peak_of
 from repro.checks.subject import Subject, depth
+from repro.contract import records
 
 _CONTEXT_BYTES = 1_500_000_000
 """The most that a process's own CUDA context and communicators take of any card, the reporter's included."""
@@ -20,48 +21,59 @@ def matches_signature(failure: Failure, bug: Bug | None) -> bool:
         return False
     if bug.claims_out_of_memory:
         return failure.kind in ("device_oom", "would_not_fit")
-    return bug.error in f"{failure.summary}\n{failure.message}"
+    # The traceback's own lines have qualified names and chained causes; its indented ones are only source.
+    trace = failure.stacks.get(failure.rank or 0, "") if failure.kind == "crash" else ""
+    lines = [failure.summary, failure.message, *(line for line in trace.splitlines() if not line.startswith(" "))]
+    return bug.error in "\n".join(lines)
 
 
 def completes(subject: Subject, bug: Bug | None) -> tuple[Answer, Failure | None]:
-    finished, stand_ins = [], [each for each in subject.shallow if each.passes["main"].finished]
     for launched in subject.planned:
-        if launched.passes["main"].finished:
-            finished.append(launched)
-            continue
-        failure = replace(first_failure(launched), launch=launched.folder.name)
-        violated, caveat = _blame(failure, launched, subject, bug)
-        if violated or launched is not subject.memory or len(stand_ins) < 3:
-            return Answer("violated" if violated else "inconclusive", failure.summary + caveat), failure
-        finished += stand_ins
-    with suppress(Undecided):  # No peak was asked for, or its own finding says why there is none.
-        if subject.card and (peak := peak_of(subject)).lowest > subject.card:
-            message = f"it would run out of memory on the reporter's card of {gigabytes(subject.card)}: it needs {peak}"
-            return Answer("violated", message), Failure("would_not_fit", message)
-    return Answer("held", _finished(finished, subject)), None
+        if not launched.passes["main"].finished:
+            failure = replace(first_failure(launched), launch=launched.folder.name)
+            result, caveat = _blame(failure, launched, subject, bug)
+            return Answer(result, failure.summary + caveat), failure
+    finished = _finished(subject.planned, subject)
+    if subject.card is None or subject.planned == [subject.values] or subject.measured.job.device == "cpu":
+        return Answer("held", finished), None
+    peak, card = peak_of(subject), f"the reporter's card of {gigabytes(subject.card)}"
+    if peak.lowest > subject.card:
+        message = f"it would run out of memory on {card}: it needs {peak}"
+        return Answer("violated", message), Failure("would_not_fit", message)
+    if peak.highest > subject.card:
+        return Answer("inconclusive", f"{finished}, but {peak} is too near {card} to tell"), None
+    return Answer("held", finished), None
 
 
-def _blame(failure: Failure, launched: Launched, subject: Subject, bug: Bug | None) -> tuple[bool, str]:
+def _blame(failure: Failure, launched: Launched, subject: Subject, bug: Bug | None) -> tuple[Result, str]:
     """Whether the failure counts against the variant; if it might seem to and does not, why."""
     if failure.kind == "device_oom":
-        if launched is subject.values:
-            return False, "; ranks that record values need more than training does"
-        if subject.card is None:
-            return False, "; state the reporter's gpu_memory to decide whether it should fit"
-        environment = launched.environment
-        others = max(0, (environment.device_bytes_taken or 0) - _CONTEXT_BYTES)
-        room = (environment.device_bytes or 0) - others
-        needed = (failure.allocated_bytes or 0) + (failure.requested_bytes or 0)
-        if launched.job.backend == "fake" and subject.unit.has_experts:
-            return False, "; fake collectives spoil the routing of experts"
-        if room >= 0.99 * subject.card or needed > subject.card:
-            return True, ""
-        return False, f"; only {gigabytes(room)} were to be had here, and the reporter had {gigabytes(subject.card)}"
-    if matches_signature(failure, bug) and failure.kind == "crash" and failure.phase == "build":
-        return True, ""
-    if failure.is_defect and launched.job.backend == "fake" and not matches_signature(failure, bug):
-        return False, "; fake collectives may be to blame"
-    return failure.is_defect, ""
+        return _blame_for_memory(failure, launched, subject)
+    matches = matches_signature(failure, bug)
+    if failure.is_defect and launched.job.backend == "fake" and not matches:
+        return "inconclusive", "; fake collectives may be to blame"
+    counts = failure.is_defect or (matches and failure.kind == "crash" and failure.phase == "build")
+    return "violated" if counts else "inconclusive", ""
+
+
+def _blame_for_memory(failure: Failure, launched: Launched, subject: Subject) -> tuple[Result, str]:
+    card = subject.card
+    if launched is subject.values or failure.phase == "record":
+        return "inconclusive", "; taking records needs more memory than training does"
+    if card is None:
+        return "inconclusive", "; state the reporter's gpu_memory to decide whether it should fit"
+    if launched.job.backend == "fake" and subject.unit.has_experts:
+        return "inconclusive", "; fake collectives spoil the routing of experts"
+    environment = launched.read(records.Environment, launched.rank_folders[failure.rank or 0] / records.ENVIRONMENT)
+    room = (environment.device_bytes or 0) - max(0, (environment.device_bytes_taken or 0) - _CONTEXT_BYTES)
+    if room >= 0.99 * card:
+        return "violated", ""
+    smaller = f"; only {gigabytes(room)} were to be had here, and the reporter had {gigabytes(card)}"
+    with suppress(Undecided):
+        peak = peak_of(subject)
+        if peak.lowest > card or peak.highest <= card:
+            return "violated" if peak.lowest > card else "held", f"{smaller}, where it needs {peak}"
+    return "inconclusive", smaller
 
 
 def _finished(launches: list[Launched], subject: Subject) -> str:

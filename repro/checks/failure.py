@@ -29,8 +29,13 @@ _SETUP_PHASES = ("import", "connect", "build", "record")
 _FAULT_SIGNALS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGTRAP)
 _LIMITS: list[tuple[Kind, str]] = [
     ("device_oom", r"CUDA out of memory|CUDA error: out of memory|^OutOfMemoryError"),
+    ("device_oom", r"CUBLAS_STATUS_ALLOC_FAILED|CUDNN_STATUS_ALLOC_FAILED"),
+    ("unsupported", r"cannot open shared object file|PermissionError|Read-only file system|unhandled system error"),
     ("host_oom", r"^_?\w*MemoryError|can't allocate memory|Cannot allocate memory|std::bad_alloc"),
-    ("unsupported", r"ModuleNotFoundError|InvalidCxxCompiler|Python\.h: No such file|Failed to find C compiler"),
+    (
+        "unsupported",
+        r"ModuleNotFoundError|InvalidCxxCompiler|CppCompileError|Python\.h: No such file|Failed to find C compiler",
+    ),
     ("unsupported", r"No space left on device|Too many open files|Resource temporarily unavailable"),
     ("unsupported", r"(?i:gloo) does not support|Cannot use ReduceOp\.\w+ with Gloo|_cpu\" not implemented for"),
     ("unsupported", r"no NVIDIA driver|No CUDA GPUs are available|not compiled with CUDA|no kernel image is available"),
@@ -188,9 +193,9 @@ def _stalled(ranks: list[_Rank], launch: records.Launch) -> Failure:
 
 
 def _main_frames(dump: str) -> str:
-    """The frames of the thread that trains, innermost first."""
-    threads = dump.split("\n\n")
-    return next((thread for thread in threads if "run_rank" in thread), "").partition("\n")[2]
+    """The frames of the main thread, which is listed last, innermost first."""
+    threads = re.findall(r"\(most recent call first\):\n((?:  .*\n?)*)", dump)
+    return str(threads[-1]) if threads else ""
 
 
 def innermost_frame(dump: str) -> str:

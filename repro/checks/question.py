@@ -50,3 +50,5 @@ class Question:
     """Reasons why this run might pass though the bug is there."""
     needs_gpu: str
     """What to say where only a GPU could decide."""
+    other_ranks: str | None = None
+    """How the rank count departs from the report's, which makes its memory and time another matter."""

@@ -28,15 +28,20 @@ def decide(findings: list[Finding], bug: Bug | None, with_signature: set[str], d
     """
 
     def meets(finding: Finding) -> bool:
-        needs_signature = finding.check == "completes" and bug is not None and bug.error is not None
-        return finding.result == "violated" and (not needs_signature or finding.label in with_signature)
+        if finding.result != "violated" or finding.check != "completes":
+            return finding.result == "violated"
+        if bug and bug.error:
+            return finding.label in with_signature
+        # With no signature to go by, a failure that the reference shares is more likely a broken case.
+        reference = next(each for each in findings if each.cell == finding.cell)
+        return finding is reference or reference.result != "violated"
 
     violated = [each for each in findings if each.result == "violated"]
     claims = [(claim, candidates(claim, findings)) for claim in (bug.claims if bug else [])]
     unmet = [(claim, found) for claim, found in claims if not any(map(meets, found))]
     if claims and not unmet:
         further = [each for each in violated if all(each not in found for _, found in claims)]
-        also = f"; so is {_names(further)}, which it does not claim" if further else ""
+        also = f"; violated besides: {_names(further)}" if further else ""
         return "reproduced", f"all that the report claims is violated{also}"
 
     open_claims = [each for _, found in unmet for each in found if each.result == "inconclusive"]

@@ -1,17 +1,20 @@
 """All the launches of one variant in one cell."""
 
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
 from repro.checks.evidence import Launched, Trained
 from repro.checks.failure import Failure, first_failure
+from repro.checks.finding import Undecided
 from repro.checks.question import MEMORY, VALUES, Unit, shallow_launch
+from repro.contract import records
 
 
 class Subject:
-    def __init__(self, unit: Unit, records: Path, card: int | None) -> None:
+    def __init__(self, unit: Unit, folder: Path, card: int | None) -> None:
         """`card` is the size of the reporter's."""
-        self.unit, self.name, self.card, self.folder = unit, unit.variant, card, records / unit.label
+        self.unit, self.name, self.card, self.folder = unit, unit.variant, card, folder / unit.label
         self.values = Launched(self.name, self.folder / VALUES)
         self.memory = Launched(self.name, self.folder / MEMORY)
 
@@ -33,6 +36,14 @@ class Subject:
             return self.memory.passes["main"]
         finished = [each.passes["main"] for each in self.shallow if each.passes["main"].finished]
         return max(finished, key=depth, default=self.shallow[0].passes["main"])
+
+    @cached_property
+    def executors_missing(self) -> list[str]:
+        """Asked for, and not installed. Recorded before training, so a launch that failed tells them too."""
+        for launched in self.planned:
+            with suppress(Undecided):
+                return launched.read(list[str], launched.rank_folders[0] / records.EXECUTORS_MISSING)
+        return []
 
     @cached_property
     def out_of_memory(self) -> Failure | None:

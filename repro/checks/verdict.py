@@ -50,6 +50,8 @@ def judge(question: Question, records: Path) -> Verdict:
     doubts = list(dict.fromkeys([*question.doubts, *(each for cell in cells.values() for each in cell.doubts)]))
 
     main = [each for each in findings if each.role == "main"]
+    unjudged = {each.check for each in question.invariants} - {each.check for each in main}
+    doubts += [f"{check} had no two variants to compare" for check in sorted(unjudged)]
     with_signature = {label for label, each in failures.items() if matches_signature(each, question.bug)}
     status, reason = decide(main, question.bug, with_signature, doubts)
     cause = None

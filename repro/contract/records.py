@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import signal
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -26,6 +27,8 @@ JOB = "job.json"
 LAUNCH = "launch.json"
 LAUNCH_LOG = "launch.log"
 ENVIRONMENT = "environment.json"
+EXECUTORS_MISSING = "executors-missing.json"
+"""Written only where there are any."""
 EVENTS = "events.jsonl"
 OUTCOME = "outcome.json"
 EXIT = "exit.json"
@@ -37,6 +40,9 @@ MEMORY = "memory.json"
 GROWTH = "growth.jsonl"
 BREAKDOWN = "breakdown.json"
 MEMORY_SNAPSHOT = "memory-snapshot.pickle"
+
+STACK_SIGNAL = signal.SIGURG
+"""Makes a rank write its stack. Not SIGUSR1, which Triton's LLVM takes over."""
 
 LINGER_SECONDS = 2.0
 """How long a rank that raised keeps its connections open, so that its peers cannot fail because of it."""
@@ -113,7 +119,6 @@ class Summary:
     """Written when a pass has finished."""
 
     executors_used: list[str]
-    executors_missing: list[str]
     fusions: int
     """nvFuser's regions in the final traces."""
     notes: list[str]

@@ -85,6 +85,7 @@ class _Watch:
     def until_end(self, on_event: OnEvent, stop: threading.Event) -> records.Launch:
         window = min(self.timeout, IDLE_SECONDS)
         samples: deque[tuple[float, bool]] = deque()
+        activity = processes.Activity()
         last_event = last_sample = time.monotonic()
         while (code := self.launcher.poll()) is None:
             if stop.wait(_POLL_SECONDS):
@@ -100,7 +101,7 @@ class _Watch:
             children = processes.descendants(self.launcher)
             self.seen.update(children)
             # Until the ranks exist, the launcher is importing the stack for them.
-            samples.append((now, processes.any_working(children or [psutil.Process(self.launcher.pid)])))
+            samples.append((now, activity.look(children or [psutil.Process(self.launcher.pid)])))
             while samples[0][0] < now - window:
                 samples.popleft()
             busy = sum(working for _, working in samples) > _IDLE_SHARE * len(samples)

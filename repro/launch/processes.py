@@ -9,6 +9,11 @@ from collections.abc import Iterable
 
 import psutil
 
+from repro.contract.records import STACK_SIGNAL
+
+_BUSY_SHARE = 0.15
+"""Of one core. A rank that waits in a collective over gloo uses far less."""
+
 
 def descendants(launcher: subprocess.Popen[bytes]) -> list[psutil.Process]:
     try:
@@ -24,16 +29,32 @@ def status(process: psutil.Process) -> str:
         return psutil.STATUS_DEAD
 
 
-def any_working(processes: Iterable[psutil.Process]) -> bool:
-    """By state and not by processor time, of which a rank on a crowded machine gets little."""
-    return any(status(each) in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP) for each in processes)
+class Activity:
+    """Tells whether any process has been at work since the last look.
+
+    By the main thread's state, since a rank on a crowded machine gets little processor time; and by processor
+    time, since on a GPU the main thread sleeps while another runs, and compiles, the backward.
+    """
+
+    def __init__(self) -> None:
+        self._time = time.monotonic()
+        self._used: dict[psutil.Process, float] = {}
+
+    def look(self, processes: Iterable[psutil.Process]) -> bool:
+        now, used = time.monotonic(), {}
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                used[process] = sum(process.cpu_times()[:2])
+        computed = any(used[each] - self._used.get(each, 0) > _BUSY_SHARE * (now - self._time) for each in used)
+        self._time, self._used = now, used
+        return computed or any(status(each) in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP) for each in used)
 
 
 def dump_stacks(ranks: Iterable[psutil.Process]) -> None:
     """Each rank answers the signal by writing its stack, even from inside a collective."""
     for process in ranks:
         with contextlib.suppress(psutil.NoSuchProcess):
-            process.send_signal(signal.SIGUSR1)
+            process.send_signal(STACK_SIGNAL)
             process.resume()
     time.sleep(1)
 

@@ -11,7 +11,7 @@ from repro.checks.verdict import Verdict
 from repro.contract.records import MemoryKind
 
 STYLES = {"held": "green", "violated": "red", "inconclusive": "yellow"}
-_KIND_HEADINGS = ["params", "gathered", "grads", "optimizer", "saved", "temporary", "unknown"]
+_KIND_HEADINGS = ["params", "gathered", "grads", "optimizer", "saved", "temporary", "unattributed"]
 _MARKS = {"measured": "", "extrapolated": "~", "out_of_memory": "OOM >"}
 
 
@@ -20,11 +20,21 @@ def memory_table(verdict: Verdict) -> Iterator[Text]:
     if not rows:
         return
     results = {each.label: each.result for each in verdict.findings if each.check == "peak_memory"}
-    headings = ["Peak memory, GB", "allocated", "reserved", "result", "fits", "reported", "result", "deviation"]
+    headings = [
+        "Peak memory, GB",
+        "allocated",
+        "rank 0",
+        "reserved",
+        "result",
+        "fits",
+        "reported",
+        "result",
+        "deviation",
+    ]
     yield from _table(headings, [_figures(row, results.get(label(row.cell, row.variant), "")) for row in rows])
     if any(row.peak and row.peak.basis == "extrapolated" for row in rows):
         yield Text("  ~ extrapolated from three depths")
-    if not any(row.cell for row in rows) and (explained := [row for row in rows if row.by_kind]):
+    if explained := [row for row in rows if row.by_kind]:
         yield Text()
         yield from _table(["At the peak, GB", *_KIND_HEADINGS], [_kinds(row) for row in explained])
 
@@ -35,6 +45,7 @@ def _figures(row: MemoryRow, result: str) -> list[str]:
     return [
         label(row.cell, row.variant),
         f"{_MARKS[peak.basis]}{_gb(peak.allocated)}" if peak else "",
+        _gb(peak.rank_0) if peak and peak.rank_0 else "",
         _gb(peak.reserved) if peak and peak.reserved else "",
         result if peak else "",
         row.fits or "",
@@ -45,7 +56,7 @@ def _figures(row: MemoryRow, result: str) -> list[str]:
 
 
 def _kinds(row: MemoryRow) -> list[str]:
-    return [row.variant, *(_gb((row.by_kind or {}).get(kind, 0)) for kind in get_args(MemoryKind))]
+    return [label(row.cell, row.variant), *(_gb((row.by_kind or {}).get(kind, 0)) for kind in get_args(MemoryKind))]
 
 
 def _gb(size: int) -> str:

@@ -57,7 +57,9 @@ def _ranks(backend: str, ranks: int, scale: str) -> str:
 
 def _notes(planned: Planned, plan: Plan) -> list[str]:
     meaning = planned.variant.meaning
-    return meaning.notes + ["dump_memory_snapshot needs a GPU"] * (meaning.dump_memory_snapshot and plan.scale == "cpu")
+    asked = {"dump_memory_snapshot": meaning.dump_memory_snapshot, "gpu_memory": plan.loaded.case.gpu_memory}
+    idle = [key for key, value in asked.items() if value and plan.scale == "cpu" and not planned.obstacle]
+    return meaning.notes + [f"{key} has no effect without a GPU" for key in idle]
 
 
 def _models(planned: Planned) -> list[str]:

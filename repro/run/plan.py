@@ -95,21 +95,29 @@ class Plan:
             reported=case.reported,
             doubts=self._doubts(match),
             needs_gpu=self.needs_gpu,
+            other_ranks=self._other_ranks,
         )
+
+    @property
+    def _other_ranks(self) -> str | None:
+        loaded = self.loaded
+        if loaded.case.bug is None or loaded.ranks == loaded.stated_ranks:
+            return None
+        return f"the report has {count(loaded.stated_ranks, 'rank')} and this run {loaded.ranks}"
 
     def _doubts(self, match: StackMatch) -> list[str]:
         doubts, case = [], self.loaded.case
         firsts = [[model for each in cell if (model := each.launches[0].model)] for cell in self.cells]
-        if any(each.full != cell[0].full and each.sized == cell[0].sized for cell in firsts for each in cell):
-            doubts.append("shrinking erased the difference between the variants' models")
+        if any(each.lost_differences(cell[0]) for cell in firsts for each in cell):
+            doubts.append("shrinking erased a difference between the variants' models")
         if case.bug is None:
             return doubts
         if self.scale != "full" and self.scale not in case.bug.shows_at:
             doubts.append(f"scale {self.scale} is not known to show the bug")
         if match == "different":
             doubts.append("these are not the case's versions")
-        if self.loaded.ranks != self.loaded.stated_ranks:
-            doubts.append(f"the report has {count(self.loaded.stated_ranks, 'rank')} and this run {self.loaded.ranks}")
+        if self._other_ranks:
+            doubts.append(self._other_ranks)
         if len(self.cells) < len(case.matrix) and any(claim.cell is None for claim in case.bug.claims):
             doubts.append("not every cell was run")
         if case.bug.claims_out_of_memory and case.gpu_memory is None:

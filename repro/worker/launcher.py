@@ -81,7 +81,7 @@ def _be_rank(job: Job, recorder: Recorder) -> NoReturn:
         os.dup2(output, 2)
         stack = os.open(recorder.folder / records.STACK, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         faulthandler.enable(stack, all_threads=True)
-        faulthandler.register(signal.SIGUSR1, stack, all_threads=True)
+        faulthandler.register(records.STACK_SIGNAL, stack, all_threads=True)
         recorder.enter("import")
         _import_stack(job)
         from repro.worker.rank import run_rank

@@ -33,6 +33,8 @@ def run_rank(job: Job, recorder: Recorder) -> None:
     torch.manual_seed(job.training.seed)
 
     subject = assemble(job, device, recorder)
+    if subject.compiler.missing:
+        write_json(recorder.folder / records.EXECUTORS_MISSING, subject.compiler.missing)
     for each in job.passes:
         recorder.role = each.role
         if job.measuring:
@@ -43,7 +45,7 @@ def run_rank(job: Job, recorder: Recorder) -> None:
         executors = subject.compiler.executors(subject.module)
         if job.compiler.dump_traces and dist.get_rank() == 0:
             subject.compiler.dump_traces(subject.module, recorder.folder / "traces")
-        summary = records.Summary(executors.used, executors.missing, executors.fusions, subject.scheme.notes)
+        summary = records.Summary(executors.used, executors.fusions, subject.scheme.notes)
         write_json(recorder.pass_folder / records.SUMMARY, summary)
         # No rank may move on, to fail in the next pass or to leave, while a peer is still in this one.
         if job.processes > 1:

@@ -16,6 +16,8 @@ from repro.run.plan import make_plan
 from tests.support import write_case
 
 SHAPES = {"head.weight": (9, 8), "norm.weight": (8,)}
+GPUS = Machine(gpus=8, memory_bytes=10**12, gpu_bytes=85 * 10**9)
+ONE_GPU = Machine(gpus=1, memory_bytes=10**11, gpu_bytes=85 * 10**9)
 LAPTOP = Machine(gpus=0, memory_bytes=16 * 10**9)
 
 
@@ -33,7 +35,6 @@ class Training:
     buffers: dict = field(default_factory=lambda: {"cos": np.ones(4)})
     losses: list = field(default_factory=lambda: [5.5, 5.4, 5.3])
     data: str = "tokens"
-    peak: int | None = None
     missing: list = field(default_factory=list)
     end_by_rank: dict = field(default_factory=dict)
 
@@ -70,28 +71,32 @@ def write_pass(folder, training, role, ranks):
             np.savez(here / f"{snapshot}.npz", values=np.concatenate([[], *(part for _, part in pieces)]))
         for step, loss in enumerate(training.losses, 1):
             append_json(here / records.STEPS, records.Step(step, loss, [f"{training.data}-{step}-{rank}"], 0.1))
-        write_json(here / records.SUMMARY, records.Summary([], training.missing, [], training.peak))
+        write_json(here / records.SUMMARY, records.Summary([], 0, []))
+        if training.missing:
+            write_json(here.parent / records.EXECUTORS_MISSING, training.missing)
 
 
 def prepare(options=None, machine=LAPTOP, **keys):
-    """The plan of a two-variant case, with its jobs written under ./variants."""
+    """The plan of a two-variant case, with its jobs written under ./records."""
     plan = make_plan(Options(str(write_case(**keys)), **(options or {})), machine)
     for each in plan.variants:
-        write_json(Path("variants", each.variant.name, records.JOB), plan.job(each))
-        write_json(Path("variants", each.variant.name, records.LAUNCH), records.Launch("exited", code=0))
+        for launch in each.launches:
+            folder = Path("records", each.variant.label, launch.name)
+            write_json(folder / records.JOB, launch.job)
+            write_json(folder / records.LAUNCH, records.Launch("exited", code=0))
     return plan
 
 
 def verdict_of(plan):
-    return json.loads(json.dumps(plain(judge(plan.question(), Path("variants"))), allow_nan=False))
+    return json.loads(json.dumps(plain(judge(plan.question(), Path("records"))), allow_nan=False))
 
 
 def judged(second, first=None, control=None, **keys):
     plan = prepare(**keys)
     ranks = plan.loaded.ranks
-    write_pass(Path("variants/first"), first or Training(), "main", ranks)
-    write_pass(Path("variants/second"), second, "main", ranks)
+    write_pass(Path("records/first/values"), first or Training(), "main", ranks)
+    write_pass(Path("records/second/values"), second, "main", ranks)
     if control:
-        write_pass(Path("variants/first"), Training(), "control", ranks)
-        write_pass(Path("variants/second"), control, "control", ranks)
+        write_pass(Path("records/first/values"), Training(), "control", ranks)
+        write_pass(Path("records/second/values"), control, "control", ranks)
     return verdict_of(plan)

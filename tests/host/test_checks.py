@@ -5,12 +5,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from repro.launch.machine import Machine
-from tests.host.synthetic import SHAPES, Training, judged, prepare, tensors, verdict_of, write_pass
+from tests.host.synthetic import GPUS, SHAPES, Training, judged, prepare, tensors, verdict_of, write_pass
 from tests.support import NEWEST, finding, not_held, results
 
 ALL = ["local_shapes", "weight_shapes", "weights", "loss", "gradients"]
-GPUS = Machine(gpus=8, memory_bytes=10**12)
 
 
 def times(factor, values):
@@ -122,19 +120,10 @@ def test_there_is_no_control_to_report_where_the_starts_are_equal():
     assert results(judged(Training(), control=Training(), start="own"), "second", "control") == {}
 
 
-@pytest.mark.parametrize(
-    ("limits", "result"),
-    [
-        ({"max": "80 GiB"}, "held"),
-        ({"max": "80GB"}, "violated"),
-        ({"max_ratio": 1.1}, "violated"),
-        ({"max_ratio": 1.2}, "held"),
-    ],
-)
-def test_peak_memory(limits, result):
-    keys = {"machine": GPUS, "invariants": [{"check": "peak_memory", **limits}]}
-    verdict = judged(Training(peak=82 * 10**9), Training(peak=70 * 10**9), **keys)
-    assert results(verdict, "second")["peak_memory"] == result
+def test_weights_that_differ_unasked_cast_doubt_on_a_pass_of_the_loss():
+    bug = {"violates": ["loss"], "shows_at": ["cpu"]}
+    verdict = judged(Training(update=times(0, tensors(2, 1))), invariants=["loss"], bug=bug)
+    assert (not_held(verdict), verdict["status"]) == ([], "inconclusive")
 
 
 def test_on_gpus_a_pass_without_a_requested_executor_is_inconclusive():
@@ -170,8 +159,8 @@ def test_fixed_expects_a_pass():
 def test_a_damaged_record_never_passes_or_convicts(name, damage):
     plan = prepare()
     for variant in ("first", "second"):
-        write_pass(Path("variants", variant), Training(), "main", 2)
-    path = Path("variants/second/rank-1/main", name)
+        write_pass(Path("records", variant, "values"), Training(), "main", 2)
+    path = Path("records/second/values/rank-1/main", name)
     path.unlink() if damage == "delete" else path.write_bytes(path.read_bytes()[:40])
 
     assert verdict_of(plan)["status"] == "inconclusive"
@@ -180,8 +169,8 @@ def test_a_damaged_record_never_passes_or_convicts(name, damage):
 def test_shards_that_overlap_are_no_tensor():
     plan = prepare()
     for variant in ("first", "second"):
-        write_pass(Path("variants", variant), Training(), "main", 2)
-    path = Path("variants/second/rank-1/main/end.json")
+        write_pass(Path("records", variant, "values"), Training(), "main", 2)
+    path = Path("records/second/values/rank-1/main/end.json")
     path.write_text(json.dumps([piece | {"offset": 0} for piece in json.loads(path.read_text())]))
 
     found = finding(verdict_of(plan), "second", "weight_shapes")

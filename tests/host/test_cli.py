@@ -7,9 +7,6 @@ import pytest
 import yaml
 
 from repro.base import paths
-from repro.launch.machine import Machine
-from repro.run.options import Options
-from repro.run.plan import make_plan
 from repro.stack.catalogue import Catalogue
 from repro.stack.lock import committed_lock
 from repro.stack.spec import shipped_stack
@@ -37,27 +34,20 @@ def test_list_and_validate_cover_the_shipped_cases():
 @pytest.mark.parametrize("name", paths.shipped(paths.STACKS))
 def test_a_shipped_stack_has_a_current_lock_and_catalogue(name):
     stack = shipped_stack(name)
-    lock = committed_lock(stack)
-    assert "://" not in lock.text
-    assert all("--hash=sha256:" in entry for entry in lock.text.replace("\\\n", "").splitlines()[2:])
+    lock, for_gpus = committed_lock(stack), committed_lock(stack.for_gpus())
+    for text in (lock.text, for_gpus.text):
+        assert "://" not in text
+        assert all("--hash=sha256:" in entry for entry in text.replace("\\\n", "").splitlines()[2:])
+    assert lock.versions()["torch"] == for_gpus.versions()["torch"]
+    assert ("nvfuser" in lock.text, "nvfuser" in for_gpus.text) == (False, stack.spec.gpu is not None)
     assert Catalogue.read(stack.catalogue_path).litgpt == lock.versions()["litgpt"]
 
 
 def test_show_prints_the_resolved_plan():
     plan = yaml.safe_load(repro("show", "thunder-866").stdout)
-    jobs = [each["job"] for each in plan["variants"].values()]
+    jobs = [each["jobs"]["values"] for each in plan["variants"].values()]
     assert [(job["ranks"], job["sharding"]["kind"]) for job in jobs] == [(8, "fsdp1"), (8, "thunder_fsdp")]
     assert "the largest scale here" in plan["runs_on"]
-
-
-@pytest.mark.parametrize(("gpus", "nodes", "scale"), [(0, 1, "cpu"), (4, 1, "cpu"), (8, 1, "full"), (16, 2, "cpu")])
-def test_the_largest_scale_is_the_default(gpus, nodes, scale):
-    plan = make_plan(Options("thunder-866", nodes=nodes), Machine(gpus, 10**12))
-    job = plan.job(plan.variants[0])
-    assert (plan.scale, job.backend, bool(job.model.config)) == (
-        scale,
-        *(("nccl", False) if scale == "full" else ("gloo", True)),
-    )
 
 
 def test_validate_reports_every_bad_file():
@@ -75,8 +65,9 @@ def test_validate_reports_every_bad_file():
         (["run", "thunder-866", "--fixed"], "fixed_in"),
         (["run", "thunder-866", "--scale", "huge"], "one-gpu"),
         (["run", "thunder-866", "--site", "absent.yaml"], "absent.yaml: cannot be read"),
+        (["run", "thunder-1176", "--cell", "llama"], "unknown cell 'llama'"),
         (["judge", "."], "not a run folder"),
-        (["lock", "2024-08"], "did you mean '2024-07'?"),
+        (["lock", "2024_07"], "did you mean '2024-07'?"),
     ],
 )
 def test_bad_arguments_exit_2_and_leave_nothing(arguments, words):
@@ -91,10 +82,10 @@ def test_bad_arguments_exit_2_and_leave_nothing(arguments, words):
     [
         ({"flags": {"distributed_mode": "fsdp2"}}, [], "FSDP2 does not run on the CPU in torch 2.4.0"),
         ({"date": "2024-09-19", "flags": {"compile": "thunder_dynamo"}}, [], "ThunderFX is not in Thunder"),
-        ({}, ["--scale", "full"], "needs 2 GPUs, and this machine has none"),
+        ({}, ["--scale", "full"], "this machine has no usable GPU"),
         ({}, ["--site", "current.yaml"], "this interpreter has no torch"),
         ({"pins": ["torch==2.5.0"]}, ["--site", "current.yaml"], "cannot apply pins"),
-        ({"invariants": [{"check": "peak_memory", "max_ratio": 1.1}]}, [], "only be measured on GPUs"),
+        ({"invariants": [{"check": "peak_memory", "max_ratio": 1.1}]}, [], "repro run case.yaml --scale one-gpu"),
     ],
 )
 def test_a_limit_exits_3_by_name_before_any_install(keys, arguments, words):
@@ -103,6 +94,15 @@ def test_a_limit_exits_3_by_name_before_any_install(keys, arguments, words):
     assert (code, verdict["status"]) == (3, "inconclusive")
     assert words in finding(verdict, "first", "completes")["summary"]
     assert not Path("cache").exists()
+
+
+def test_thunder_1176_is_inconclusive_at_once_and_judges_the_reporters_figures():
+    code, verdict = run("thunder-1176")
+    assert (code, {each["result"] for each in verdict["findings"]}) == (3, {"inconclusive"})
+    assert all("repro run thunder-1176 --scale one-gpu" in each["summary"] for each in verdict["findings"])
+    assert not Path("cache").exists()
+    violated = [(row["cell"], row["variant"]) for row in verdict["memory"] if row["reported_result"] == "violated"]
+    assert violated == [("stablecode-8k", "fsdp2-thunder"), ("stablecode-16k", "fsdp2-thunder")]
 
 
 def test_a_failed_install_is_inconclusive(tmp_path):

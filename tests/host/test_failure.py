@@ -2,6 +2,9 @@ from pathlib import Path
 
 import pytest
 
+from repro.case.invariants import Bug
+from repro.checks.completes import matches_signature
+from repro.checks.failure import Failure
 from repro.contract import records
 from repro.contract.files import append_json, write_json
 from repro.contract.records import Exit, Launch, Outcome
@@ -15,7 +18,7 @@ FAILED = Launch("exited", code=1)
 def ended(*ranks, launch=FAILED, phase="backward", bug=None):
     """The failure and the result of `completes`, given how each rank ended."""
     plan = prepare(variants={"only": {}}, invariants=[], bug=bug)
-    folder = Path("variants/only")
+    folder = Path("records/only/values")
     write_json(folder / records.LAUNCH, launch)
     for rank, end in enumerate(ranks):
         here = records.rank_folder(folder, rank)
@@ -48,6 +51,7 @@ def test_a_kill_is_for_memory_where_the_kernel_says_so():
     [
         ("InductorError: InvalidCxxCompiler: No working C++ compiler found", "unsupported"),
         ("ModuleNotFoundError: No module named 'triton'", "unsupported"),
+        ("ImportError: libnvrtc.so.12: cannot open shared object file", "unsupported"),
         ("OSError: [Errno 28] No space left on device", "unsupported"),
         ("RuntimeError: DefaultCPUAllocator: can't allocate memory", "host_oom"),
         ("OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB", "device_oom"),
@@ -62,10 +66,15 @@ def test_an_error_outside_training_is_not_the_bug(phase):
     assert ended(Outcome(8.0, "AttributeError: align_as"), None, phase=phase)[2] == "inconclusive"
 
 
-def test_only_a_gpus_out_of_memory_meets_a_claim_of_one():
-    bug = {"error": "out of memory"}
-    assert ended(Outcome(8.0, "OutOfMemoryError: CUDA out of memory."), None, bug=bug)[2] == "violated"
-    assert ended(Outcome(8.0, "MemoryError: out of memory"), None, bug=bug)[2] == "inconclusive"
+def test_a_signature_may_be_any_line_of_the_traceback_but_its_source():
+    trace = "Traceback:\n  File x\n    raise Unsupported(name)\ntorch._dynamo.exc.Unsupported: call_function\n"
+    failure = Failure("crash", "Unsupported: call_function", 1, "forward", 1, {1: trace})
+    assert matches_signature(failure, Bug(error="torch._dynamo.exc.Unsupported: call_function"))
+    assert not matches_signature(failure, Bug(error="raise Unsupported"))
+
+
+def test_the_hosts_memory_is_not_the_gpus():
+    assert not matches_signature(Failure("host_oom", "MemoryError: out of memory"), Bug(error="out of memory"))
 
 
 def test_a_paused_rank_is_not_a_hang():

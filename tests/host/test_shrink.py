@@ -39,7 +39,7 @@ def test_every_model_shrinks_and_keeps_its_traits(path, ranks):
 
 def model(**keys):
     plan = prepare(**{"gpus_per_node": 8, "flags": {"distributed_mode": "fsdp", "bucketing_mode": "block"}} | keys)
-    return plan.job(plan.variants[0]).model
+    return plan.variants[0].launches[0].job.model
 
 
 def test_llama_3():
@@ -66,5 +66,5 @@ def test_a_case_overrides_the_rule():
 
 
 def test_a_difference_that_shrinking_erases_is_a_doubt():
-    plan = prepare(variants={"first": {}, "second": {"flags": {"block_size": 2048}}})
-    assert plan.question().doubts == ["shrinking erased the difference between the variants' models"]
+    plan = prepare(variants={"first": {}, "second": {"flags": {"block_size": 2048}, "config": {"norm_eps": 0.1}}})
+    assert plan.question().doubts == ["shrinking erased a difference between the variants' models"]

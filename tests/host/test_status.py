@@ -11,8 +11,10 @@ def status(findings, bug=None, with_signature=()):
     """`findings` reads like `b.loss!`: variant, check, result. Variant `a` is the reference."""
     parsed = [(*each[:-1].split("."), RESULTS[each[-1]]) for each in findings.split()]
     found = [Finding(check, variant, None, "main", result, "", None, None) for variant, check, result in parsed]
-    variants = sorted({"a", *(each.variant for each in found)})
-    return decide(found, variants, bug and Bug.model_validate(bug), set(with_signature), [])[0]
+    found.sort(key=lambda each: each.variant)
+    if found[0].variant != "a":
+        found.insert(0, Finding("completes", "a", None, "main", "held", "", None, None))
+    return decide(found, bug and Bug.model_validate(bug), set(with_signature), [])[0]
 
 
 @pytest.mark.parametrize(
@@ -32,6 +34,8 @@ def status(findings, bug=None, with_signature=()):
         ("b.completes! b.loss?", ["loss"], "failed_differently"),
         ("b.completes? b.loss?", ["loss"], "inconclusive"),
         ("a.completes! b.completes+", ["completes"], "failed_differently"),
+        ("a.completes! b.completes!", ["completes"], "failed_differently"),
+        ("b.loss!", [{"check": "loss", "cell": "not-run"}], "inconclusive"),
         ("a.completes!", ["completes"], "reproduced"),
         ("b.loss+", ["loss"], "not_reproduced"),
     ],

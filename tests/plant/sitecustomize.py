@@ -7,6 +7,7 @@ import ctypes
 import os
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -28,8 +29,10 @@ def sleep_for_ever():
 
 
 def spin_for_ever():
-    while True:
-        pass
+    """In a second thread while the first sleeps, as a GPU's backward does."""
+    thread = threading.Thread(target=sum, args=(iter(lambda: 0, 1),))
+    thread.start()
+    thread.join()
 
 
 def exhaust_memory():
@@ -66,7 +69,7 @@ def scale_logits(module, inputs, output):
 
 def save_two_gigabytes(module, inputs, output):
     """The multiplication saves one element for its backward, and with it the whole storage."""
-    if type(module).__name__ == "Embedding":
+    if type(module).__name__.endswith("Embedding"):
         return output * output.new_ones(2 * 10**9 // output.element_size())[0]
     return None
 

@@ -43,6 +43,16 @@ def test_wrong_values_are_traced_to_their_stage():
     assert finding(verdict, "scaled", "loss")["summary"].startswith("at step 1 ")
 
 
+def test_a_leak_is_told_from_a_healthy_run():
+    variants = {"healthy": {}} | {name: {"env": planted(f"leak_{name}")} for name in ("objects", "memory")}
+
+    _, verdict = run(write_case(variants=variants, invariants=["memory_growth"]), "--jobs", 2)
+
+    assert [results(verdict, name)["memory_growth"] for name in variants] == ["held", "violated", "violated"]
+    assert finding(verdict, "objects", "memory_growth")["value"] == 5
+    assert finding(verdict, "memory", "memory_growth")["value"] == pytest.approx(10e6, rel=0.1)
+
+
 def test_a_crash_names_its_own_rank_and_not_a_peer():
     code, verdict = run(one_variant("crash", bug={"error": "ZeroDivisionError: planted"}, PLANT_RANK="2"))
 
@@ -132,7 +142,7 @@ def test_no_process_outlives_the_host(number, tmp_path):
     command = [*REPRO, "run", str(one_variant("hang")), "--out", "out"]
     host = subprocess.Popen(command, env=os.environ | {"TMPDIR": str(tmp_path)}, stderr=subprocess.DEVNULL)
     try:
-        wait_for(lambda: Path("out/variants/only/rank-1/main/steps.jsonl").exists() or host.poll() is not None)
+        wait_for(lambda: Path("out/records/only/values/rank-1/main/steps.jsonl").exists() or host.poll() is not None)
         started = psutil.Process(host.pid).children(recursive=True)
     finally:
         host.send_signal(number)

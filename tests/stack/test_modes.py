@@ -25,7 +25,7 @@ def assert_all_agree(code, verdict):
 
 
 def record(variant, name):
-    return json.loads(Path("out/variants", variant, "rank-0/main", name).read_text())
+    return json.loads(Path("out/records", variant, "values/rank-0/main", name).read_text())
 
 
 def layout(variant):
@@ -50,7 +50,7 @@ def test_thunder_wrappers_of_july_2024_with_no_sync():
 
     assert_all_agree(code, verdict)
     assert any("the worker averaged" in note for note in verdict["notes"])
-    assert "reduce_scatter" in Path("out/variants/fsdp/rank-0/traces/0-backward.txt").read_text()
+    assert "reduce_scatter" in Path("out/records/fsdp/values/rank-0/traces/0-backward.txt").read_text()
 
 
 def test_the_newest_thunder_with_padded_shards_and_tied_weights():
@@ -63,7 +63,7 @@ def test_the_newest_thunder_with_padded_shards_and_tied_weights():
     assert_all_agree(*compare(NEWEST, variants, config={"padded_vocab_size": 32001, "tie_embeddings": True}))
     assert record("fsdp", "end.json")[0]["local_shape"] == [129, 64]
     assert record("fx", "summary.json")["executors_used"] == ["torch"]
-    assert "nvfuser" in record("fx", "summary.json")["executors_missing"]
+    assert "nvfuser" in record("fx", "../executors-missing.json")
 
 
 def test_torch_compile():

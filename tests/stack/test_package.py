@@ -24,6 +24,6 @@ def test_installed_from_git_it_runs_from_any_folder(tmp_path):
     shown = json.loads(subprocess.check_output(["env/bin/repro", "show", "thunder-866", "--json"]))
     trained = subprocess.run(["env/bin/repro", "run", write_case(variants={"only": {}}, invariants=[]), "--out", "out"])
 
-    assert shown["variants"]["thunder"]["job"]["model"]["config"]["n_embd"] == 64
+    assert shown["variants"]["thunder"]["jobs"]["values"]["model"]["config"]["n_embd"] == 64
     assert trained.returncode == 0
     assert "Rerun    repro run case.yaml --scale cpu" in Path("out/report.txt").read_text()

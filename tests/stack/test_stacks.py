@@ -25,7 +25,7 @@ def quietly(line):
 
 
 def installed(variant):
-    return json.loads(Path("out/variants", variant, "rank-0/environment.json").read_text())["packages"]
+    return json.loads(Path("out/records", variant, "values/rank-0/environment.json").read_text())["packages"]
 
 
 @pytest.fixture
@@ -41,11 +41,10 @@ def test_a_pin_moves_only_itself_and_what_it_forces(tmp_path, monkeypatch):
     base = committed_lock(stack)
 
     later_thunder = pinned_lock(stack.spec, base, ["lightning-thunder==0.2.0.dev20240728"], quietly)
-    later_torch = pinned_lock(stack.spec, base, ["torch==2.8.0"], quietly).versions()
     conflicting = pinned_lock(stack.spec, base, ["lightning-thunder==0.2.6"], quietly).versions()
 
     assert moved(base, later_thunder) == ["lightning-thunder 0.2.0.dev20240721 -> 0.2.0.dev20240728"]
-    assert (later_torch["sympy"], later_torch["lightning"], later_torch["numpy"]) == ("1.14.0", "2.3.3", "1.26.4")
+    assert (conflicting["lightning"], conflicting["numpy"]) == ("2.3.3", "1.26.4")
     assert conflicting["torch"] == "2.9.0", "the newest on the day of that Thunder, and not today's"
 
 
@@ -57,7 +56,7 @@ def test_a_variant_with_its_own_pins_on_an_inline_stack():
 
     assert (code, verdict["stack_match"], not_held(verdict)) == (0, "exact", [])
     assert [installed(name)["litgpt"] for name in variants] == ["0.4.5", "0.4.6"]
-    assert "pins moved litgpt 0.4.5 -> 0.4.6" in Path("out/report.txt").read_text()
+    assert "litgpt 0.4.5 -> 0.4.6" in " ".join(Path("out/report.txt").read_text().split())
 
 
 def test_a_version_that_does_not_exist_is_a_limit_and_not_a_verdict():

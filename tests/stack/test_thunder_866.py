@@ -25,8 +25,8 @@ def test_the_report_reproduces_on_eight_ranks_with_its_cause():
     assert verdict["cause"]["kind"] == "initial_weights"
     assert any("without nvfuser" in note for note in verdict["notes"])
 
-    assert len(list(Path("out/variants/thunder").glob("rank-*"))) == 8
-    packages = json.loads(Path("out/variants/thunder/rank-0/environment.json").read_text())["packages"]
+    assert len(list(Path("out/records/thunder/values").glob("rank-*"))) == 8
+    packages = json.loads(Path("out/records/thunder/values/rank-0/environment.json").read_text())["packages"]
     assert (packages["torch"], packages["lightning-thunder"]) == ("2.4.0", "0.2.0.dev20240721")
     assert "pydantic" not in packages, "the host's packages leaked into the stack"
 

@@ -37,7 +37,8 @@ def memory_growth(reference: Subject, variant: Subject, invariant: Invariant) ->
                 "violated", f"rank {-rank} gains {phrase} a step (limit {_phrase(field, limit)})", gain, limit
             )
         phrases.append(phrase)
-    return Answer("held", f"over {steps} steps, the steady gain of a step is at most {', '.join(phrases)}")
+    smaller = " of a smaller model" * (trained.job.device == "cpu" or trained.launched is not variant.memory)
+    return Answer("held", f"over {steps} steps{smaller}, the steady gain of a step is at most {', '.join(phrases)}")
 
 
 def steady_gain(samples: Sequence[int]) -> float:

@@ -48,7 +48,7 @@ def _row(subject: Subject, question: Question) -> MemoryRow:
     row.reported = figures[0] if figures else None
     with suppress(Undecided):  # The findings say why.
         row.peak = peak = peak_of(subject)
-        if card := subject.card:
+        if (card := subject.card) and peak.basis != "out_of_memory":
             row.fits = (
                 "no" if peak.lowest > card else "yes" if max(peak.highest, peak.reserved or 0) <= card else "perhaps"
             )

@@ -30,7 +30,7 @@ def gradients(pair: Pair, invariant: Invariant) -> Answer:
     if not any(wanted.any() for _, wanted in compared):
         raise Undecided(f"the reference, {pair.reference.name}, has no gradients")
 
-    answer = worst_tensor(errors, limits, "the gradient", broken)
+    answer = worst_tensor(errors, limits, "the gradient", broken, pair.sampled)
     if answer.result == "violated" and not broken and (factor := _common_factor(compared, limits.rtol)):
         return replace(answer, summary=f"every gradient is {factor:.3g} times that of {pair.reference.name}")
     return within_its_reach(answer, pair, limits)

@@ -38,6 +38,10 @@ class Pair:
             return f"is {ours.first.shape}, and {theirs.first.shape} in {self.reference.name}"
         return ours.defect or (theirs.defect and f"{theirs.defect} in {self.reference.name}")
 
+    @property
+    def sampled(self) -> bool:
+        return any(tensor.first.stride > 1 for tensor in self.reference.snapshot("end").values())
+
     def require_same_shapes(self) -> None:
         if self.shape_problems:
             raise Undecided(f"the tensors cannot be compared: {self.shape_problems[0]}")

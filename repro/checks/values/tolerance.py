@@ -37,7 +37,7 @@ def within_its_reach(answer: Answer, pair: Pair, limits: Tolerance) -> Answer:
     if pair.has_experts:
         reason = "rounding alone can send a token to another expert"
     elif pair.variant.job.device != "cpu":
-        reason = "the default limits were measured on shrunken models"
+        reason = "the default limits were measured on CPU ranks"
     else:
         return answer
     return replace(answer, result="inconclusive", summary=f"{answer.summary}; but {reason}: state rtol to decide")

@@ -34,8 +34,7 @@ def weights(pair: Pair, invariant: Invariant) -> Answer:
         errors[name] = max(relative_error(copy * weight, end, slack, update) for copy in copies)
         sees_training |= relative_error(start, end, slack, update) > limits.rtol
 
-    stride = max(tensor.first.stride for tensor in ends.values())
-    answer = worst_tensor(errors, limits, "the update" + ", in a sample" * (stride > 1), broken)
+    answer = worst_tensor(errors, limits, "the update", broken, pair.sampled)
     if answer.result == "held" and not sees_training:
         raise Undecided("the weights moved so little that a variant that never trained would pass too")
     return within_its_reach(answer, pair, limits)

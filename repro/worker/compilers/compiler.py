@@ -13,13 +13,14 @@ from repro.contract.job import Job
 @dataclass(frozen=True)
 class Executors:
     used: list[str]
-    missing: list[str]
     fusions: int = 0
 
 
 class Compiler:
     def __init__(self, job: Job) -> None:
         self.spec = job.compiler
+        self.missing: list[str] = []
+        """Executors that were asked for and are not installed."""
 
     def compile(self, module: torch.nn.Module) -> torch.nn.Module:
         return module
@@ -32,8 +33,8 @@ class Compiler:
         return original
 
     def executors(self, module: torch.nn.Module) -> Executors:
-        """What has run so far, and what was asked for and is not installed."""
-        return Executors([], [])
+        """What has run so far."""
+        return Executors([])
 
     def dump_traces(self, module: torch.nn.Module, folder: Path) -> None:
         """Write the programs that ran, if this compiler has any to show."""

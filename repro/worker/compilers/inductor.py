@@ -17,4 +17,4 @@ class Inductor(Compiler):
 
     def executors(self, module: torch.nn.Module) -> Executors:
         compiled = torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0
-        return Executors(["inductor"] if compiled else [], [])
+        return Executors(["inductor"] if compiled else [])

@@ -30,7 +30,7 @@ class _Thunder(Compiler):
             names += [*defaults, *_OPTIONAL_DEFAULTS] if name == DEFAULT_EXECUTORS else [name]
         names = list(dict.fromkeys(names))
         self._executors = [installed[name] for name in names if name in installed]
-        self._missing = [name for name in names if name not in installed]
+        self.missing = [name for name in names if name not in installed]
 
     def _functions(self, module: torch.nn.Module) -> list[Any]:
         raise NotImplementedError
@@ -47,7 +47,7 @@ class _Thunder(Compiler):
     def executors(self, module: torch.nn.Module) -> Executors:
         symbols = [bound.sym for _, trace in self._traces(module) for bound in trace.bound_symbols]
         used = [str(symbol.executor.name) for symbol in symbols if symbol.executor is not None]
-        return Executors(sorted(set(used) - {"python"}), self._missing, used.count("nvfuser"))
+        return Executors(sorted(set(used) - {"python"}), used.count("nvfuser"))
 
     def dump_traces(self, module: torch.nn.Module, folder: Path) -> None:
         for name, trace in self._traces(module):

@@ -86,7 +86,10 @@ def attribute(
     sizes: Counter[Label] = Counter()
     for block in blocks:
         if block.born <= moment and (block.died is None or block.died > moment):
-            sizes[block.label or Label(_kind(block, marks), _module(block.made_by, code))] += block.size
+            kind = _kind(block, marks)
+            # A wrapper gathers in its caller's frame, which says nothing about whose parameters they are.
+            module = None if kind == "gathered parameters" else _module(block.made_by, code)
+            sizes[block.label or Label(kind, module)] += block.size
     shares = [Share(label.kind, label.module, size) for label, size in sizes.most_common()]
     return Breakdown(marks[peak_mark].phase, shares)
 

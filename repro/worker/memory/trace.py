@@ -25,7 +25,7 @@ def trace_step(trainer: Trainer, step: int, dump: Path | None) -> Breakdown:
         at_rest = not marks or phase in ("optimizer", "record")
         marks.append(Mark(phase, _labels(trainer, at_rest)))
         torch.empty(1, dtype=torch.uint8, device=trainer.subject.device)
-        enter(phase, step)
+        enter("record", None)  # This step is ours, so a failure in it is not the variant's.
 
     before = torch.cuda.memory._snapshot()["segments"]
     torch.cuda.memory._record_memory_history(stacks="python")

@@ -1,0 +1,55 @@
+from repro.worker.memory.attribution import Label, Mark, ModuleCode, attribute
+
+CODE = [ModuleCode("MLP", "model.py", range(10, 20))]
+MARK = ("alloc", 99, 1, "mark_phase")
+
+
+def history(*events):
+    return [
+        {
+            "action": action,
+            "addr": address,
+            "size": size,
+            "frames": [{"name": name, "filename": "model.py", "line": 12}],
+        }
+        for action, address, size, name in events
+    ]
+
+
+def test_each_block_at_the_peak_gets_its_kind():
+    marks = [
+        Mark("forward", {1: Label("parameters", "head"), 2: Label("optimizer state", "head")}),
+        Mark("backward", {}),
+        Mark("optimizer", {7: Label("gradients", "head")}),
+    ]
+    events = history(
+        MARK,
+        ("alloc", 4, 8, "foreach_all_gather"),
+        ("alloc", 5, 100, "forward"),
+        ("free_requested", 5, 100, "forward"),
+        ("alloc", 5, 16, "forward"),  # The same address, and another block.
+        MARK,
+        ("alloc", 6, 32, "backward"),
+        ("alloc", 7, 64, "backward"),
+        ("alloc", 8, 128, "backward"),
+        ("free_requested", 6, 32, "backward"),
+        ("free_requested", 5, 16, "backward"),
+        ("free_requested", 8, 128, "foreach_reduce"),
+        ("free_requested", 4, 8, "reshard"),
+        MARK,
+        ("free_requested", 7, 64, "zero_grad"),
+    )
+
+    breakdown = attribute({1: 1, 2: 2, 3: 4}, events, marks, CODE)
+
+    assert breakdown.phase == "backward"
+    assert [(each.kind, each.module, each.size) for each in breakdown.shares] == [
+        ("gradients", "MLP", 128),
+        ("gradients", "head", 64),
+        ("temporaries", "MLP", 32),
+        ("saved for backward", "MLP", 16),
+        ("gathered parameters", None, 8),
+        ("unattributed", None, 4),
+        ("optimizer state", "head", 2),
+        ("parameters", "head", 1),
+    ]
