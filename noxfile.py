@@ -15,7 +15,8 @@ nox.options.sessions = ["lint", "types", "tests"]
 
 def tool(session: nox.Session, name: str, *arguments: str) -> None:
     session.run("make", "--quiet", "--no-print-directory", "setup", external=True, log=False, stderr=None)
-    session.run(f".venv/bin/{name}", *arguments, external=True, stderr=None)
+    # After Ctrl-C, `repro` needs a moment to end its ranks.
+    session.run(f".venv/bin/{name}", *arguments, external=True, stderr=None, interrupt_timeout=60)
 
 
 def extra(session: nox.Session) -> list[str]:

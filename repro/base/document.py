@@ -21,6 +21,7 @@ MAX_NODES = 10_000
 Location = tuple[str | int, ...]
 
 _TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
+_HINTS = {"\t": "; indent with spaces, not tabs", "```": "; remove the Markdown fence"}
 _NULLS = {"", "~", "null", "Null", "NULL", "None"}
 _MARKS = (  # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
@@ -77,7 +78,8 @@ def read_document(path: Path) -> Document:
         if "nesting depth" in str(error.problem):  # The parser looks ahead, and met its own limit before ours.
             raise BadInput(f"{path}:{line}: {_TOO_DEEP}") from None
         context = f" {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""
-        hint = "; indent with spaces, not tabs" if "\t" in "".join(text.split("\n")[line - 1 : line]) else ""
+        source = "".join(text.split("\n")[line - 1 : line])
+        hint = next((hint for sign, hint in _HINTS.items() if sign in source), "")
         raise BadInput(f"{path}:{line}: not valid YAML: {error.problem}{context}{hint}") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1

@@ -83,6 +83,8 @@ def _explain(document: Document, details: ErrorDetails) -> BadInput:
         return document.error(location, f"{key}: {given!r:.80} is not valid; {suggest(str(given), choices)}")
     if kind == "value_error":
         return document.error(location, f"{key}: {context['error']}")
+    if kind.startswith("date_"):
+        return document.error(location, f"{key}: {given!r:.80} is not a date; write year-month-day, like 2024-07-24")
     wanted = "should be `key: value` pairs" if kind in ("model_type", "dict_type") else details["msg"]
     wanted = re.sub(
         r"^\w+ should|, unable to parse.*| after validation.*", lambda m: "should" * (m.start() == 0), wanted

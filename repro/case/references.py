@@ -6,8 +6,13 @@ from repro.base.document import Document, Location
 from repro.base.text import suggest
 from repro.case.schema import Case
 
+MAX_VARIANTS = 256
+
 
 def check_references(case: Case, document: Document) -> None:
+    if sum(map(len, case.cells().values())) > MAX_VARIANTS:
+        where = ("matrix",) if case.matrix else ("variants",)
+        raise document.error(where, f"more than the limit of {MAX_VARIANTS} variants, counted over all cells")
     for key, names in (("variants", list(case.variants)), ("matrix", list(case.matrix))):
         if (index := _first_repeat([name.casefold() for name in names])) is not None:
             raise document.error((key, names[index]), f"'{names[index]}' repeats a name in another letter case")

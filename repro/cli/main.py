@@ -1,5 +1,6 @@
 """The entry point: turns every way of ending into an exit code."""
 
+import io
 import signal
 import sys
 import traceback
@@ -25,6 +26,8 @@ def main() -> None:
         if each != signal.SIGHUP or signal.getsignal(each) != signal.SIG_IGN:  # nohup means to outlive it.
             signal.signal(each, _interrupt)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Otherwise `| head` ends in exit code 1, which is a verdict.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A title must not fail a run in an ASCII locale.
     try:
         app(prog_name="repro")
     except BadInput as error:

@@ -137,6 +137,11 @@ def test_a_title_stays_text():
     assert report.startswith("case: [red]x[/blue] :smile:  [2J\n")
 
 
+def test_an_ascii_locale_is_no_obstacle():
+    result = repro("run", write_case(title="Caf\xe9"), "--scale", "full", PYTHONIOENCODING="ascii")
+    assert result.stdout.startswith("case: Caf\\xe9\n")
+
+
 def test_make_passes_its_variables_on_as_text(tmp_path):
     case = write_case(tmp_path / "a $(b) 'c'; d.yaml")
     variables = [f"CASE={case}", "SCALE=full", f"ARGS=--json --out {tmp_path / 'out'}"]

@@ -1,0 +1,36 @@
+import re
+from pathlib import Path
+from typing import get_args
+
+import pytest
+
+from repro.case.flags import Flags
+from repro.case.invariants import Bug, CheckName, Invariant
+from repro.case.schema import Case
+from repro.checks.failure import Kind
+from repro.checks.verdict import Verdict
+from repro.launch.site import Site
+from repro.stack.spec import StackSpec
+from tests.support import ROOT, repro
+
+DOCS = ROOT / "docs"
+
+
+@pytest.mark.parametrize(
+    ("page", "names"),
+    [
+        ("cases.md", [*Case.model_fields, *Bug.model_fields]),
+        ("flags.md", Flags.model_fields),
+        ("stacks.md", [*StackSpec.model_fields, *Site.model_fields]),
+        ("checks.md", [*get_args(CheckName), *get_args(Kind), *Invariant.model_fields.keys() - {"check"}]),
+        ("run-folder.md", Verdict.__dataclass_fields__),
+    ],
+)
+def test_the_reference_names_every_key(page, names):
+    text = (DOCS / page).read_text()
+    assert [name for name in names if f"`{name}`" not in text] == []
+
+
+def test_the_example_case_and_the_gpu_benchmarks_are_valid():
+    Path("example.yaml").write_text(re.search(r"```yaml\n(.*?)```", (DOCS / "cases.md").read_text(), re.DOTALL)[1])
+    assert repro("validate", "example.yaml", *ROOT.glob("benchmarks/gpu/*.yaml")).returncode == 0
