@@ -3,17 +3,16 @@
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from repro.base.text import gigabytes, listing
+from repro.base.text import listing
 from repro.case.invariants import CheckName, Invariant
 from repro.checks.completes import completes
 from repro.checks.failure import Failure, first_failure
-from repro.checks.finding import Answer, Cause, Finding, Undecided, attempt
-from repro.checks.measured.breakdown import largest
+from repro.checks.finding import Answer, Finding, Undecided, attempt
 from repro.checks.measured.table import MemoryRow, memory_rows
 from repro.checks.question import Question
 from repro.checks.subject import Subject
 from repro.checks.table import MEASURED_CHECKS, NEED_A_GPU, SHAPE_CHECKS, VALUE_CHECKS
-from repro.checks.values.cause import control_sentence, layout_cause, start_cause, value_cause
+from repro.checks.values.cause import start_cause
 from repro.checks.values.pair import Pair
 from repro.contract.job import Role
 
@@ -41,14 +40,14 @@ class Cell:
         self.memory = memory_rows(self.subjects, self.question)
         return self
 
-    def _pair(self, subject: Subject, role: Role) -> Pair:
+    def pair(self, subject: Subject, role: Role) -> Pair:
         return Pair(self.subjects[0].values.passes[role], subject.values.passes[role], subject.unit.has_experts)
 
     def _add(self, check: CheckName, subject: Subject, role: Role, found: Answer) -> None:
         cell, name = subject.unit.cell, subject.name
         self.findings.append(Finding(check, name, cell, role, found.result, found.summary, found.value, found.limit))
 
-    def _own(self, subject: Subject, role: Role) -> list[Finding]:
+    def findings_of(self, subject: Subject, role: Role) -> list[Finding]:
         return [each for each in self.findings if (each.variant, each.role) == (subject.name, role)]
 
     def _judge_completes(self, subject: Subject) -> None:
@@ -88,7 +87,7 @@ class Cell:
             self._add(check, subject, "main", found)
         elif check != "completes":
             judge = (SHAPE_CHECKS | VALUE_CHECKS)[check]
-            self._add(check, subject, "main", attempt(judge, self._pair(subject, "main"), invariant))
+            self._add(check, subject, "main", attempt(judge, self.pair(subject, "main"), invariant))
 
     def _read_summaries(self, subject: Subject) -> None:
         """Say what really ran, where that is not what was asked for."""
@@ -108,14 +107,14 @@ class Cell:
 
     def _look_further(self, subject: Subject) -> None:
         """Judge the control where the starts differed; mention wrong values that no invariant asked about."""
-        pair = self._pair(subject, "main")
+        pair = self.pair(subject, "main")
         invariants = [each for each in self.question.invariants if each.check in VALUE_CHECKS]
         if not invariants or pair.shape_problems:
             return
         role: Role = "main"
         if start_cause(pair) and any(each.role == "control" for each in pair.variant.job.passes):
             role = "control"
-            pair = self._pair(subject, role)
+            pair = self.pair(subject, role)
             unfinished = [side.launched for side in (pair.reference, pair.variant) if not side.finished]
             for invariant in invariants:
                 if unfinished:
@@ -123,7 +122,7 @@ class Cell:
                 else:
                     found = attempt(VALUE_CHECKS[invariant.check], pair, invariant)
                 self._add(invariant.check, subject, role, found)
-        judged = [each for each in self._own(subject, role) if each.check in VALUE_CHECKS]
+        judged = [each for each in self.findings_of(subject, role) if each.check in VALUE_CHECKS]
         if any(each.result != "held" for each in judged):
             return
         for check in ("gradients", "weights"):
@@ -134,41 +133,3 @@ class Cell:
                     self.notes.append(f"{unasked}: {found.summary}")
                     self.doubts += [unasked] if self.question.bug else []
                     return
-
-    def cause_of(self, finding: Finding) -> Cause:
-        """For a violated finding of this cell."""
-        subject = next(each for each in self.subjects if each.name == finding.variant)
-        if finding.check in SHAPE_CHECKS:
-            return layout_cause(self._pair(subject, "main"))
-        if finding.check in VALUE_CHECKS:
-            return self._value_cause(subject)
-        summary = f"In {finding.label}, {finding.summary}"
-        if finding.check == "step_time":
-            return Cause("time", f"In {finding.label}, a step takes {finding.summary}.")
-        if finding.check == "memory_growth":
-            return Cause("memory", f"{summary}.")
-        if finding.check == "peak_memory" or self.failures[finding.label].kind in ("device_oom", "would_not_fit"):
-            return self._memory_cause(finding)
-        return Cause("error", summary)
-
-    def _value_cause(self, subject: Subject) -> Cause:
-        pair, invariants = self._pair(subject, "main"), self.question.invariants
-        cause = value_cause(pair, invariants)
-        sentences = [cause.summary]
-        if control := self._own(subject, "control"):
-            sentences.append(control_sentence(self._pair(subject, "control"), control, invariants))
-        violated = [each.check for each in self._own(subject, "main") if each.result == "violated"]
-        if "local_shapes" in violated and cause.kind != "layout":
-            sentences.append(layout_cause(pair).summary)
-        return Cause(cause.kind, " ".join(sentences))
-
-    def _memory_cause(self, finding: Finding) -> Cause:
-        row = next((each for each in self.memory if each.variant == finding.variant), None)
-        if row and row.gap and row.gap.size > 0:
-            more = f"{finding.label} needs {gigabytes(row.gap.size)} more than {self.subjects[0].name} at its peak"
-            return Cause(
-                "memory", f"{more}: {largest(row.gap.by_module)}. {row.gap.attributed:.0%} of it is attributed."
-            )
-        if row and row.by_module:
-            return Cause("memory", f"{finding.label} needs {row.peak}: {largest(row.by_module)}.")
-        return Cause("memory", f"In {finding.label}, {self.failures.get(finding.label, finding).summary}.")

@@ -8,6 +8,7 @@ from pathlib import Path
 from repro.case.invariants import Scale
 from repro.checks.cell import Cell
 from repro.checks.completes import matches_signature
+from repro.checks.explain import cause_of
 from repro.checks.failure import Failure
 from repro.checks.finding import Cause, Finding, Undecided
 from repro.checks.measured.table import MemoryRow
@@ -57,7 +58,7 @@ def judge(question: Question, records: Path) -> Verdict:
     cause = None
     if telling := _most_telling(main, question):
         try:
-            cause = cells[telling.cell].cause_of(telling)
+            cause = cause_of(cells[telling.cell], telling)
         except Undecided as error:
             notes.append(f"the cause could not be found: {error}")
     return Verdict(

@@ -1,0 +1,48 @@
+"""The cause of a violated finding, in words."""
+
+from repro.base.text import gigabytes
+from repro.checks.cell import Cell
+from repro.checks.finding import Cause, Finding
+from repro.checks.measured.breakdown import largest
+from repro.checks.subject import Subject
+from repro.checks.table import SHAPE_CHECKS, VALUE_CHECKS
+from repro.checks.values.cause import control_sentence, layout_cause, value_cause
+
+
+def cause_of(cell: Cell, finding: Finding) -> Cause:
+    """`finding` is a violated one of `cell`."""
+    subject = next(each for each in cell.subjects if each.name == finding.variant)
+    if finding.check in SHAPE_CHECKS:
+        return layout_cause(cell.pair(subject, "main"))
+    if finding.check in VALUE_CHECKS:
+        return _value_cause(cell, subject)
+    summary = f"In {finding.label}, {finding.summary}"
+    if finding.check == "step_time":
+        return Cause("time", f"In {finding.label}, a step takes {finding.summary}.")
+    if finding.check == "memory_growth":
+        return Cause("memory", f"{summary}.")
+    if finding.check == "peak_memory" or cell.failures[finding.label].kind in ("device_oom", "would_not_fit"):
+        return _memory_cause(cell, finding)
+    return Cause("error", summary)
+
+
+def _value_cause(cell: Cell, subject: Subject) -> Cause:
+    pair, invariants = cell.pair(subject, "main"), cell.question.invariants
+    cause = value_cause(pair, invariants)
+    sentences = [cause.summary]
+    if control := cell.findings_of(subject, "control"):
+        sentences.append(control_sentence(cell.pair(subject, "control"), control, invariants))
+    violated = [each.check for each in cell.findings_of(subject, "main") if each.result == "violated"]
+    if "local_shapes" in violated and cause.kind != "layout":
+        sentences.append(layout_cause(pair).summary)
+    return Cause(cause.kind, " ".join(sentences))
+
+
+def _memory_cause(cell: Cell, finding: Finding) -> Cause:
+    row = next((each for each in cell.memory if each.variant == finding.variant), None)
+    if row and row.gap and row.gap.size > 0:
+        more = f"{finding.label} needs {gigabytes(row.gap.size)} more than {cell.subjects[0].name} at its peak"
+        return Cause("memory", f"{more}: {largest(row.gap.by_module)}. {row.gap.attributed:.0%} of it is attributed.")
+    if row and row.by_module:
+        return Cause("memory", f"{finding.label} needs {row.peak}: {largest(row.by_module)}.")
+    return Cause("memory", f"In {finding.label}, {cell.failures.get(finding.label, finding).summary}.")

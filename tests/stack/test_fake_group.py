@@ -1,0 +1,31 @@
+"""The stand-in for rank 0, which the product uses on a GPU, run on the CPU."""
+
+import json
+import threading
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from repro.checks.evidence import Launched
+from repro.launch.local import launch_local
+from repro.run.options import Options
+from repro.run.plan import make_plan
+from tests.host.synthetic import LAPTOP
+from tests.support import NEWEST, OLDEST, write_case
+
+pytestmark = pytest.mark.stack
+
+
+@pytest.mark.parametrize(("stack", "mode"), [(OLDEST, "ddp"), (NEWEST, "ddp"), (OLDEST, "fsdp")])
+def test_one_process_trains_as_rank_0_of_sixteen(stack, mode):
+    flags = {"distributed_mode": mode, "max_iters": 3}
+    case = write_case(stack=stack, flags=flags, gpus_per_node=16, variants={"only": {}}, invariants=["memory_growth"])
+    (planned,) = make_plan(Options(str(case)), LAPTOP).variants
+    planned.software.install(print)
+    job = replace(planned.launches[0].job, backend="fake")
+
+    launch_local(job, Path("out"), planned.software.interpreter, {}, 600, print, threading.Event())
+
+    assert json.loads(Path("out/rank-0/outcome.json").read_text())["error"] is None
+    assert [len(ranks) for ranks in Launched("only", Path("out")).passes["main"].steps] == [1, 1, 1]
