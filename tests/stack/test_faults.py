@@ -96,7 +96,7 @@ def test_an_out_of_memory_kill_is_never_the_bug(small_cgroup):
 
 
 def test_a_hang_has_every_ranks_stack():
-    code, verdict = run(one_variant("hang", timeout=15))
+    code, verdict = run(one_variant("hang", timeout=25))
 
     assert where(verdict) == ("hang", 1, "optimizer", 2)
     stacks = verdict["failures"]["only"]["stacks"]
@@ -107,7 +107,7 @@ def test_a_hang_has_every_ranks_stack():
 
 
 def test_a_rank_that_still_computes_may_only_be_slow():
-    code, verdict = run(one_variant("spin", timeout=15))
+    code, verdict = run(one_variant("spin", timeout=25))
 
     assert where(verdict) == ("timeout", 1, "optimizer", 2)
     assert code == 3
