@@ -6,11 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from repro.base.text import suggest
+from repro.contract.job import TOKENS
 
 TIE = "tie_embeddings"
 """Not a field of LitGPT's config, but set beside them."""
-TOKENS = 100
-"""Batches use this many token ids."""
 
 _SIZES = (
     *("n_embd", "head_size", "block_size", "sliding_window_size"),

@@ -15,6 +15,9 @@ Role = Literal["main", "control"]
 ShardingKind = Literal["none", "ddp", "fsdp1", "fsdp2", "thunder_ddp", "thunder_fsdp"]
 CompilerKind = Literal["eager", "inductor", "thunder_jit", "thunder_fx"]
 
+TOKENS = 100
+"""Batches use this many token ids, whatever the vocabulary."""
+
 DEFAULT_EXECUTORS = "default"
 """Stands, in a list of executors, for those that the installed Thunder enables by itself."""
 

@@ -10,10 +10,9 @@ import torch
 from numpy.typing import NDArray
 from torch.nn.utils.rnn import pad_sequence
 
-from repro.contract.job import Training
+from repro.contract.job import TOKENS, Training
 
 IGNORED_TARGET = -1
-_TOKENS = 100
 _SHORTEST = 10
 
 
@@ -40,4 +39,4 @@ def _sample(training: Training, block_size: int, step: int, index: int) -> NDArr
     length = block_size
     if training.dynamic_lengths:
         length = int(generator.integers(min(_SHORTEST, block_size), block_size + 1))
-    return generator.integers(0, _TOKENS, length + 1, dtype=np.int64)
+    return generator.integers(0, TOKENS, length + 1, dtype=np.int64)
