@@ -12,9 +12,6 @@ from repro.checks.measured.peak import peak_of
 from repro.checks.subject import Subject, depth
 from repro.contract import records
 
-_CONTEXT_BYTES = 1_500_000_000
-"""The most that a process's own CUDA context and communicators take of any card, the reporter's included."""
-
 
 def matches_signature(failure: Failure, bug: Bug | None) -> bool:
     if bug is None or bug.error is None:
@@ -65,7 +62,7 @@ def _blame_for_memory(failure: Failure, launched: Launched, subject: Subject) ->
     if launched.job.backend == "fake" and subject.unit.has_experts:
         return "inconclusive", "; fake collectives spoil the routing of experts"
     environment = launched.read(records.Environment, launched.rank_folders[failure.rank or 0] / records.ENVIRONMENT)
-    room = (environment.device_bytes or 0) - max(0, (environment.device_bytes_taken or 0) - _CONTEXT_BYTES)
+    room = (environment.device_bytes or 0) - max(0, (environment.device_bytes_taken or 0) - records.CONTEXT_BYTES)
     if room >= 0.99 * card:
         return "violated", ""
     smaller = f"; only {gigabytes(room)} were to be had here, and the reporter had {gigabytes(card)}"

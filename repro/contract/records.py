@@ -41,6 +41,9 @@ GROWTH = "growth.jsonl"
 BREAKDOWN = "breakdown.json"
 MEMORY_SNAPSHOT = "memory-snapshot.pickle"
 
+CONTEXT_BYTES = 1_500_000_000
+"""The most that a process's own CUDA context and communicators take of any card."""
+
 STACK_SIGNAL = signal.SIGURG
 """Makes a rank write its stack. Not SIGUSR1, which Triton's LLVM takes over."""
 

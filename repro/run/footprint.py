@@ -5,8 +5,8 @@ from typing import Any
 from repro.case.model import SizedModel, shrunk_model
 from repro.case.shrink import reduced
 from repro.case.variant import Variant
+from repro.contract.records import CONTEXT_BYTES
 
-CONTEXT_BYTES = 1_500_000_000
 _GLOO_PARAMETERS = 1e9
 """Parameters times ranks. gloo moves them through the host several times a step; past this, steps take minutes."""
 _FACTORS = (1, 2, 4, 8, 16, 32, 64)

@@ -117,7 +117,7 @@ class Jobs:
             passes=passes,
             shared_start_dtype="bfloat16" if "bfloat16" in dtypes else "float32",
             sample_limit=_CPU_SAMPLE if on_cpu else _GPU_SAMPLE,
-            collective_timeout=2 * self.loaded.case.timeout
-            + 120,  # The host notices a hang first, and asks for stacks.
+            # Longer than the host waits, so that it notices a hang first and asks for stacks.
+            collective_timeout=2 * self.loaded.case.timeout + 120,
             measuring=measuring,
         )

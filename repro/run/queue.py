@@ -14,7 +14,6 @@ from repro.checks.failure import first_failure
 from repro.checks.question import MEMORY, VALUES
 from repro.contract import records
 from repro.launch.local import launch_local
-from repro.run.footprint import CONTEXT_BYTES
 from repro.run.jobs import FALLBACK_DEPTHS, Launch
 from repro.run.plan import Plan, Planned
 
@@ -68,7 +67,7 @@ class Queue:
         if not sizes or launch.model is None:
             return 1 / jobs
         depth = (launch.model.sized["n_layer"] + 4) / (launch.model.full["n_layer"] + 4)  # The head and the loss too.
-        expected = sizes[len(sizes) // 2] * depth * _RESERVED_PER_ALLOCATED + CONTEXT_BYTES
+        expected = sizes[len(sizes) // 2] * depth * _RESERVED_PER_ALLOCATED + records.CONTEXT_BYTES
         return float(min(_ALONE, expected / plan.jobs.gpu_bytes))
 
     @contextmanager

@@ -3,8 +3,8 @@
 from repro.base.text import count, gigabytes
 from repro.case.invariants import Scale
 from repro.case.variant import Variant
+from repro.contract.records import CONTEXT_BYTES
 from repro.launch.machine import Machine
-from repro.run.footprint import CONTEXT_BYTES
 
 _BYTES_PER_CPU_RANK = 100e6
 """Below what a forked rank needs, so that only hopeless runs are refused."""
