@@ -9,7 +9,7 @@ override SITE := $(value SITE)
 override ARGS := $(value ARGS)
 export CASE SCALE SITE ARGS
 
-.PHONY: help repro test lint types setup requirements
+.PHONY: help repro image test lint types setup requirements
 
 help: ## List the targets
 	@sed -n 's/^\([a-z]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "  make %-13s %s\n", $$1, $$2}'
@@ -17,11 +17,14 @@ help: ## List the targets
 repro: $(READY) ## Run a case: CASE=NAME_OR_FILE [SCALE=cpu] [SITE=FILE] [ARGS="--pin ..."]
 	@$(NOX) -s run
 
+image: $(READY) ## Build a case's image: CASE=NAME_OR_FILE [SITE=FILE] [ARGS="--push REF"]
+	@$(NOX) -s build
+
 test: $(READY) ## Run all tests, real ranks included. ARGS go to pytest: ARGS="-m 'not stack'"
 	@$(NOX) -s tests
 
-lint: $(READY) ## Check style (ruff) and the layering of packages (import-linter)
-	@$(NOX) -s lint
+lint: $(READY) ## Check style (ruff), the layering of packages (import-linter) and the workflows (actionlint)
+	@$(NOX) -s lint workflows
 
 types: $(READY) ## Check the source's types (mypy, strict)
 	@$(NOX) -s types

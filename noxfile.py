@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 from pathlib import Path
 
 import nox
@@ -10,13 +11,13 @@ ROOT = Path(__file__).parent
 CASES = sorted(path.stem for path in (ROOT / "cases").glob("*.yaml"))
 
 nox.options.default_venv_backend = "none"
-nox.options.sessions = ["lint", "types", "tests"]
+nox.options.sessions = ["lint", "workflows", "types", "tests"]
 
 
 def tool(session: nox.Session, name: str, *arguments: str) -> None:
     session.run("make", "--quiet", "--no-print-directory", "setup", external=True, log=False, stderr=None)
-    # After Ctrl-C, `repro` needs a moment to end its ranks.
-    session.run(f".venv/bin/{name}", *arguments, external=True, stderr=None, interrupt_timeout=60)
+    # After Ctrl-C, `repro` needs a moment to end its ranks, containers and jobs.
+    session.run(f".venv/bin/{name}", *arguments, external=True, stderr=None, interrupt_timeout=120)
 
 
 def extra(session: nox.Session) -> list[str]:
@@ -24,30 +25,44 @@ def extra(session: nox.Session) -> list[str]:
     return session.posargs or shlex.split(os.environ.get("ARGS", ""))
 
 
-def run_case(session: nox.Session, case: str) -> None:
-    options = [f"--{name.lower()}={os.environ[name]}" for name in ("SCALE", "SITE") if os.environ.get(name)]
-    tool(session, "repro", "run", case, *options, *extra(session))
+def with_case(session: nox.Session, command: str, case: str | None, *variables: str) -> None:
+    """`variables` are those of make that become options."""
+    if not case:
+        session.error(f"set CASE to a file or to one of: {', '.join(CASES)}")
+    options = [f"--{name.lower()}={os.environ[name]}" for name in variables if os.environ.get(name)]
+    tool(session, "repro", command, case, *options, *extra(session))
 
 
 @nox.session
 @nox.parametrize("case", CASES, ids=CASES)
 def repro(session: nox.Session, case: str) -> None:
     """Run a shipped case."""
-    run_case(session, case)
+    with_case(session, "run", case, "SCALE", "SITE")
 
 
 @nox.session
 def run(session: nox.Session) -> None:
     """Run the case, shipped or a file, that $CASE names."""
-    if not os.environ.get("CASE"):
-        session.error(f"set CASE to a file or to one of: {', '.join(CASES)}")
-    run_case(session, os.environ["CASE"])
+    with_case(session, "run", os.environ.get("CASE"), "SCALE", "SITE")
+
+
+@nox.session
+@nox.parametrize("case", CASES, ids=CASES)
+def image(session: nox.Session, case: str) -> None:
+    """Build a shipped case's image."""
+    with_case(session, "image", case, "SITE")
+
+
+@nox.session
+def build(session: nox.Session) -> None:
+    """Build the image of the case, shipped or a file, that $CASE names."""
+    with_case(session, "image", os.environ.get("CASE"), "SITE")
 
 
 @nox.session
 def tests(session: nox.Session) -> None:
     """Run the tests."""
-    tool(session, "pytest", "--numprocesses=2", "--dist=worksteal", *extra(session))
+    tool(session, "pytest", "--numprocesses=2", "--dist=loadgroup", *extra(session))
 
 
 @nox.session
@@ -56,6 +71,20 @@ def lint(session: nox.Session) -> None:
     tool(session, "ruff", "check")
     tool(session, "ruff", "format", "--check")
     tool(session, "lint-imports")
+
+
+@nox.session
+def workflows(session: nox.Session) -> None:
+    """Check the GitHub workflows with actionlint, which is installed from conda-forge if it is not on the PATH."""
+    prefix = ROOT / ".nox" / "actionlint"
+    program = shutil.which("actionlint") or str(prefix / "bin" / "actionlint")
+    if not Path(program).exists():
+        installer = shutil.which("micromamba") or shutil.which("conda")
+        if installer is None:
+            session.skip("needs actionlint, micromamba or conda")
+        channel = ["--override-channels", "--channel=conda-forge"]
+        session.run(installer, "create", "--yes", "--quiet", f"--prefix={prefix}", *channel, "actionlint", external=True)
+    session.run(program, external=True)
 
 
 @nox.session
@@ -69,3 +98,5 @@ def requirements(session: nox.Session) -> None:
     """Lock the tools' own dependencies."""
     options = ["--universal", "--python-version=3.10", "--generate-hashes", "--no-header", "--no-annotate", "--quiet"]
     tool(session, "uv", "pip", "compile", "pyproject.toml", "--group=dev", "-o", "requirements.txt", *options)
+    for_images = ["--group=image", "--constraints=requirements.txt", "-o", "docker/tools.txt"]
+    tool(session, "uv", "pip", "compile", *for_images, *options)

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import yaml
@@ -33,6 +34,18 @@ def write_case(name="case.yaml", **keys):
     stated = {key: value for key, value in (case | keys).items() if value is not None}
     Path(name).write_text(yaml.safe_dump(stated, sort_keys=False))
     return Path(name)
+
+
+def write_site(name="site.yaml", **keys):
+    Path(name).write_text(yaml.safe_dump(keys, sort_keys=False))
+    return Path(name)
+
+
+def wait_for(condition, seconds=600):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
 
 
 def run(case, *arguments, **environment):

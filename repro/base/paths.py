@@ -9,8 +9,9 @@ PACKAGE = Path(__file__).resolve().parent.parent
 _DATA = PACKAGE / "data" if (PACKAGE / "data").is_dir() else PACKAGE.parent  # In a wheel, or in a checkout.
 
 CASES = _DATA / "cases"
-STACKS = _DATA / "docker" / "stacks"
-LOCKS = _DATA / "docker" / "locks"
+DOCKER = _DATA / "docker"
+STACKS = DOCKER / "stacks"
+LOCKS = DOCKER / "locks"
 
 
 def cache_folder() -> Path:

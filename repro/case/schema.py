@@ -15,7 +15,7 @@ from repro.stack.spec import Pins, StackSpec
 _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
-def _check_name(name: str) -> str:
+def check_name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.+-]{0,63}", name):
         raise ValueError("a name is up to 64 letters, digits and the signs _ . + -, and begins with no sign")
     return name
@@ -35,7 +35,8 @@ def _check_depths(depths: list[int]) -> list[int]:
     return sorted(depths)
 
 
-Name = Annotated[str, AfterValidator(_check_name)]
+Name = Annotated[str, AfterValidator(check_name)]
+Variables = dict[Annotated[str, AfterValidator(_check_variable)], Annotated[str, Field(pattern=r"^[^\x00]*$")]]
 Executor = Literal[
     "default",
     "apex",
@@ -80,7 +81,7 @@ class Setup(Schema):
     """Thunder's executors by name, in place of those that `compile` chooses."""
     depths: Annotated[list[Count], AfterValidator(_check_depths)] | None = None
     """At scale one-gpu, measure memory at these three layer counts and extrapolate to the model's."""
-    env: dict[Annotated[str, AfterValidator(_check_variable)], Annotated[str, Field(pattern=r"^[^\x00]*$")]] = {}
+    env: Variables = {}
     """Environment variables of the ranks."""
 
 

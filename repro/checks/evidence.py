@@ -11,11 +11,12 @@ import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
 from repro.checks.finding import Undecided
-from repro.checks.tensors import Logical, reassemble
+from repro.checks.tensors import Logical, reassemble, unpool
 from repro.contract import records
 from repro.contract.job import Job, Role
 
 T = TypeVar("T")
+_UNREADABLE = (OSError, ValueError, KeyError, IndexError, EOFError, ZeroDivisionError, zipfile.BadZipFile, zlib.error)
 
 
 _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
@@ -114,9 +115,21 @@ class Trained:
         return [sum(each.loss for each in step) / len(step) for step in self.steps]
 
     def snapshot(self, name: records.Snapshot) -> dict[str, Logical]:
-        if name not in self._snapshots:
+        if name not in self._snapshots and self.job.pooled_samples:
+            self._snapshots[name] = self._pooled(name)
+        elif name not in self._snapshots:
             self._snapshots[name] = reassemble([self._pieces(folder, name) for folder in self.folders])
         return self._snapshots[name]
+
+    def _pooled(self, name: records.Snapshot) -> dict[str, Logical]:
+        path = self.folders[0] / f"{name}{records.POOLED}"
+        try:
+            with path.open("rb") as file:
+                arrays = np.load(file, allow_pickle=False)
+                index = _adapter(list[records.Pooled]).validate_json(arrays["index"].tobytes())
+                return unpool(name, index, arrays["values"], arrays["sketches"])
+        except _UNREADABLE:
+            raise self.launched.damaged(path) from None
 
     def _pieces(self, folder: Path, name: str) -> list[tuple[records.Piece, Any]]:
         pieces = self.launched.read(list[records.Piece], folder / f"{name}.json")
@@ -125,7 +138,7 @@ class Trained:
             with path.open("rb") as file:
                 values = np.load(file, allow_pickle=False)["values"]
             sizes = [len(piece.recorded) for piece in pieces]
-        except (OSError, ValueError, KeyError, EOFError, ZeroDivisionError, zipfile.BadZipFile, zlib.error):
+        except _UNREADABLE:
             raise self.launched.damaged(path) from None
         if values.shape != (sum(sizes),):
             raise self.launched.damaged(path)

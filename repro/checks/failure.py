@@ -17,6 +17,7 @@ Kind = Literal[
     "timeout",
     "oom_kill",
     "killed",
+    "node_failed",
     "host_oom",
     "device_oom",
     "would_not_fit",
@@ -40,6 +41,11 @@ _LIMITS: list[tuple[Kind, str]] = [
     ("unsupported", r"(?i:gloo) does not support|Cannot use ReduceOp\.\w+ with Gloo|_cpu\" not implemented for"),
     ("unsupported", r"no NVIDIA driver|No CUDA GPUs are available|not compiled with CUDA|no kernel image is available"),
 ]
+_NETWORK = re.compile(
+    r"Connection (closed|reset|refused|timed out)|Broken pipe|No route to host|Network is unreachable"
+    r"|DistNetworkError|DistStoreError|nccl(Remote|System)Error|connectFullMesh|Socket Timeout"
+)
+"""As the first failure of a launch on several nodes, such an error may be the network's."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +63,7 @@ class Failure:
     """Out of GPU memory: the allocation that failed."""
     allocated_bytes: int | None = None
     """Out of GPU memory: what the rank held then."""
+    node: str | None = None
 
     @property
     def is_defect(self) -> bool:
@@ -67,7 +74,9 @@ class Failure:
     def summary(self) -> str:
         if self.kind in ("not_run", "would_not_fit"):
             return self.message
-        who = "the launcher" if self.rank is None else f"rank {self.rank}"
+        if self.node and self.rank is None:
+            return f"{self.node} failed: {_headline(self.message)}"
+        who = "the launcher" if self.rank is None else f"rank {self.rank}" + f" on {self.node}" * bool(self.node)
         where = (f" in {self.phase}" if self.phase else "") + (f" at step {self.step}" if self.step else "")
         detail = _headline(self.message)
         if self.requested_bytes and self.allocated_bytes:
@@ -81,6 +90,7 @@ _VERBS: dict[Kind, str] = {
     "timeout": "ran out of time",
     "oom_kill": "was killed for lack of host memory",
     "killed": "was stopped from outside",
+    "node_failed": "lost another node",
     "host_oom": "ran out of host memory",
     "device_oom": "ran out of GPU memory",
     "unsupported": "met a limit of this stack or machine",
@@ -111,6 +121,15 @@ def first_failure(launched: Launched) -> Failure:
         return Failure("not_run", launch.reason)
     if launch.ended == "interrupted":
         return Failure("not_run", "the run was interrupted")
+    if launch.ended == "node_failed":
+        return Failure("oom_kill" if launch.oom_kills else "node_failed", launch.reason, node=launch.failed_node)
+    failure = _first_among_ranks(launched, launch)
+    node = next((each.name for each in launch.nodes if failure.rank in each.ranks), None)
+    between_nodes = len(launch.nodes) > 1 and failure.kind == "crash" and _NETWORK.search(failure.message)
+    return replace(failure, node=node, kind="node_failed" if between_nodes else failure.kind)
+
+
+def _first_among_ranks(launched: Launched, launch: records.Launch) -> Failure:
     ranks = [
         _Rank(
             number,
@@ -126,7 +145,8 @@ def first_failure(launched: Launched) -> Failure:
     ended = [(rank.exit.time, rank.number) for rank in ranks if rank.exit and not rank.outcome]
     ended += [(r.outcome.time + records.LINGER_SECONDS, r.number) for r in ranks if r.outcome and r.outcome.error]
     if ended:
-        first = ranks[min(ended)[1]]
+        behind = {rank: node.clock_behind for node in launch.nodes for rank in node.ranks}
+        first = ranks[min((time + behind.get(number, 0), number) for time, number in ended)[1]]
         return _raised(first, first.outcome) if first.outcome else _died(first, launch)
     if launch.ended == "stalled":
         return _stalled(ranks, launch)

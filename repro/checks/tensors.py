@@ -2,13 +2,14 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
-from repro.contract.records import Piece
+from repro.checks.sketched import Sketched
+from repro.contract.records import BUCKETS, Piece, Pooled, Snapshot, sketch_rows
 
 Values = NDArray[np.float64]
 Recorded = NDArray[np.float32]
@@ -21,6 +22,10 @@ class Logical:
     pieces: dict[int, Piece]
     """By rank."""
     recorded: dict[int, Recorded]
+    pooled: list[Recorded] = field(default_factory=list)
+    """In place of `recorded`: the copies, put together by rank 0."""
+    sketched: list[Sketched] = field(default_factory=list)
+    """For each of `pooled`, where those are only samples."""
 
     @property
     def first(self) -> Piece:
@@ -36,14 +41,20 @@ class Logical:
     @cached_property
     def replicas(self) -> list[Values]:
         """Each distinct copy of the tensor, flat. Elements that no rank recorded are 0."""
+        if self.pooled:
+            return [each.astype(np.float64) for each in self.pooled]
         stride, copies = self.first.stride, {}
         for ranks in self._ranks_by_replica:
-            values = np.zeros(len(range(0, math.prod(self.first.shape), stride)))
+            values = np.zeros(self.first.sample_size)
             for rank in ranks:
                 begin = self.pieces[rank].recorded.start // stride
                 values[begin : begin + len(self.recorded[rank])] = self.recorded[rank]
             copies[values.tobytes()] = values
         return list(copies.values())
+
+    def finite(self, copies: int | None = None) -> bool:
+        """The first so many copies, or all; beyond the sample too where there are sketches."""
+        return bool(np.isfinite(self.replicas[:copies]).all()) and all(each.finite for each in self.sketched[:copies])
 
     @cached_property
     def defect(self) -> str | None:
@@ -80,10 +91,33 @@ def reassemble(ranks: list[list[tuple[Piece, Recorded]]]) -> dict[str, Logical]:
     return tensors
 
 
+def unpool(snapshot: Snapshot, index: list[Pooled], values: Recorded, sketches: Recorded) -> dict[str, Logical]:
+    """Raises ValueError if the arrays are not what the index describes."""
+    tensors, used, rows_used = {}, 0, 0
+    for entry in index:
+        if not entry.pieces or not entry.copies:
+            raise ValueError("an empty entry")
+        tensor = Logical(entry.pieces, {})
+        size, rows = tensor.first.sample_size, sketch_rows(snapshot, tensor.first)
+        for totals in entry.copies:
+            tensor.pooled.append(values[used : (used := used + size)])
+            if rows:
+                own = sketches[rows_used : (rows_used := rows_used + rows)]
+                tensor.sketched.append(Sketched(totals, own.astype(np.float64)))
+        tensors[tensor.first.name] = tensor
+    if values.shape != (used,) or sketches.shape != (rows_used, BUCKETS):
+        raise ValueError("arrays of another size")
+    return tensors
+
+
 def spacing(values: Values, *dtypes: str) -> Values:
     """The distance from each value to the next in the coarsest of `dtypes`."""
-    bits = min(_SIGNIFICANT_BITS.get(dtype, 24) for dtype in dtypes)
-    return np.where(values == 0, 0.0, np.ldexp(1.0, np.frexp(values)[1] - bits))
+    return np.where(values == 0, 0.0, np.ldexp(epsilon(*dtypes), np.frexp(values)[1] - 1))
+
+
+def epsilon(*dtypes: str) -> float:
+    """The most that `spacing` is of a value."""
+    return 2.0 ** (1 - min(_SIGNIFICANT_BITS.get(dtype, 24) for dtype in dtypes))
 
 
 def norm(values: Values) -> float:

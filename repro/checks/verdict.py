@@ -17,6 +17,7 @@ from repro.checks.status import Status, candidates, decide
 from repro.checks.subject import Subject
 from repro.checks.table import MEASURED_CHECKS, VALUE_CHECKS
 from repro.contract.job import FORMAT
+from repro.contract.records import Image
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Verdict:
     memory: list[MemoryRow]
     devices: list[str]
     notes: list[str]
+    images: list[Image]
 
     @property
     def exit_code(self) -> int:
@@ -75,6 +77,7 @@ def judge(question: Question, records: Path) -> Verdict:
         memory=[row for cell in cells.values() for row in cell.memory],
         devices=_devices(subjects),
         notes=notes,
+        images=_images(subjects),
     )
 
 
@@ -87,6 +90,14 @@ def _most_telling(findings: list[Finding], question: Question) -> Finding | None
         return failed or finding in claimed, failed, finding.check in VALUE_CHECKS, finding.check in MEASURED_CHECKS
 
     return max((each for each in findings if each.result == "violated"), key=order, default=None)
+
+
+def _images(subjects: list[Subject]) -> list[Image]:
+    images = []
+    for launched in (each for subject in subjects for each in subject.planned):
+        with suppress(Undecided):
+            images += launched.launch.images
+    return list(dict.fromkeys(images))
 
 
 def _devices(subjects: list[Subject]) -> list[str]:

@@ -5,17 +5,17 @@ import os
 import shlex
 import shutil
 import sys
-from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
 from repro.base.errors import BadInput
+from repro.cli import sharing, sites
+from repro.cli.arguments import Case, Cells, Fixed, Image, Json, Nodes, Pins, Ranks, Scale, ScaleName, Site, plan_from
 
 if TYPE_CHECKING:
     from repro.run.folder import Judged
-    from repro.run.plan import Plan
 
 INTERRUPTED = 130
 
@@ -27,23 +27,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-
-class ScaleName(str, Enum):
-    cpu = "cpu"
-    one_gpu = "one-gpu"
-    full = "full"
-
-
-Case = Annotated[str, typer.Argument(metavar="CASE", help="A shipped case's name, or a file.")]
-Scale = Annotated[ScaleName | None, typer.Option(help="By default the largest that this machine offers.")]
-Site = Annotated[Path | None, typer.Option(metavar="FILE", help="A site file: where things run.")]
-Nodes = Annotated[int | None, typer.Option(min=1, max=4096, help="Replace the case's node count.")]
-Ranks = Annotated[int | None, typer.Option(min=1, max=4096, help="Replace the case's gpus_per_node.")]
-Pins = Annotated[list[str] | None, typer.Option(metavar="PKG==VERSION", help="Replace a package. Repeatable.")]
-Cells = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only this cell of the matrix. Repeatable.")]
-Fixed = Annotated[bool, typer.Option("--fixed", help="Apply the case's fixed_in, and expect not_reproduced.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
 
 
 @app.command("list")
@@ -69,12 +52,13 @@ def show(
     pin: Pins = None,
     fixed: Fixed = False,
     cell: Cells = None,
+    image: Image = None,
     as_json: Json = False,
 ) -> None:
     """Print what `run` would do, with every choice resolved. Installs nothing."""
     from repro.report.plan import plan_data, plan_text
 
-    plan = _plan(case, scale, site, nodes, ranks_per_node, pin, fixed, cell)
+    plan = plan_from(case, scale, site, nodes, ranks_per_node, pin, fixed, cell, image=image)
     print(json.dumps(plan_data(plan), indent=2) if as_json else plan_text(plan).rstrip())
 
 
@@ -84,7 +68,7 @@ def validate(files: Annotated[list[str], typer.Argument(metavar="FILE...", help=
     problems = []
     for file in files:
         try:
-            plan = _plan(file, ScaleName.cpu)
+            plan = plan_from(file, ScaleName.cpu)
         except BadInput as error:
             problems.append(str(error))
             continue
@@ -109,7 +93,7 @@ def schema() -> None:
 def lock(
     stack: Annotated[str, typer.Argument(metavar="STACK", help="A stack, or a case that has one inline.")],
 ) -> None:
-    """Resolve a stack into a lock with hashes, and write LitGPT's model catalogue beside it."""
+    """Resolve a stack into a lock with hashes and LitGPT's model catalogue, and pin its base image by digest."""
     from repro.report.progress import ProgressDisplay
     from repro.run.locking import lock_stacks
 
@@ -132,6 +116,8 @@ def run(
         Path | None, typer.Option(metavar="DIR", help="A new or empty folder. By default in ./runs.")
     ] = None,
     jobs: Annotated[int, typer.Option(min=1, max=64, help="How many launches may run at once.")] = 1,
+    image: Image = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the commands or batch scripts; run none.")] = False,
     as_json: Json = False,
 ) -> None:
     """Set up a case's stack, train its variants and judge them."""
@@ -141,7 +127,9 @@ def run(
     from repro.run import folder as layout
     from repro.run.execute import execute
 
-    plan = _plan(case, scale, site, nodes, ranks_per_node, pin, fixed, cell, jobs)
+    plan = plan_from(case, scale, site, nodes, ranks_per_node, pin, fixed, cell, jobs, image)
+    if dry_run:
+        sites.print_commands(plan, out or layout.default_folder(plan.loaded.name), as_json)
     folder = layout.claim_folder(out, plan.loaded.name)
     try:
         with ProgressDisplay() as display:
@@ -157,32 +145,20 @@ def run(
 
 
 @app.command()
-def judge(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")], as_json: Json = False) -> None:
+def judge(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder, or a bundle.")], as_json: Json = False
+) -> None:
     """Judge a run's records again. Needs no torch, and changes nothing."""
+    from repro.report.unbundle import judge_bundle
     from repro.run.folder import judge_folder
 
-    _conclude(judge_folder(folder), as_json)
+    _conclude(judge_bundle(folder) if folder.is_file() else judge_folder(folder), as_json)
 
 
-def _plan(
-    case: str,
-    scale: ScaleName | None,
-    site: Path | None = None,
-    nodes: int | None = None,
-    ranks_per_node: int | None = None,
-    pins: list[str] | None = None,
-    fixed: bool = False,
-    cells: list[str] | None = None,
-    jobs: int = 1,
-) -> "Plan":
-    from repro.launch.machine import this_machine
-    from repro.run.options import Options
-    from repro.run.plan import make_plan
-
-    options = Options(
-        case, scale.value if scale else None, site, nodes, ranks_per_node, pins or [], fixed, cells or [], jobs
-    )
-    return make_plan(options, this_machine())
+app.command()(sharing.image)
+app.command()(sharing.bundle)
+app.command()(sites.doctor)
+app.command(hidden=True)(sites.node)
 
 
 def _conclude(judged: "Judged", as_json: bool) -> NoReturn:

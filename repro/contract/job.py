@@ -113,6 +113,8 @@ class Job:
     collective_timeout: float
     measuring: Measuring | None
     """None for a job that records values."""
+    pooled_samples: int | None = None
+    """If set, rank 0 writes each snapshot for all, with sketches and about this many elements over all its tensors."""
 
     @property
     def processes(self) -> int:

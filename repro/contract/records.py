@@ -40,6 +40,14 @@ MEMORY = "memory.json"
 GROWTH = "growth.jsonl"
 BREAKDOWN = "breakdown.json"
 MEMORY_SNAPSHOT = "memory-snapshot.pickle"
+POOLED = ".pooled.npz"
+"""Follows a snapshot's name."""
+
+BUCKETS = 251
+"""The length of a sketch. A prime, so that no column of a matrix falls into one bucket."""
+
+SMALL_GRADIENT = 0.25
+"""As a share of the tensor's root mean square."""
 
 CONTEXT_BYTES = 1_500_000_000
 """The most that a process's own CUDA context and communicators take of any card."""
@@ -63,6 +71,8 @@ class Environment:
     device_bytes: int | None = None
     device_bytes_taken: int | None = None
     """What was in use before the model existed: the CUDA context, and other processes."""
+    variables: dict[str, str] = field(default_factory=dict)
+    """The environment variables that `privacy.recorded_variables` allows."""
 
 
 @dataclass(frozen=True)
@@ -107,6 +117,39 @@ class Piece:
     def recorded(self) -> range:
         """The logical indices of the recorded values."""
         return range(-(-self.offset // self.stride) * self.stride, self.offset + self.count, self.stride)
+
+    @property
+    def sample_size(self) -> int:
+        """Of the whole tensor."""
+        return len(range(0, math.prod(self.shape), self.stride))
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Over all the elements of one copy of a tensor."""
+
+    checksum: int
+    """Of the float32 bits and the logical indices. Equal tensors have equal ones, however they are sharded."""
+    squares: float
+    update_squares: float = 0.0
+    """Of end minus start. An element with a small gradient counts for less, here and in the next."""
+    trained_squares: float = 0.0
+    """Of the elements that ever had a gradient."""
+
+
+@dataclass(frozen=True)
+class Pooled:
+    """One tensor in the index of a pooled snapshot."""
+
+    pieces: dict[int, Piece]
+    """By rank."""
+    copies: list[Totals]
+    """The first replica; and if any other differs from it, the one that differs most."""
+
+
+def sketch_rows(snapshot: Snapshot, piece: Piece) -> int:
+    """How many sketches a pooled snapshot has of each copy: that of the values, then that of the update."""
+    return 0 if piece.stride == 1 or snapshot == "gradient_rms" else 2 if snapshot == "end" else 1
 
 
 def sample_stride(elements: int, limit: int) -> int:
@@ -180,10 +223,32 @@ class Exit:
 
 
 @dataclass(frozen=True)
+class Image:
+    tag: str
+    """Derived from its content when it was built, whatever it has been called since."""
+    base: str
+    """With its digest, or else its id."""
+    id: str | None = None
+    """Known only outside the container."""
+    reference: str | None = None
+    """What it was asked for as, where that is not its tag."""
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    ranks: list[int]
+    code: int | None = None
+    """That of its launcher."""
+    clock_behind: float = 0.0
+    """What to add to its times to get the host's."""
+
+
+@dataclass(frozen=True)
 class Launch:
     """How the launch ended, as the host saw it."""
 
-    ended: Literal["exited", "stalled", "interrupted", "not_started"]
+    ended: Literal["exited", "stalled", "interrupted", "not_started", "node_failed"]
     reason: str = ""
     code: int | None = None
     seconds: float = 0.0
@@ -192,3 +257,7 @@ class Launch:
     busy: bool = False
     """At a stall: the processes were still using the processor."""
     paused_ranks: list[int] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    """Empty where the ranks were the host's own children."""
+    failed_node: str | None = None
+    images: list[Image] = field(default_factory=list)

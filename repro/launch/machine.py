@@ -19,20 +19,21 @@ class Machine:
     memory_bytes: int
     gpu_bytes: int = 0
     """What is free on the first GPU."""
+    gpu_ids: tuple[str, ...] = ()
 
 
 def this_machine() -> Machine:
     gpus = _usable_gpus()
-    return Machine(len(gpus), psutil.virtual_memory().total, gpus[0] if gpus else 0)
+    return Machine(len(gpus), psutil.virtual_memory().total, next(iter(gpus.values()), 0), tuple(gpus))
 
 
-def _usable_gpus() -> list[int]:
-    """The free bytes of each GPU that CUDA would show, in its order."""
+def _usable_gpus() -> dict[str, int]:
+    """The free bytes of each GPU that CUDA would show, by UUID and in its order."""
     query = ["nvidia-smi", "--query-gpu=index,uuid,memory.free,compute_cap", "--format=csv,noheader,nounits"]
     try:
         listing = subprocess.run(query, capture_output=True, text=True, timeout=30).stdout
     except (OSError, subprocess.TimeoutExpired):
-        return []
+        return {}
     cards = re.findall(r"^(\d+), (\S+), (\d+), ([\d.]+)$", listing, re.MULTILINE)
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         named = [
@@ -40,13 +41,22 @@ def _usable_gpus() -> list[int]:
             for name in visible.split(",")
         ]
         cards = list(takewhile(bool, named))  # CUDA reads the list up to the first entry that names no device.
-    return [int(free) * 2**20 for _, _, free, capability in cards if float(capability) >= _OLDEST_CAPABILITY]
+    return {uuid: int(free) * 2**20 for _, uuid, free, capability in cards if float(capability) >= _OLDEST_CAPABILITY}
 
 
 def oom_kills() -> int:
     """How many processes the kernel has killed for memory since it started; 0 where it does not say."""
+    return _kills("/proc/vmstat")
+
+
+def container_oom_kills() -> int:
+    """Likewise for the control group at the root of our view: in a container, the container's."""
+    return _kills("/sys/fs/cgroup/memory.events") + _kills("/sys/fs/cgroup/memory/memory.oom_control")
+
+
+def _kills(path: str) -> int:
     try:
-        counters = dict(line.split() for line in Path("/proc/vmstat").read_text().splitlines())
+        counters = dict(line.split() for line in Path(path).read_text().splitlines())
     except OSError:
         return 0
     return int(counters.get("oom_kill", 0))

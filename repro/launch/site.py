@@ -1,17 +1,112 @@
-"""A site file: where things run."""
+"""A site file: where things run. docs/sites.md describes it."""
 
+import re
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Field, PositiveFloat, model_validator
 
 from repro.base.document import read_document
-from repro.base.schema import FORMAT, Schema, parse
+from repro.base.schema import FORMAT, Schema, key_error, parse
+from repro.case.invariants import PositiveSize
+from repro.case.schema import Variables
+from repro.stack.image.reference import Reference, check_reference
+
+Runtime = Literal["venv", "current", "docker", "pyxis"]
+LauncherName = Literal["local", "hosts", "slurm"]
+Limit = Literal["core", "memlock", "nofile", "nproc", "stack"]
+Words = list[Annotated[str, Field(pattern=r"^[^\x00]+$")]]
+
+
+def _check_engine(text: str) -> str:
+    if not re.fullmatch(r"unix:///[^\x00\n]+|(tcp|ssh)://([\w.-]+@)?[\w.-]+(:\d{1,5})?", text):
+        raise ValueError(f"{text!r} is not an engine's address; write ssh://USER@HOST, tcp://HOST:PORT or unix:///PATH")
+    return text
+
+
+def _check_repository(text: str) -> str:
+    if "/" not in text or re.search(r"[:@]", text.partition("/")[2]):
+        raise ValueError("name a repository and no tag, like registry.example/team/repro")
+    return text
+
+
+class Host(Schema):
+    shorthand = "engine"
+    engine: Annotated[str, AfterValidator(_check_engine)]
+    address: Annotated[str, Field(pattern=r"^[\w.-]+$")] | None = None
+    """Where the other nodes reach it. By default the engine's host."""
+
+    @property
+    def reached_at(self) -> str:
+        return self.address or urlsplit(self.engine).hostname or "127.0.0.1"
+
+
+class Options(Schema):
+    """Further arguments for these commands."""
+
+    docker: Words = []
+    sbatch: Words = []
+    srun: Words = []
+
+
+class Deadlines(Schema):
+    """In seconds."""
+
+    queue: PositiveFloat = 43200
+    start: PositiveFloat = 900
+    silence: Annotated[float, Field(ge=5)] = 60
 
 
 class Site(Schema):
     format: int = FORMAT
-    runtime: Literal["venv", "current"] = "venv"
-    """venv installs the stack from its lock. current uses the running interpreter as it is."""
-    launcher: Literal["local"] = "local"
+    runtime: Runtime = "venv"
+    launcher: LauncherName = "local"
+    base_image: Reference | None = None
+    image: str | None = None
+    registry: Annotated[Reference, AfterValidator(_check_repository)] | None = None
+    hosts: list[Host] = []
+    gpus_per_node: Annotated[int, Field(ge=0, le=4096)] | None = None
+    gpu_memory: PositiveSize | None = None
+    ulimits: dict[Limit, Annotated[int, Field(ge=-1)] | None] = {}
+    env: Variables = {}
+    options: Options = Field(default_factory=Options)
+    deadlines: Deadlines = Field(default_factory=Deadlines)
+
+    @property
+    def in_containers(self) -> bool:
+        return self.runtime in ("docker", "pyxis")
+
+    @property
+    def has_nodes(self) -> bool:
+        """Otherwise all ranks are children of the host."""
+        return self.in_containers or self.launcher != "local"
+
+    @model_validator(mode="after")
+    def _check_choices(self) -> "Site":
+        slurm = self.launcher == "slurm"
+        for key, broken, message in (
+            ("runtime", self.runtime == "pyxis" and not slurm, "pyxis is a part of Slurm; set `launcher: slurm`"),
+            ("launcher", self.launcher == "hosts" and self.runtime != "docker", "hosts needs `runtime: docker`"),
+            ("launcher", self.launcher == "hosts" and not self.hosts, "list the engines under `hosts`"),
+            ("hosts", self.hosts and self.launcher != "hosts", "`hosts` needs `launcher: hosts`"),
+            ("image", self.image and not self.in_containers, "`image` needs the runtime docker or pyxis"),
+            ("options", self.options.docker and self.runtime != "docker", "docker's options need `runtime: docker`"),
+            ("options", (self.options.sbatch or self.options.srun) and not slurm, "these need `launcher: slurm`"),
+        ):
+            if broken:
+                raise key_error(key, message)
+        if self.image is not None:
+            try:
+                check_image(self.image, self.runtime)
+            except ValueError as error:
+                raise key_error("image", f"image: {error}") from None
+        return self
+
+
+def check_image(text: str, runtime: Runtime) -> str:
+    """pyxis also takes the path of a squashfs file."""
+    return text if runtime == "pyxis" and re.fullmatch(r"/[^\x00\n]+", text) else check_reference(text)
 
 
 def load_site(path: Path | None) -> Site:

@@ -15,6 +15,7 @@ def plan_data(plan: Plan) -> dict[str, Any]:
         each.variant.label: {
             "stack": each.software.stack.name,
             "pins": each.software.pins,
+            "base": plan.site.base_image or each.software.stack.spec.base,
             "nodes": each.variant.nodes,
             "gpus_per_node": each.variant.gpus_per_node,
             "env": each.variant.env,
@@ -30,6 +31,8 @@ def plan_data(plan: Plan) -> dict[str, Any]:
         "date": str(plan.loaded.day),
         "scale": plan.scale,
         "runs_on": about.scale,
+        "runtime": plan.site.runtime,
+        "launcher": plan.site.launcher,
         "models": about.models,
         "stacks": about.stacks,
         "stack_match": question.stack_match,

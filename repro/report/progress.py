@@ -1,5 +1,6 @@
 """Progress on standard error: a live line on a terminal, and plain lines in a log."""
 
+import signal
 import time
 from types import TracebackType
 
@@ -9,15 +10,24 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 _LOG_SECONDS = 15
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Nobody reads the progress, which is no reason to leave ranks or containers behind."""
+        self.quiet = True
+
+
 class ProgressDisplay:
+    """While it is open, a closed pipe or socket is an error that its writer handles, not the end of the program."""
+
     def __init__(self) -> None:
-        self._console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+        self._console = _Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
         columns = (SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
         self._live = Progress(*columns, console=self._console, transient=True, redirect_stdout=False)
         self._task = self._live.add_task("")
         self._last_line = time.monotonic()
 
     def __enter__(self) -> "ProgressDisplay":
+        self._on_pipe = signal.signal(signal.SIGPIPE, signal.SIG_IGN)
         if self._console.is_interactive:
             self._live.start()
         return self
@@ -25,6 +35,7 @@ class ProgressDisplay:
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         if self._console.is_interactive:
             self._live.stop()
+        signal.signal(signal.SIGPIPE, self._on_pipe)
 
     def say(self, text: str) -> None:
         if text.startswith("Downloading") and self._console.is_interactive:

@@ -1,6 +1,7 @@
 """The verdict on one screen."""
 
 import io
+import re
 import textwrap
 from collections.abc import Iterator
 from itertools import groupby
@@ -54,12 +55,19 @@ def _lines(judged: Judged, program: str, width: int) -> Iterator[Text]:
         ("GPU", verdict.devices * (verdict.scale != "cpu")),
         ("Model", about.models),
         ("Stack", about.stacks),
+        ("Image", [_image(each) for each in verdict.images]),
     ]
     rows += [("Note", about.notes + verdict.notes)]
     for label, texts in rows:
         yield from (_wrapped(Text(label.ljust(_LABEL), "bold"), text, width) for text in texts)
     for label, text in (("Records", str(judged.folder)), ("Rerun", f"{program} {about.rerun}")):
         yield Text.assemble((label.ljust(_LABEL), "bold"), _printable(text))  # Never wrapped: they are for copying.
+
+
+def _image(image: records.Image) -> str:
+    short = f" ({image.id.removeprefix('sha256:')[:12]})" if image.id else ""
+    base = re.sub(r"([0-9a-f]{12})[0-9a-f]{52}", r"\1", image.base)
+    return f"{image.reference or image.tag}{short} on {base}"
 
 
 def _findings(verdict: Verdict, width: int) -> Iterator[Text]:
@@ -93,7 +101,7 @@ def _where(variant: str, failure: Failure) -> Iterator[str]:
         return
     folder = f"{RECORDS}/{variant}/{failure.launch}"
     if failure.rank is None:
-        yield f"{folder}/{records.LAUNCH_LOG}"
+        yield f"{folder}/{'*.log' if failure.node else records.LAUNCH_LOG}"
     elif len(failure.stacks) > 1 or failure.kind in ("hang", "timeout"):
         places: dict[str, list[str]] = {}
         for rank, stack in failure.stacks.items():

@@ -37,6 +37,8 @@ def describe(plan: Plan) -> Description:
     jobs = [launch.job for each in plan.variants for launch in each.launches]
     most = {job.backend: max(each.ranks for each in jobs if each.backend == job.backend) for job in jobs}
     scale = f"{plan.scale}: " + listing(_ranks(backend, ranks, plan.scale) for backend, ranks in most.items())
+    if plan.site.has_nodes:
+        scale += f" on {count(plan.most_nodes, 'node')} (runtime {plan.site.runtime}, launcher {plan.site.launcher})"
     if plan.scale_reason:
         scale += f"; the largest scale here ({plan.scale_reason})"
     return Description(

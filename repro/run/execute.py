@@ -1,14 +1,17 @@
 """Carries out a plan, leaving its records in a run folder."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from repro.base.errors import BadInput, CannotRun
 from repro.contract import records
 from repro.contract.files import write_json, write_text
 from repro.contract.job import FORMAT
+from repro.launch.table import launcher_of
 from repro.run import folder as layout
 from repro.run.describe import describe
+from repro.run.images import provide, require_reachable_image
 from repro.run.plan import Plan
 from repro.run.queue import Display, Queue
 from repro.run.software import Software
@@ -19,9 +22,11 @@ def execute(plan: Plan, folder: Path, display: Display) -> None:
     """From its first line on, the folder can be judged, wherever the run stops."""
     write_text(folder / layout.CASE, plan.loaded.document.text)
     _store(plan, folder)
+    install = partial(provide, plan) if plan.site.in_containers else Software.install
     try:
+        _check_site(plan)
         # Every variant is resolved before any is installed: a lock may show that the download is of no use.
-        for step in (Software.resolve, Software.install):
+        for step in (Software.resolve, install):
             _prepare(plan, step, display.say)
             _store(plan, folder)
     except BadInput as error:
@@ -29,7 +34,18 @@ def execute(plan: Plan, folder: Path, display: Display) -> None:
             each.obstacle = str(error)
         _store(plan, folder)
         raise
-    Queue(plan, folder / layout.RECORDS, display).run()
+    try:
+        Queue(plan, folder / layout.RECORDS, display).run()
+    finally:
+        _describe(plan, folder)  # Only the nodes may have seen what their image holds.
+
+
+def _check_site(plan: Plan) -> None:
+    require_reachable_image(plan.site)
+    used = plan.site.model_copy(update={"hosts": plan.site.hosts[: plan.most_nodes]})
+    if any(each.obstacle is None for each in plan.variants) and (reason := launcher_of(used).unavailable(used)):
+        for each in plan.variants:
+            each.obstacle = each.obstacle or reason
 
 
 def _prepare(plan: Plan, step: Callable[[Software, Progress], None], progress: Progress) -> None:
@@ -44,11 +60,16 @@ def _prepare(plan: Plan, step: Callable[[Software, Progress], None], progress: P
             plan.refresh()
 
 
-def _store(plan: Plan, folder: Path) -> None:
+def _describe(plan: Plan, folder: Path) -> None:
     layout.write_run(folder, layout.Run(FORMAT, plan.question(), describe(plan)))
     for each in plan.variants:
-        own = folder / layout.RECORDS / each.variant.label
         if each.software.lock:
-            write_text(own / layout.LOCK, each.software.lock.text)
+            write_text(folder / layout.RECORDS / each.variant.label / layout.LOCK, each.software.lock.text)
+
+
+def _store(plan: Plan, folder: Path) -> None:
+    _describe(plan, folder)
+    for each in plan.variants:
+        own = folder / layout.RECORDS / each.variant.label
         for launch in each.launches if each.obstacle else ():
             write_json(own / launch.name / records.LAUNCH, records.Launch("not_started", each.obstacle or ""))

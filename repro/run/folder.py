@@ -9,6 +9,7 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from repro.base.errors import BadInput
+from repro.case.schema import check_name
 from repro.checks.question import Question
 from repro.checks.verdict import Verdict, judge
 from repro.contract.files import write_text
@@ -39,6 +40,10 @@ class Judged:
     verdict: Verdict
 
 
+def default_folder(case: str) -> Path:
+    return Path("runs", f"{case}-{time.strftime('%Y%m%d-%H%M%S')}")
+
+
 def claim_folder(out: Path | None, case: str) -> Path:
     """A folder that no other run has used or can get: `out`, or a new one under ./runs."""
     if out is not None:
@@ -52,10 +57,10 @@ def claim_folder(out: Path | None, case: str) -> Path:
         except OSError as error:
             raise BadInput(f"--out: {out} cannot be made: {error.strerror}") from None
         return out
-    stem = f"{case}-{time.strftime('%Y%m%d-%H%M%S')}"
-    Path("runs").mkdir(exist_ok=True)
+    first = default_folder(case)
+    first.parent.mkdir(exist_ok=True)
     for attempt in count(1):
-        folder = Path("runs", stem if attempt == 1 else f"{stem}-{attempt}")
+        folder = first if attempt == 1 else Path(f"{first}-{attempt}")
         try:
             folder.mkdir()
         except FileExistsError:
@@ -70,20 +75,32 @@ def write_run(folder: Path, run: Run) -> None:
 
 def judge_folder(folder: Path) -> Judged:
     """Judge the records afresh. Writes nothing."""
-    run = _read_run(folder / RUN)
+    run = read_run(folder)
     return Judged(folder, run.description, judge(run.question, folder / RECORDS))
 
 
-def _read_run(path: Path) -> Run:
+def read_run(folder: Path) -> Run:
+    path = folder / RUN
     if not path.is_file():
         raise BadInput(f"{path.parent} is not a run folder: it has no {RUN}")
     try:
         data = json.loads(path.read_bytes())
         if isinstance(data, dict) and data.get("format", FORMAT) != FORMAT:
             raise BadInput(f"{path}: format {data['format']} is not one that this version reads; upgrade it")
-        return TypeAdapter(Run).validate_python(data)
+        run = TypeAdapter(Run).validate_python(data)
+        _check_units(run.question)
+        return run
     except ValidationError as error:
         first = error.errors()[0]
         raise BadInput(f"{path} is damaged: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise BadInput(f"{path} is damaged: {error}") from None
+
+
+def _check_units(question: Question) -> None:
+    """Their names become paths, and must not lead out of the folder."""
+    if not question.units or not all(unit.launches for unit in question.units):
+        raise ValueError("it lists nothing that was run")
+    for unit in question.units:
+        for name in (unit.cell or unit.variant, unit.variant, *unit.launches):
+            check_name(name)

@@ -15,6 +15,9 @@ from repro.run.footprint import for_one_gpu
 FALLBACK_DEPTHS = [2, 3, 4]
 _GROWTH_STEPS = 16
 _CPU_SAMPLE, _GPU_SAMPLE = 1 << 20, 1 << 13
+_UNPOOLED_RANKS = 8
+_SAMPLE_BYTES = 20 * 10**6
+"""For all the pooled snapshots of a run."""
 
 
 @dataclass(frozen=True)
@@ -120,4 +123,13 @@ class Jobs:
             # Longer than the host waits, so that it notices a hang first and asks for stacks.
             collective_timeout=2 * self.loaded.case.timeout + 120,
             measuring=measuring,
+            pooled_samples=None if measuring else self._pooled_samples(len(passes), "float32" in dtypes),
         )
+
+    def _pooled_samples(self, passes: int, float32: bool) -> int | None:
+        """Alike for all variants, so that they sample the same elements."""
+        variants = self.loaded.variants
+        if self.scale == "cpu" and all(each.meaning.ranks <= _UNPOOLED_RANKS for each in variants):
+            return None
+        snapshots = 4 * passes * len(variants)
+        return _SAMPLE_BYTES // (snapshots * (4 if float32 else 2))

@@ -1,13 +1,18 @@
 """`repro lock`: commits a stack's lock, and LitGPT's catalogue beside it."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from repro.base import paths
-from repro.base.errors import BadInput
+from repro.base.errors import BadInput, CannotRun
 from repro.base.text import suggest
 from repro.case.load import find_case, load_case
+from repro.contract.files import write_text
 from repro.stack.catalogue import query_catalogue
+from repro.stack.image.engine import Engine
+from repro.stack.image.move import registry_digest
+from repro.stack.image.reference import check_reference
 from repro.stack.interpreter import Interpreter
 from repro.stack.lock import write_lock
 from repro.stack.spec import Stack, shipped_stack
@@ -17,7 +22,9 @@ from repro.stack.venv import ensure_venv
 
 def lock_stacks(name: str, progress: Progress) -> Iterator[Path]:
     """Lock a shipped stack, or those of a case. Yields the files as they are written."""
-    for stack in _stacks(name):
+    source, stacks = _stacks(name)
+    for stack in stacks:
+        yield from _pin_base(stack, source if stack.name == "inline" else paths.STACKS / f"{stack.name}.yaml", progress)
         lock = write_lock(stack, progress)
         yield stack.lock_path
         if stack.spec.gpu:
@@ -29,12 +36,31 @@ def lock_stacks(name: str, progress: Progress) -> Iterator[Path]:
             yield stack.catalogue_path
 
 
-def _stacks(name: str) -> list[Stack]:
+def _pin_base(stack: Stack, source: Path, progress: Progress) -> Iterator[Path]:
+    """Write the base's digest after its tag, in the file that names it."""
+    base = stack.spec.base
+    if base is None or "@" in base:
+        return
+    try:
+        digest = registry_digest(Engine(), check_reference(base))
+    except (CannotRun, ValueError) as error:
+        progress(f"The base keeps its bare tag: {error}")
+        return
+    text = source.read_bytes().decode()
+    pinned = re.sub(rf"""(\bbase["']?\s*:\s*["']?{re.escape(base)})(?=["',}}\s]|$)""", rf"\1@{digest}", text)
+    if pinned != text:
+        write_text(source, pinned)
+        yield source
+    elif digest not in text:
+        progress(f"Write the base as {base}@{digest} in {source}")
+
+
+def _stacks(name: str) -> tuple[Path, list[Stack]]:
     names = paths.shipped(paths.STACKS)
     if name in names:
-        return [shipped_stack(name)]
+        return paths.STACKS / f"{name}.yaml", [shipped_stack(name)]
     try:
         path = find_case(name)
     except BadInput:
         raise BadInput(f"no stack, case or file is named '{name}'; {suggest(name, names)}") from None
-    return list({variant.stack.lock_path: variant.stack for variant in load_case(path).variants}.values())
+    return path, list({variant.stack.lock_path: variant.stack for variant in load_case(path).variants}.values())

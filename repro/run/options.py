@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from repro.case.invariants import Scale
+from repro.stack.lock import Lock
 
 
 @dataclass(frozen=True)
 class Options:
     case: str
-    """A shipped name or a path."""
+    """A shipped name, or the path of a case or a bundle."""
     scale: Scale | None = None
     site: Path | None = None
     nodes: int | None = None
@@ -19,18 +20,26 @@ class Options:
     fixed: bool = False
     cells: list[str] = field(default_factory=list)
     jobs: int = 1
+    image: str | None = None
+    source: Path | None = None
+    """The case's file, where `case` is a bundle."""
+    locks: list[Lock] = field(default_factory=list)
+    """Those of a bundle."""
 
     def arguments(self, scale: Scale) -> str:
         """The arguments of `repro` that repeat this run."""
         words = ["run", self.case, "--scale", scale]
-        for option, value in (
-            ("--site", self.site),
-            ("--nodes", self.nodes),
-            ("--ranks-per-node", self.ranks_per_node),
-        ):
+        for option, value in (("--site", self.site), ("--image", self.image)):
+            words += [option, str(value)] if value else []
+        return shlex.join(words + self.changes())
+
+    def changes(self) -> list[str]:
+        """The arguments that change what is run, wherever it is run."""
+        words = []
+        for option, value in (("--nodes", self.nodes), ("--ranks-per-node", self.ranks_per_node)):
             words += [option, str(value)] if value else []
         for pin in self.pins:
             words += ["--pin", pin]
         for cell in self.cells:
             words += ["--cell", cell]
-        return shlex.join(words + ["--fixed"] * self.fixed)
+        return words + ["--fixed"] * self.fixed

@@ -12,11 +12,13 @@ from repro.case.variant import Variant
 from repro.checks.question import Question, StackMatch, Unit
 from repro.checks.table import NEED_A_GPU
 from repro.launch.machine import Machine
-from repro.launch.site import load_site
+from repro.launch.site import Site, check_image, load_site
 from repro.run.jobs import Jobs, Launch
 from repro.run.options import Options
-from repro.run.scale import largest_scale, unavailable
+from repro.run.scale import largest_scale, node_of, unavailable
 from repro.run.software import Software
+from repro.stack.image.base import built_with_torch
+from repro.stack.installed import this_image
 from repro.stack.spec import check_each_once, check_pin, override, package_name
 
 
@@ -39,6 +41,9 @@ class Plan:
     scale_reason: str | None
     """Why this is the largest scale here; None where the user chose it."""
     variants: list[Planned]
+    site: Site
+    machine: Machine
+    """One of the site's."""
 
     @property
     def scale(self) -> Scale:
@@ -47,6 +52,14 @@ class Plan:
     @property
     def cells(self) -> list[list[Planned]]:
         return [list(group) for _, group in groupby(self.variants, key=lambda each: each.variant.cell)]
+
+    def nodes_of(self, planned: Planned, launch: Launch) -> int:
+        spread = self.site.has_nodes and self.scale != "one-gpu" and launch.job.processes > 1
+        return planned.variant.nodes if spread else 1
+
+    @property
+    def most_nodes(self) -> int:
+        return max(self.nodes_of(each, launch) for each in self.variants for launch in each.launches)
 
     @property
     def needs_gpu(self) -> str:
@@ -133,24 +146,52 @@ def _unit(planned: Planned) -> Unit:
 
 def make_plan(options: Options, machine: Machine) -> Plan:
     """Uses no network and installs nothing."""
-    loaded = _chosen_cells(load_case(find_case(options.case), options.nodes, options.ranks_per_node), options.cells)
-    site, pins = load_site(options.site), _asked_pins(options, loaded)
-    needs_values = Jobs(loaded, "one-gpu", machine.gpu_bytes).needs_values
-    scale, reason = (options.scale, None) if options.scale else largest_scale(loaded.variants, needs_values, machine)
+    whole = load_case(options.source or find_case(options.case), options.nodes, options.ranks_per_node)
+    loaded = _chosen_cells(whole, options.cells)
+    site, pins = _site(options), _asked_pins(options, loaded)
+    machine, pinned_torch = node_of(site, machine), _torch_is_under_test(whole, pins)
+    wanted_of_site = (loaded.variants, Jobs(loaded, "one-gpu", machine.gpu_bytes).needs_values, machine, site)
+    scale, reason = (options.scale, None) if options.scale else largest_scale(*wanted_of_site)
     jobs = Jobs(loaded, scale, machine.gpu_bytes)
-    obstacle = unavailable(scale, loaded.variants, needs_values, machine)
+    obstacle = unavailable(scale, *wanted_of_site)
+    gpu_lock = scale != "cpu" and site.runtime == "venv" and not this_image()  # An image is the same at every scale.
     variants: list[Planned] = []
     for variant in loaded.variants:
-        stack = variant.stack.for_gpus() if scale != "cpu" and site.runtime != "current" else variant.stack
+        stack = variant.stack.for_gpus() if gpu_lock else variant.stack
         wanted = override(variant.pins, pins)
         known = (each.software for each in variants if (each.software.stack, each.software.pins) == (stack, wanted))
-        software = next(known, None) or Software.of(stack, wanted, site)
+        software = next(known, None) or Software.of(stack, wanted, site, pinned_torch, options.locks)
         variants.append(Planned(variant, software, jobs.launches(variant, None), obstacle=obstacle))
         if site.runtime == "current" and stack.spec != variants[0].software.stack.spec:
             variants[-1].obstacle = obstacle or "runtime current cannot give a variant a stack of its own"
-    plan = Plan(loaded, options, jobs, reason, variants)
+    plan = Plan(loaded, options, jobs, reason, variants, site, machine)
     plan.refresh()
     return plan
+
+
+def _site(options: Options) -> Site:
+    site = load_site(options.site)
+    if options.image is not None:
+        runtime = site.runtime if options.site else "docker"
+        if runtime not in ("docker", "pyxis"):
+            raise BadInput(f"--image needs the runtime docker or pyxis, and {options.site} has {runtime}")
+        try:
+            site = site.model_copy(update={"runtime": runtime, "image": check_image(options.image, runtime)})
+        except ValueError as error:
+            raise BadInput(f"--image: {error}") from None
+    return site
+
+
+def _torch_is_under_test(loaded: LoadedCase, pins: list[str]) -> bool:
+    """It is pinned or fixed, as is anything built against it; the variants differ in it; or there is no Thunder."""
+    named = [*pins, *(loaded.case.bug.fixed_in if loaded.case.bug else [])]
+    named += [pin for each in loaded.variants for pin in each.pins]
+    stacks = [{package_name(each): each for each in variant.stack.spec.packages} for variant in loaded.variants]
+    return (
+        any(built_with_torch(package_name(each)) for each in named)
+        or len({each.get("torch") for each in stacks}) > 1
+        or all("lightning-thunder" not in each for each in stacks)
+    )
 
 
 def _chosen_cells(loaded: LoadedCase, cells: list[str]) -> LoadedCase:

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
@@ -13,9 +14,12 @@ from repro.checks.evidence import Launched
 from repro.checks.failure import first_failure
 from repro.checks.question import MEMORY, VALUES
 from repro.contract import records
-from repro.launch.local import launch_local
+from repro.contract.files import write_json
+from repro.launch.table import launcher_of
 from repro.run.jobs import FALLBACK_DEPTHS, Launch
 from repro.run.plan import Plan, Planned
+from repro.run.requests import request_for
+from repro.stack.installed import Installed
 
 _RESERVED_PER_ALLOCATED = 1.12
 _ALONE = 1.0
@@ -29,12 +33,33 @@ class Display(Protocol):
         """What is happening now; the next call replaces it."""
 
 
+@dataclass(frozen=True)
+class _Observer:
+    planned: Planned
+    display: Display
+    stop: threading.Event
+
+    def entered(self, event: records.Event) -> None:
+        step = f"step {event.step}, " if event.step else ""
+        self.display.status(
+            f"{self.planned.variant.label}{', control' * (event.role == 'control')}: {step}{event.phase}"
+        )
+
+    def say(self, text: str) -> None:
+        self.display.say(text)
+
+    def found(self, installed: Installed) -> None:
+        self.planned.software.adopt(installed)
+
+
 class Queue:
     def __init__(self, plan: Plan, folder: Path, display: Display) -> None:
         self.plan, self.folder, self.display = plan, folder, display
         self._stop = threading.Event()
         self._room = threading.Condition()
         self._taken: list[float] = []
+        self._site_failed: str | None = None
+        """Once a node is lost or a job is refused or cancelled, no further launch starts."""
 
     def run(self) -> None:
         work = [(each, launch) for each in self.plan.variants if each.obstacle is None for launch in each.launches]
@@ -48,7 +73,7 @@ class Queue:
     def _run(self, planned: Planned, launch: Launch) -> None:
         share = self._share(planned, launch)
         failure = self._launch(planned, launch, share)
-        if failure == "device_oom" and share < _ALONE:  # Its neighbours may be to blame: that was no result.
+        if failure == "device_oom" and 0 < share < _ALONE:  # Its neighbours may be to blame: that was no result.
             shutil.rmtree(self._folder(planned, launch))
             failure = self._launch(planned, launch, _ALONE)
         if launch.name == MEMORY and failure in ("device_oom", "timeout"):
@@ -58,7 +83,7 @@ class Queue:
     def _share(self, planned: Planned, launch: Launch) -> float:
         """How much of the GPU the launch is expected to take. The report's figures decide nothing but this."""
         plan, jobs = self.plan, self.plan.options.jobs
-        if plan.scale == "cpu":
+        if plan.scale == "cpu" or plan.site.launcher == "slurm":  # Slurm gives each job GPUs of its own.
             return 0.0
         if jobs == 1 or plan.scale == "full" or launch.name == VALUES or "step_time" in plan.jobs.checks:
             return _ALONE
@@ -88,19 +113,20 @@ class Queue:
     def _launch(self, planned: Planned, launch: Launch, share: float) -> str | None:
         """The kind of its failure, if it failed."""
         job, name, folder = launch.job, planned.variant.label, self._folder(planned, launch)
-        interpreter = planned.software.interpreter
-        assert interpreter is not None, "installed, or it would have an obstacle"
-
-        def show(event: records.Event) -> None:
-            step = f"step {event.step}, " if event.step else ""
-            self.display.status(f"{name}{', control' * (event.role == 'control')}: {step}{event.phase}")
-
+        stack = planned.software.image or planned.software.interpreter
+        assert stack is not None, "installed, or it would have an obstacle"
         with self._admitted(share):
             if self._stop.is_set():
+                return None
+            if self._site_failed:
+                write_json(folder / records.LAUNCH, records.Launch("not_started", self._site_failed))
                 return None
             ranks = f"as rank 0 of {job.ranks}" if job.backend == "fake" else f"on {count(job.ranks, 'rank')}"
             self.display.say(f"Training {name} {ranks}" + f", for {launch.name}" * (launch.name != VALUES))
             self.display.status(f"{name}: import")
-            launch_local(job, folder, interpreter, planned.variant.env, self.plan.loaded.case.timeout, show, self._stop)
+            request = request_for(self.plan, planned, launch, self.folder, stack)
+            launcher_of(self.plan.site).launch(request, _Observer(planned, self.display, self._stop))
         launched = Launched(name, folder)
+        if launched.launch.ended in ("node_failed", "not_started"):
+            self._site_failed = f"not run, since the site failed {name}: {first_failure(launched).summary}"
         return None if launched.passes["main"].finished else first_failure(launched).kind

@@ -1,6 +1,7 @@
 """The software of one variant: what is known of it beforehand, and making it ready."""
 
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,9 +10,11 @@ from packaging.version import Version
 from repro.base.errors import CannotRun
 from repro.case.variant import Variant
 from repro.checks.question import StackMatch
+from repro.launch.request import InImage
 from repro.launch.site import Site
 from repro.stack.catalogue import Catalogue, known_catalogue, query_catalogue
 from repro.stack.current import differences, installed_versions
+from repro.stack.installed import Installed, installed_stack, stack_key, this_image
 from repro.stack.interpreter import Interpreter
 from repro.stack.lock import Lock, base_lock, committed_lock, moved, pinned_lock
 from repro.stack.spec import Stack, override, package_name, pinned_version
@@ -38,27 +41,53 @@ class Software:
     changes: list[str] | None = None
     """How it differs from the stack: what pins moved, or what the current interpreter has instead."""
     interpreter: Interpreter | None = None
+    pinned_torch: bool = False
+    """torch is under test, so no base image's own will do."""
+    image: InImage | None = None
+    installed: Installed | None = None
+    """What an image really holds."""
 
     @classmethod
-    def of(cls, stack: Stack, pins: list[str], site: Site) -> "Software":
+    def of(
+        cls, stack: Stack, pins: list[str], site: Site, pinned_torch: bool = False, locks: Sequence[Lock] = ()
+    ) -> "Software":
+        """One of `locks` that was made from the same pins is used as it is."""
         wanted = override(stack.spec.packages, pins)
         if site.runtime == "current":
             versions = installed_versions()
             here = Interpreter(Path(sys.executable), isolated=False)
             return cls(stack, pins, site, versions, True, changes=differences(wanted, versions), interpreter=here)
-        lock = committed_lock(stack)
-        if lock and not pins:
-            return cls(stack, pins, site, lock.versions(), True, lock)
         versions = {package_name(each): version for each in wanted if (version := pinned_version(each))}
-        return cls(stack, pins, site, versions, False)
+        software = cls(stack, pins, site, versions, False, pinned_torch=pinned_torch)
+        committed = committed_lock(stack)
+        given = next((each for each in locks if each.is_for(stack.spec, pins)), None if pins else committed)
+        if installed := installed_stack(software.key):
+            software.adopt(installed)
+            software.interpreter = installed.interpreter
+        elif given:
+            software._take(given, committed or given)
+        return software
+
+    @property
+    def key(self) -> str:
+        return stack_key(self.stack.spec, self.pins, self.pinned_torch)
+
+    def _take(self, lock: Lock, base: Lock) -> None:
+        self.lock, self.versions, self.complete, self.changes = lock, lock.versions(), True, moved(base, lock)
+
+    def adopt(self, installed: Installed) -> None:
+        self.installed, self.lock, self.complete = installed, Lock(installed.lock), True
+        self.versions, self.changes = installed.versions, installed.moved
 
     def resolve(self, progress: Progress) -> None:
+        if this_image() and not self.interpreter:
+            raise CannotRun("this image was built for another stack or other pins; build one with `repro image`")
         if not self.complete:
             base = base_lock(self.stack, progress)
-            self.lock = pinned_lock(self.stack.spec, base, self.pins, progress)
-            self.versions, self.complete, self.changes = self.lock.versions(), True, moved(base, self.lock)
+            self._take(pinned_lock(self.stack.spec, base, self.pins, progress), base)
 
     def install(self, progress: Progress) -> None:
+        """Outside containers. run/images.py does as much for them."""
         if self.lock and not self.interpreter:
             self.interpreter = Interpreter(ensure_venv(self.lock, self.stack.spec.python, progress), isolated=True)
         if self.interpreter and self.catalogue is None:
@@ -70,18 +99,37 @@ class Software:
         return known_catalogue(self.stack, self.versions.get("litgpt"))
 
     @property
+    def _may_have_other_torch(self) -> bool:
+        """Until its image has been looked into."""
+        return self.site.in_containers and self.installed is None and not self.pinned_torch
+
+    @property
+    def _locked_torch(self) -> str | None:
+        """The lock's torch, where the base image's own stands in for it."""
+        return self.lock.versions().get("torch") if self.lock and self.installed and self.installed.kept else None
+
+    @property
     def match(self) -> StackMatch:
         if self.site.runtime == "current" and self.changes:
             return "different"
-        return "approximate" if self.stack.spec.stands_in_for else "exact"
+        if self._locked_torch and self.installed and not self.installed.own_base:
+            ours, theirs = Version(self.versions["torch"]), Version(self._locked_torch)
+            if ours.major != theirs.major or abs(ours.minor - theirs.minor) > 1:
+                return "different"
+        stands_in = self.stack.spec.stands_in_for or self._locked_torch or self._may_have_other_torch
+        return "approximate" if stands_in else "exact"
 
     def describe(self) -> str:
         name = "this interpreter" if self.site.runtime == "current" else self.stack.name
         text = f"{name} ({', '.join(f'{each} {self.versions[each]}' for each in _SHOWN if each in self.versions)})"
-        if self.match == "different":
-            return f"{text}, different from stack {self.stack.name}: {'; '.join(self.changes or [])}"
-        if self.match == "approximate":
-            text += f", approximate: it stands in for {self.stack.spec.stands_in_for}"
+        if self.site.runtime == "current" and self.changes:
+            return f"{text}, different from stack {self.stack.name}: {'; '.join(self.changes)}"
+        reasons = [f"it stands in for {self.stack.spec.stands_in_for}"] if self.stack.spec.stands_in_for else []
+        if self._locked_torch:
+            reasons.append(f"torch is the base image's own, not {self._locked_torch}")
+        elif self._may_have_other_torch:
+            reasons.append("a base image with a torch of its own keeps it")
+        text += f", {self.match}: {'; '.join(reasons)}" if reasons else ""
         return f"{text}; pins moved {', '.join(self.changes)}" if self.changes else text
 
     def require_support(self, variant: Variant, on_cpu: bool) -> None:
@@ -96,7 +144,8 @@ class Software:
         if not self.complete:  # Pins may yet move the others.
             return
         torch, thunder = self.versions["torch"], self.versions.get("lightning-thunder", "0")
-        if variant.meaning.sharding.kind == "fsdp2" and on_cpu and Version(torch) < _FIRST_CPU_FSDP2:
+        too_old = not self._may_have_other_torch and Version(torch) < _FIRST_CPU_FSDP2
+        if variant.meaning.sharding.kind == "fsdp2" and on_cpu and too_old:
             raise CannotRun(f"FSDP2 does not run on the CPU in torch {torch}, which {where} has")
         # A build from source has no date in its version, so only the worker can tell.
         dated = Version(thunder).dev != 0

@@ -1,1 +1,1 @@
-"""Turns pins into a lock, and a lock into an interpreter."""
+"""Turns pins into a lock, and a lock into an interpreter or an image."""

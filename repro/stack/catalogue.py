@@ -43,14 +43,14 @@ def known_catalogue(stack: Stack, litgpt: str | None) -> Catalogue | None:
     """The catalogue of that LitGPT release, if one was shipped, written beside the stack's lock or cached."""
     if litgpt is None:
         return None
-    candidates = [stack.catalogue_path, _cache_path(litgpt), *sorted(paths.LOCKS.glob("*.models.json"))]
+    candidates = [stack.catalogue_path, cache_path(litgpt), *sorted(paths.LOCKS.glob("*.models.json"))]
     catalogues = (Catalogue.read(path) for path in candidates if path.exists())
     return next((each for each in catalogues if each.litgpt == litgpt), None)
 
 
 def query_catalogue(interpreter: Interpreter, litgpt: str, path: Path | None = None) -> Catalogue:
     """Ask the installed LitGPT, and keep its answer at `path` or in the cache."""
-    path = (path or _cache_path(litgpt)).resolve()
+    path = (path or cache_path(litgpt)).resolve()
     with interpreter.worker("catalogue", str(path)) as command:
         result = subprocess.run(
             command.arguments, cwd=command.folder, env=command.environment, capture_output=True, text=True
@@ -61,5 +61,5 @@ def query_catalogue(interpreter: Interpreter, litgpt: str, path: Path | None = N
     return Catalogue.read(path)
 
 
-def _cache_path(litgpt: str) -> Path:
+def cache_path(litgpt: str) -> Path:
     return paths.cache_folder() / "catalogues" / f"litgpt-{litgpt}.json"

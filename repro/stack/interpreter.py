@@ -1,16 +1,22 @@
 """An interpreter that holds a stack, and how the worker is started in it."""
 
 import os
-import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from repro.base.paths import PACKAGE
+from repro.contract.files import write_text
 
 _FOREIGN = ("PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV")
+
+
+def worker_source() -> dict[str, str]:
+    """The worker's files, by their paths."""
+    files = [PACKAGE / "__init__.py", *(PACKAGE / "contract").rglob("*.py"), *(PACKAGE / "worker").rglob("*.py")]
+    return {f"repro/{path.relative_to(PACKAGE)}": path.read_text(encoding="utf-8") for path in files}
 
 
 @dataclass(frozen=True)
@@ -25,17 +31,17 @@ class Interpreter:
     path: Path
     isolated: bool
     """Keep the user's own Python path away from it."""
+    environment: dict[str, str] = field(default_factory=dict)
 
     @contextmanager
-    def worker(self, *arguments: str) -> Iterator[WorkerCommand]:
+    def worker(self, *arguments: str, source: dict[str, str] | None = None) -> Iterator[WorkerCommand]:
         """The worker runs from a copy of itself alone, so that none of the host's packages shadows the stack's."""
         with tempfile.TemporaryDirectory(prefix="repro-", ignore_cleanup_errors=True) as name:
             folder = Path(name)
-            for package in ("contract", "worker"):
-                shutil.copytree(PACKAGE / package, folder / "repro" / package)
-            shutil.copy(PACKAGE / "__init__.py", folder / "repro")
+            for path, text in (source or worker_source()).items():
+                write_text(folder / path, text)
             environment = {key: value for key, value in os.environ.items() if not (self.isolated and key in _FOREIGN)}
             environment.pop("PYTHONSAFEPATH", None)  # It would hide the working folder from `-m`.
             environment["PATH"] = os.pathsep.join([str(self.path.parent), os.environ.get("PATH", os.defpath)])
-            environment.update(TMPDIR=name, PYTHONUNBUFFERED="1")  # Compiler caches go with the folder.
+            environment.update(self.environment, TMPDIR=name, PYTHONUNBUFFERED="1")  # Caches go with the folder.
             yield WorkerCommand([str(self.path), "-m", "repro.worker", *arguments], folder, environment)

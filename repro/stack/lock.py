@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
@@ -20,6 +20,7 @@ from repro.stack.uv import Progress, UvFailed, run_uv
 
 _WORKER_NEEDS = ["numpy", "setuptools"]
 """NumPy holds the records. torch.compile and ThunderFX import setuptools without always requiring it."""
+_LINUX = {"sys_platform": "linux", "platform_system": "Linux"}
 
 
 @dataclass(frozen=True)
@@ -28,12 +29,21 @@ class Lock:
 
     @property
     def digest(self) -> str:
-        return _digest(self.text)
+        return digest(self.text)
 
-    def versions(self) -> dict[str, str]:
-        """The version of each package that the lock installs on a machine like this one."""
+    def versions(self, python: str | None = None) -> dict[str, str]:
+        """The version of each package that the lock installs on a machine like this one, or on Linux with `python`."""
+        there = {"python_version": python, "python_full_version": f"{python}.0", **_LINUX} if python else None
         entries = re.findall(r"^([\w.-]+)==([^\s;\\]+)(?: ; ([^\\\n]+))?", self.text, re.MULTILINE)
-        return {name: version for name, version, marker in entries if not marker or Marker(marker).evaluate()}
+        return {name: version for name, version, marker in entries if not marker or Marker(marker).evaluate(there)}
+
+    def without(self, names: Collection[str]) -> "Lock":
+        entries = re.split(r"^(?=\S)", self.text, flags=re.MULTILINE)
+        return Lock("".join(each for each in entries if each.partition("==")[0] not in names))
+
+    def is_for(self, spec: StackSpec, pins: list[str]) -> bool:
+        lead = header(spec) + _with(pins)
+        return self.text.startswith(lead) and not self.text.startswith("# With", len(lead))
 
 
 def moved(before: Lock, after: Lock) -> list[str]:
@@ -46,7 +56,7 @@ def committed_lock(stack: Stack) -> Lock | None:
     if not stack.lock_path.exists():
         return None
     text = stack.lock_path.read_text(encoding="utf-8")
-    if not text.startswith(_header(stack.spec)):
+    if not text.startswith(header(stack.spec)):
         raise BadInput(f"{stack.lock_path}:2: this lock was made from other pins; renew it with `repro lock`")
     return Lock(text)
 
@@ -63,7 +73,7 @@ def base_lock(stack: Stack, progress: Progress) -> Lock:
     """The committed lock, or else one resolved on first use and kept in the cache."""
     lock = committed_lock(stack)
     if lock is None:
-        path = _cache_path(_header(stack.spec))
+        path = _cache_path(header(stack.spec))
         if not path.exists():
             write_text(path, _resolve_spec(stack.spec, progress).text)
         lock = Lock(path.read_text(encoding="utf-8"))
@@ -83,13 +93,13 @@ def pinned_lock(spec: StackSpec, base: Lock, pins: list[str], progress: Progress
         except UvFailed:  # The pins conflict with the stack's own: let those move too.
             loosened = [_without_version(each) for each in spec.packages]
             text = _compile(override(loosened, pins), spec, as_of, base.text, progress)
-        write_text(path, f"{_header(spec)}# With: {', '.join(sorted(pins))}\n{text}")
+        write_text(path, header(spec) + _with(pins) + text)
     return Lock(path.read_text(encoding="utf-8"))
 
 
 def _resolve_spec(spec: StackSpec, progress: Progress, previous: str = "") -> Lock:
     progress(f"Resolving {', '.join(spec.packages)} as of {spec.as_of}")
-    return Lock(_header(spec) + _compile(spec.packages, spec, spec.as_of, previous, progress))
+    return Lock(header(spec) + _compile(spec.packages, spec, spec.as_of, previous, progress))
 
 
 def _compile(packages: list[str], spec: StackSpec, as_of: date, keep: str, progress: Progress) -> str:
@@ -122,14 +132,18 @@ def _without_version(requirement: str) -> str:
     return package_name(requirement) + (f"[{','.join(sorted(extras))}]" if extras else "")
 
 
-def _header(spec: StackSpec) -> str:
+def header(spec: StackSpec) -> str:
     inputs = {"as_of": str(spec.as_of), "python": spec.python, "packages": sorted(spec.packages)}
     return f"# Written by `repro lock`. Do not edit.\n# From: {json.dumps(inputs)}\n"
 
 
-def _digest(*parts: str) -> str:
+def _with(pins: list[str]) -> str:
+    return f"# With: {', '.join(sorted(pins))}\n" if pins else ""
+
+
+def digest(*parts: str) -> str:
     return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:16]
 
 
 def _cache_path(*inputs: str) -> Path:
-    return cache_folder() / "locks" / f"{_digest(*inputs)}.txt"
+    return cache_folder() / "locks" / f"{digest(*inputs)}.txt"

@@ -98,7 +98,7 @@ class StackSpec(Schema):
     """The Python versions that the packages support."""
     gpu: GpuGroup | None = None
     base: str | None = None
-    """The NGC PyTorch image nearest to this stack."""
+    """The NGC PyTorch image nearest to this stack, as NAME:TAG or NAME:TAG@sha256:DIGEST."""
     stands_in_for: str | None = None
     """What the reporter really used, where this stack only approximates it."""
 

@@ -1,4 +1,7 @@
-"""`python -m repro.worker train FOLDER` runs FOLDER/job.json; `catalogue FILE` lists LitGPT's models."""
+"""`python -m repro.worker train FOLDER [NODE NODES ADDRESS PORT]` runs FOLDER/job.json, or one node's part of it.
+
+`catalogue FILE` lists LitGPT's models.
+"""
 
 import sys
 from pathlib import Path
@@ -8,7 +11,7 @@ if __name__ == "__main__":
     if command == "train":
         from repro.worker.launcher import launch
 
-        launch(path)
+        launch(path, *sys.argv[3:])
     elif command == "catalogue":
         from repro.worker.catalogue import write_catalogue
 

@@ -14,6 +14,8 @@ from repro.worker.recorder import Recorder
 from repro.worker.sharding import SCHEMES
 from repro.worker.subject import Subject
 
+_LEAST_SAMPLE = 256
+
 
 def assemble(job: Job, device: torch.device, recorder: Recorder) -> Subject:
     recorder.enter("build")
@@ -22,6 +24,10 @@ def assemble(job: Job, device: torch.device, recorder: Recorder) -> Subject:
     model = build_model(job.model, torch.device("meta") if job.model.on_meta else device)
     tensors = chain(model.named_parameters(remove_duplicate=False), model.named_buffers())
     shapes = {name: tuple(tensor.shape) for name, tensor in tensors}
+    sample_limit = job.sample_limit
+    if job.pooled_samples:
+        share = job.pooled_samples // len(list(model.named_parameters(remove_duplicate=False)))
+        sample_limit = min(sample_limit, max(share, _LEAST_SAMPLE))
 
     after_compile = scheme.wraps_after_compile()
     if after_compile != job.sharding.after_compile:
@@ -39,4 +45,4 @@ def assemble(job: Job, device: torch.device, recorder: Recorder) -> Subject:
     if after_compile:
         recorder.enter("shard")
         module = scheme.wrap(module)
-    return Subject(module, model, shapes, scheme, compiler, device, job.sample_limit)
+    return Subject(module, model, shapes, scheme, compiler, device, sample_limit)

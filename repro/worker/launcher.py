@@ -20,7 +20,8 @@ from repro.contract.job import Job
 from repro.worker.recorder import Recorder
 
 
-def launch(folder: Path) -> None:
+def launch(folder: Path, node: str = "0", nodes: str = "1", address: str = "127.0.0.1", port: str = "0") -> None:
+    """The nodes meet at `address`, which is node 0's. With port 0, which only one node can use, the kernel picks."""
     threading.Thread(target=_end_with_host, daemon=True).start()
     job = Job.from_json((folder / records.JOB).read_text(encoding="utf-8"))
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
@@ -29,15 +30,16 @@ def launch(folder: Path) -> None:
     fork = job.device == "cpu"
     if fork:
         _import_stack(job)
+    alone = nodes == "1"
     config = LaunchConfig(
-        min_nodes=1,
-        max_nodes=1,
-        nproc_per_node=job.processes,
-        run_id=uuid.uuid4().hex,
-        rdzv_backend="c10d",
-        rdzv_endpoint="127.0.0.1:0",  # The kernel picks a free port.
-        rdzv_configs={"is_host": True},
-        local_addr="127.0.0.1",
+        min_nodes=int(nodes),
+        max_nodes=int(nodes),
+        nproc_per_node=job.processes // int(nodes),
+        run_id=uuid.uuid4().hex if alone else f"repro-{port}",
+        rdzv_backend="c10d" if alone else "static",  # c10d can hang between nodes that share an address.
+        rdzv_endpoint=f"{address}:{port}",
+        rdzv_configs={"is_host": True} if alone else {"rank": int(node), "timeout": int(job.collective_timeout)},
+        local_addr=address if node == "0" else None,
         max_restarts=0,
         monitor_interval=0.1,
         start_method="fork" if fork else "spawn",

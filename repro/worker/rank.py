@@ -13,6 +13,7 @@ import torch.distributed as dist
 from repro.contract import records
 from repro.contract.files import write_json
 from repro.contract.job import Job
+from repro.contract.privacy import recorded_variables
 from repro.worker import compat
 from repro.worker.assemble import assemble
 from repro.worker.memory.measure import measure
@@ -55,21 +56,26 @@ def run_rank(job: Job, recorder: Recorder) -> None:
 def _claim_device(job: Job) -> torch.device:
     if job.device == "cpu":
         return torch.device("cpu")
-    needed = job.ranks if job.backend == "nccl" else 1
-    if torch.cuda.device_count() < needed or not torch.cuda.is_available():
+    needed = int(os.environ["LOCAL_WORLD_SIZE"]) if job.backend == "nccl" else 1
+    if not torch.cuda.is_available():
         raise Unsupported(f"torch {torch.__version__} cannot use this machine's GPUs: check the driver's version")
+    if torch.cuda.device_count() < needed:
+        raise Unsupported(f"this node's ranks need {needed} GPUs, and it has {torch.cuda.device_count()}")
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % needed)
     torch.cuda.set_device(device)
     return device
 
 
 def _environment(device: torch.device) -> records.Environment:
-    """Rank 0 lists the packages for all."""
+    """Rank 0 lists the packages for all, and each node's first rank its variables."""
+    variables = recorded_variables(os.environ) if os.environ["LOCAL_RANK"] == "0" else {}
     found = list(distributions()) if dist.get_rank() == 0 else []
     # Reversed, so that of two copies the one that is imported wins.
     packages = dict(sorted({str(each.metadata["Name"]): each.version for each in reversed(found)}.items()))
     if device.type == "cpu":
-        return records.Environment(platform.python_version(), packages, f"{platform.machine()} CPU")
+        return records.Environment(
+            platform.python_version(), packages, f"{platform.machine()} CPU", variables=variables
+        )
     free, total = torch.cuda.mem_get_info(device)
     name = torch.cuda.get_device_name(device)
-    return records.Environment(platform.python_version(), packages, name, total, total - free)
+    return records.Environment(platform.python_version(), packages, name, total, total - free, variables)

@@ -7,10 +7,12 @@ import pytest
 
 from repro.contract import records
 from repro.contract.files import write_json
+from repro.launch import local
 from repro.launch.machine import Machine, this_machine
 from repro.run import queue
 from repro.run.options import Options
 from repro.run.plan import make_plan
+from repro.stack.interpreter import Interpreter
 from tests.host.synthetic import GPUS, LAPTOP, ONE_GPU, prepare
 from tests.support import NEWEST, write_case
 
@@ -96,9 +98,9 @@ def test_out_of_memory_beside_a_neighbour_is_tried_alone_and_then_at_three_depth
         else:
             write_json(folder / "rank-0/main" / records.SUMMARY, {})
 
-    monkeypatch.setattr(queue, "launch_local", launch)
+    monkeypatch.setattr(local, "launch_local", launch)
     plan = make_plan(Options(str(write_case(flags=FSDP, invariants=[MEMORY])), jobs=2), ONE_GPU)
-    plan.variants[0].software.interpreter = object()
+    plan.variants[0].software.interpreter = Interpreter(Path("python"), isolated=True)
 
     queue.Queue(plan, Path("records"), SimpleNamespace(say=print, status=print)).run()
 

@@ -36,8 +36,9 @@ def spin_for_ever():
 
 
 def exhaust_memory():
-    Path(os.environ["PLANT_CGROUP"], "cgroup.procs").write_text(str(os.getpid()))
-    return [b"x" * 2**24 for _ in range(64)]
+    if "PLANT_CGROUP" in os.environ:
+        Path(os.environ["PLANT_CGROUP"], "cgroup.procs").write_text(str(os.getpid()))
+    return [b"x" * 2**24 for _ in range(128)]
 
 
 ENDINGS = {

@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import subprocess
-import time
 import uuid
 from pathlib import Path
 
@@ -12,7 +11,7 @@ import psutil
 import pytest
 
 from tests.stack import planted
-from tests.support import REPRO, finding, repro, results, run, write_case
+from tests.support import REPRO, finding, repro, results, run, wait_for, write_case
 
 pytestmark = pytest.mark.stack
 
@@ -121,13 +120,6 @@ def test_a_failure_in_the_control_does_not_set_the_status():
     assert (code, results(verdict, "second")["completes"]) == (0, "held")
     assert set(results(verdict, "second", "control").values()) == {"inconclusive"}
     assert "ZeroDivisionError" in verdict["cause"]["summary"]
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 600
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
 
 
 def alive(process):

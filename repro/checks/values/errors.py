@@ -17,14 +17,14 @@ def relative_error(ours: Values, theirs: Values, slack: Values | float, scale: f
     return distance / scale if scale else (math.inf if distance else 0.0)
 
 
-def worst_tensor(errors: dict[str, float], limits: Tolerance, unit: str, broken: list[str], sampled: bool) -> Answer:
+def worst_tensor(errors: dict[str, float], limits: Tolerance, unit: str, broken: list[str], basis: str) -> Answer:
     """`unit` names what the errors are multiples of. `broken` lists the tensors that are not finite."""
     if broken:
         return Answer("violated", f"{len(broken)} of {len(errors)} tensors are not finite, {broken[0]} first")
     over = sum(error > limits.rtol for error in errors.values())
     # A tensor with nothing to measure against makes a poor headline.
     name = max(errors, key=lambda name: (errors[name] > limits.rtol, errors[name] < math.inf, errors[name]))
-    error, limit = errors[name], f"({limits} {limits.rtol:g}{'; from a sample of the elements' * sampled})"
+    error, limit = errors[name], f"({limits} {limits.rtol:g}{basis})"
     if error == math.inf:
         return Answer(
             "violated", f"{over} of {len(errors)} tensors differ, {name} where {unit} is 0", None, limits.rtol

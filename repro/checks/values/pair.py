@@ -7,7 +7,8 @@ import numpy as np
 
 from repro.checks.evidence import Trained
 from repro.checks.finding import Undecided
-from repro.checks.tensors import Logical, spacing
+from repro.checks.sketched import MARGIN
+from repro.checks.tensors import Logical, epsilon, spacing
 from repro.contract.records import Snapshot
 
 
@@ -39,8 +40,12 @@ class Pair:
         return ours.defect or (theirs.defect and f"{theirs.defect} in {self.reference.name}")
 
     @property
-    def sampled(self) -> bool:
-        return any(tensor.first.stride > 1 for tensor in self.reference.snapshot("end").values())
+    def basis(self) -> str:
+        """What the comparison rests on, where that is not every element."""
+        tensors = self.reference.snapshot("end").values()
+        if any(tensor.sketched for tensor in tensors):
+            return "; from samples and sketches"
+        return "; from a sample of the elements" * any(tensor.first.stride > 1 for tensor in tensors)
 
     def require_same_shapes(self) -> None:
         if self.shape_problems:
@@ -74,5 +79,13 @@ def _equal(ours: Logical, theirs: Logical) -> bool:
     if ours.first.shape != theirs.first.shape:
         return False
     wanted, dtypes = theirs.replicas[0], {ours.first.dtype, theirs.first.dtype}
+    if ours.sketched and theirs.sketched:
+        first, rest = theirs.sketched[0], [*ours.sketched, *theirs.sketched[1:]]
+        if len(dtypes) == 1:
+            return first.finite and all(each.totals.checksum == first.totals.checksum for each in rest)
+        if not all(each.distance(first) <= MARGIN * epsilon(*dtypes) * first.length for each in rest):
+            return False
+    if ours.first.stride != theirs.first.stride:
+        raise Undecided(f"the records hold different samples of {ours.first.name}")
     slack = spacing(wanted, *dtypes) if len(dtypes) > 1 else 0.0
     return all(np.all(np.abs(copy - wanted) <= slack) for copy in [*ours.replicas, *theirs.replicas[1:]])

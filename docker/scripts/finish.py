@@ -1,0 +1,69 @@
+"""Runs in a build, on the base's Python: makes environments of the packages that were copied in, and checks them."""
+
+import compileall
+import importlib.util
+import json
+import os
+import site
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path("/opt/repro")
+MODULES = {"torch": "torch", "lightning-thunder": "thunder", "litgpt": "litgpt"}
+
+
+def make_environment(folder: Path, also: list[str]) -> None:
+    """`also` lists folders to import from after the environment's own."""
+    venv.create(folder, symlinks=True)
+    (packages,) = folder.glob("lib/python*/site-packages")
+    lines = [f"import site; site.addsitedir({each!r})\n" for each in also]
+    (packages / "zz-repro.pth").write_text("".join(lines))
+    compileall.compile_dir(packages, quiet=2, workers=0)  # A container cannot keep what it compiles.
+
+
+def finish_stack(folder: Path) -> None:
+    stack = json.loads((folder / "planned.json").read_text())
+    base_folders = [*filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)), *site.getsitepackages()]
+    make_environment(folder, base_folders if stack["kept"] else [])
+    base_torch = origin("torch")
+    if base_torch and not stack["kept"] and "LD_LIBRARY_PATH" in os.environ:
+        # NGC lists its torch's libraries there, and they would be loaded in place of the pinned torch's.
+        entries = os.environ["LD_LIBRARY_PATH"].split(os.pathsep)
+        others = [each for each in entries if not Path(each).resolve().is_relative_to(base_torch.parent.parent)]
+        stack["environment"] = {"LD_LIBRARY_PATH": os.pathsep.join(others)}
+
+    environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"} | stack["environment"]
+    found = json.loads(subprocess.check_output([folder / "bin/python", __file__, "origins"], env=environment))
+    if stack["kept"] and found["torch"] != str(base_torch):
+        sys.exit(f"the base's torch was swapped: Python would import {found['torch']}, not {base_torch}")
+    for name in stack["versions"].keys() & MODULES.keys() - set(stack["kept"]):
+        if not Path(found[name]).is_relative_to(folder):
+            sys.exit(f"{name} was not replaced: Python would import {found[name]}")
+    (folder / "stack.json").write_text(json.dumps(stack))
+    (folder / "planned.json").unlink()
+    if not (ROOT / "first-stack").exists():
+        (ROOT / "first-stack").symlink_to(folder)
+
+
+def origin(module: str) -> Path | None:
+    spec = importlib.util.find_spec(module)
+    return Path(spec.origin).resolve() if spec and spec.origin else None
+
+
+def main() -> None:
+    if sys.argv[1:] == ["origins"]:
+        print(json.dumps({name: str(origin(module)) for name, module in MODULES.items()}))
+        return
+    for planned in ROOT.glob("stacks/*/planned.json"):
+        finish_stack(planned.parent)
+    if (ROOT / "tools").exists():
+        make_environment(ROOT / "tools", [str(ROOT)])
+        compileall.compile_dir(ROOT / "repro", quiet=2)
+        Path("/work").mkdir(exist_ok=True)
+        Path("/work").chmod(0o1777)
+
+
+if __name__ == "__main__":
+    main()

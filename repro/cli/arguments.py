@@ -1,0 +1,55 @@
+"""The arguments that commands share, and the plan that they make."""
+
+from enum import Enum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from repro.run.plan import Plan
+
+
+class ScaleName(str, Enum):
+    cpu = "cpu"
+    one_gpu = "one-gpu"
+    full = "full"
+
+
+Case = Annotated[str, typer.Argument(metavar="CASE", help="A shipped case's name, a file or a bundle.")]
+Scale = Annotated[ScaleName | None, typer.Option(help="By default the largest that this machine offers.")]
+Site = Annotated[Path | None, typer.Option(metavar="FILE", help="A site file: where things run.")]
+Nodes = Annotated[int | None, typer.Option(min=1, max=4096, help="Replace the case's node count.")]
+Ranks = Annotated[int | None, typer.Option(min=1, max=4096, help="Replace the case's gpus_per_node.")]
+Pins = Annotated[list[str] | None, typer.Option(metavar="PKG==VERSION", help="Replace a package. Repeatable.")]
+Cells = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only this cell of the matrix. Repeatable.")]
+Fixed = Annotated[bool, typer.Option("--fixed", help="Apply the case's fixed_in, and expect not_reproduced.")]
+Image = Annotated[str | None, typer.Option(metavar="REF", help="Run in this image from `repro image`; build none.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
+
+
+def plan_from(
+    case: str,
+    scale: ScaleName | None,
+    site: Path | None = None,
+    nodes: int | None = None,
+    ranks_per_node: int | None = None,
+    pins: list[str] | None = None,
+    fixed: bool = False,
+    cells: list[str] | None = None,
+    jobs: int = 1,
+    image: str | None = None,
+) -> "Plan":
+    from repro.base import paths
+    from repro.launch.machine import this_machine
+    from repro.run.options import Options
+    from repro.run.plan import make_plan
+
+    options = Options(
+        case, scale.value if scale else None, site, nodes, ranks_per_node, pins or [], fixed, cells or [], jobs, image
+    )
+    if case not in paths.shipped(paths.CASES) and not case.endswith((".yaml", ".yml")):
+        from repro.report.unbundle import is_bundle, options_from
+
+        options = options_from(Path(case), options) if is_bundle(Path(case)) else options
+    return make_plan(options, this_machine())

@@ -1,0 +1,24 @@
+"""The options of `docker run` for a node, whoever starts it."""
+
+from repro.launch.request import InImage, Request
+from repro.launch.site import Limit
+from repro.stack.image.engine import LABEL
+
+_GPU_LIMITS: dict[Limit, int | None] = {"memlock": -1, "stack": 64 * 2**20}
+
+
+def image_of(request: Request) -> InImage:
+    assert isinstance(request.stack, InImage), "a site with containers has its stacks in images"
+    return request.stack
+
+
+def run_options(request: Request, network: str) -> list[str]:
+    """All but the container's name and its GPUs. Nothing of the case is among them: that goes by standard input."""
+    # With --init a signal ends the agent. With --rm an engine removes the container even if we are gone.
+    options = ["--rm", "--interactive", "--init", "--pull=never", "--log-driver=none"]
+    options += [f"--label={LABEL}={request.name}", f"--network={network}"]
+    limits = request.site.ulimits
+    if request.gpus_per_node:
+        options.append("--ipc=host")
+        limits = _GPU_LIMITS | limits
+    return options + [f"--ulimit={name}={value}" for name, value in limits.items() if value is not None]

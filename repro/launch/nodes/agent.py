@@ -1,0 +1,133 @@
+"""Runs on a node: starts its ranks when the host says so, sends their records, and never outlives the host."""
+
+import os
+import select
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from repro.base.errors import CannotRun
+from repro.contract import records
+from repro.contract.files import write_text
+from repro.launch.events import EventFollower
+from repro.launch.machine import container_oom_kills, oom_kills
+from repro.launch.nodes import network, protocol
+from repro.launch.nodes.mirror import Sender
+from repro.launch.ranks import LOOPBACK, Ranks, start_ranks
+from repro.stack.installed import installed_stack, this_image
+from repro.stack.interpreter import Interpreter
+
+_Instruction = protocol.Order | protocol.Stop | protocol.Leave
+
+
+class _Host:
+    def __init__(self) -> None:
+        self._decoder = protocol.Decoder()
+        self._heard, self._patience = time.monotonic(), 120.0
+        self._waiting: list[_Instruction] = []
+
+    def send(self, message: protocol.Message) -> None:
+        with suppress(BrokenPipeError):
+            sys.stdout.buffer.write(protocol.encode(message))
+            sys.stdout.buffer.flush()
+
+    def listen(self) -> _Instruction | None:
+        """For one beat at most."""
+        until = time.monotonic() + protocol.BEAT_SECONDS
+        while not self._waiting and select.select([0], [], [], max(0, until - time.monotonic()))[0]:
+            if not (data := os.read(0, 1 << 20)):
+                return protocol.Leave()
+            self._heard = time.monotonic()
+            for message in self._decoder.feed(data):
+                if isinstance(message, protocol.Wait):
+                    self._patience = message.seconds
+                elif isinstance(message, _Instruction):
+                    self._waiting.append(message)
+        if self._waiting:
+            return self._waiting.pop(0)
+        if time.monotonic() - self._heard > self._patience:
+            raise CannotRun(f"it heard nothing from the host for {self._patience:.0f} s")
+        return None
+
+    def next_instruction(self, ranks: Ranks | None = None, sender: Sender | None = None) -> _Instruction:
+        while (instruction := self.listen()) is None:
+            code = ranks.launcher.poll() if ranks else None
+            for chunk in sender.changes() if sender else ():
+                self.send(chunk)
+            self.send(protocol.Beat(time.time(), ranks is not None and ranks.working(), code))
+        return instruction
+
+
+def serve(node: int) -> None:
+    host, image = _Host(), this_image()
+    kills, own_kills = oom_kills(), container_oom_kills()
+    problem, stay = None, False
+    paused: list[int] = []
+    host.send(protocol.Hello(network.free_port(), image and replace(image, id=os.environ.get(protocol.IMAGE_ID))))
+    with tempfile.TemporaryDirectory(prefix="repro-node-") as name:
+        sender = Sender(Path(name))
+        try:
+            last = host.next_instruction()
+            if isinstance(last, protocol.Order):
+                last, paused, problem = _train(last, node, Path(name), host, sender)
+            stay = isinstance(last, protocol.Stop)
+        except KeyboardInterrupt:
+            problem = "it was told to end by a signal"
+        except (CannotRun, OSError) as error:
+            problem = str(error)
+        for chunk in sender.changes():
+            host.send(chunk)
+    full = image is not None and container_oom_kills() > own_kills
+    host.send(protocol.Ended(problem, full, oom_kills() - kills, paused))
+    with suppress(CannotRun):
+        while stay and not isinstance(host.listen(), protocol.Leave):  # The others may yet try to reach us.
+            pass
+
+
+def _train(
+    order: protocol.Order, node: int, folder: Path, host: _Host, sender: Sender
+) -> tuple[_Instruction, list[int], str | None]:
+    """The instruction that ended it; and after a stall, the paused ranks and what else would explain it."""
+    write_text(folder / records.JOB, order.job)
+    nodes, master = len(order.addresses), order.addresses[0]
+    place = [str(each) for each in (node, nodes, master, order.port)] if nodes > 1 else []
+    variables = {"GLOO_SOCKET_IFNAME": _interface(order, node)} | order.variables[node]
+    with (
+        _interpreter(order, host).worker("train", str(folder), *place, source=order.worker) as command,
+        start_ranks(command, variables, folder) as ranks,
+    ):
+        last = host.next_instruction(ranks, sender)
+        host.send(protocol.Beat(time.time(), False, ranks.launcher.poll()))
+        if not (isinstance(last, protocol.Stop) and last.stalled):
+            return last, [], None
+        events = EventFollower(folder, nodes * order.ranks_per_node)
+        events.poll()
+        paused = ranks.dump_stacks(events)
+        cut = network.unreachable(master, order.port) if node else None
+        return last, paused, cut and f"it cannot reach node 0 at {master}: {cut}"
+
+
+def _interface(order: protocol.Order, node: int) -> str:
+    if len(order.addresses) == 1:
+        return LOOPBACK
+    if "GLOO_SOCKET_IFNAME" in os.environ:
+        return os.environ["GLOO_SOCKET_IFNAME"]
+    peer = 0 if node else 1
+    try:
+        return network.interface_towards(order.addresses[peer])
+    except OSError as error:
+        raise CannotRun(f"it cannot reach node {peer} at {order.addresses[peer]}: {error.strerror}") from None
+
+
+def _interpreter(order: protocol.Order, host: _Host) -> Interpreter:
+    if order.python is not None:
+        if not Path(order.python).exists():
+            raise CannotRun(f"it cannot see {order.python}; put REPRO_CACHE_DIR on a file system that the nodes share")
+        return Interpreter(Path(order.python), order.isolated)
+    if (installed := installed_stack(order.stack_key or "")) is None:
+        raise CannotRun("its image was built for another stack or other pins; build one with `repro image`")
+    host.send(protocol.Found(installed))
+    return installed.interpreter

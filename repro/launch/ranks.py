@@ -1,0 +1,75 @@
+"""The ranks of one machine: the host's own children, or a node's."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+from repro.contract import records
+from repro.contract.job import Job
+from repro.launch import processes
+from repro.launch.events import EventFollower
+from repro.stack.interpreter import WorkerCommand
+
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+
+@dataclass
+class Ranks:
+    launcher: subprocess.Popen[bytes]
+    seen: set[psutil.Process] = field(default_factory=set)
+    activity: processes.Activity = field(default_factory=processes.Activity)
+
+    def working(self) -> bool:
+        """Since the last call. Until the ranks exist, the launcher is importing the stack for them."""
+        if self.launcher.poll() is not None:
+            return False
+        children = processes.descendants(self.launcher)
+        self.seen.update(children)
+        return self.activity.look(children or [psutil.Process(self.launcher.pid)])
+
+    def dump_stacks(self, events: EventFollower) -> list[int]:
+        """Returns the ranks that something had paused."""
+        by_pid = {each.pid: each for each in processes.descendants(self.launcher)}
+        ranks = {rank: by_pid[event.pid] for rank, event in events.latest.items() if event.pid in by_pid}
+        paused = sorted(rank for rank, each in ranks.items() if processes.status(each) == psutil.STATUS_STOPPED)
+        processes.dump_stacks(ranks.values())
+        return paused
+
+
+def job_variables(job: Job, stated: dict[str, str]) -> dict[str, str]:
+    """The environment variables that a job sets."""
+    variables = {"OMP_NUM_THREADS": "1"}
+    if job.device == "cuda" and job.ranks > 1:
+        variables["TORCH_NCCL_AVOID_RECORD_STREAMS"] = "1"  # As in the benchmark; it changes the memory peak.
+    return variables | stated | ({"CUDA_VISIBLE_DEVICES": ""} if job.device == "cpu" else {})
+
+
+@contextmanager
+def start_ranks(command: WorkerCommand, variables: dict[str, str], folder: Path) -> Iterator[Ranks]:
+    """On leaving, none of their processes is left."""
+    environment = command.environment | variables
+    if "PYTHONPATH" in variables and "PYTHONPATH" in command.environment:
+        environment["PYTHONPATH"] += os.pathsep + command.environment["PYTHONPATH"]
+    with (folder / records.LAUNCH_LOG).open("wb") as log:
+        launcher = subprocess.Popen(
+            command.arguments,
+            cwd=command.folder,
+            env=environment,
+            stdin=subprocess.PIPE,  # Its closing tells the launcher that we have died.
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+    ranks = Ranks(launcher)
+    try:
+        yield ranks
+    finally:
+        processes.end_all(launcher, ranks.seen)
+        if launcher.stdin:
+            launcher.stdin.close()

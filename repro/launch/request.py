@@ -1,0 +1,74 @@
+"""What a launcher is asked to do, and what it provides."""
+
+import hashlib
+import socket
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from repro.contract import records
+from repro.contract.job import Job
+from repro.launch.site import Site
+from repro.stack.installed import Installed
+from repro.stack.interpreter import Interpreter
+
+
+@dataclass(frozen=True)
+class InImage:
+    """A stack inside an image."""
+
+    reference: str
+    key: str
+    pull: bool
+    """A registry has it. Our own tags must never be looked up in one."""
+
+
+@dataclass(frozen=True)
+class Request:
+    job: Job
+    folder: Path
+    nodes: int
+    stack: Interpreter | InImage
+    env: dict[str, str]
+    timeout: float
+    site: Site
+    gpus: tuple[str, ...] = ()
+    """Those of this machine, for nodes that share it."""
+
+    @property
+    def name(self) -> str:
+        """Of its job, its network and its containers. No two launches have one folder."""
+        return "repro-" + hashlib.sha256(f"{socket.gethostname()}:{self.folder.resolve()}".encode()).hexdigest()[:12]
+
+    @property
+    def ranks_per_node(self) -> int:
+        return self.job.processes // self.nodes
+
+    @property
+    def gpus_per_node(self) -> int:
+        return 0 if self.job.device == "cpu" else self.ranks_per_node if self.job.backend == "nccl" else 1
+
+
+class Observer(Protocol):
+    @property
+    def stop(self) -> threading.Event: ...
+
+    def entered(self, event: records.Event) -> None:
+        """The lowest rank's latest phase."""
+
+    def say(self, text: str) -> None: ...
+
+    def found(self, installed: Installed) -> None:
+        """What the nodes found in their image."""
+
+
+@dataclass(frozen=True)
+class Launcher:
+    launch: Callable[[Request, Observer], None]
+    """However it ends, `stop` included, the launch's record is written and nothing of it is left running."""
+    commands: Callable[[Request], str]
+    """What `launch` would run, for a shell."""
+    unavailable: Callable[[Site], str | None]
+    """Why it cannot be used from this machine."""

@@ -1,0 +1,163 @@
+"""Nodes from Slurm: a batch job for each launch. They share the run folder with the host."""
+
+import re
+import shlex
+import shutil
+import subprocess
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+from repro.base.errors import CannotRun
+from repro.base.text import count
+from repro.contract import records
+from repro.contract.files import write_text
+from repro.launch.batch_script import ORDERS, SCRIPT, batch_script, submit_command
+from repro.launch.nodes.group import NodeGroup
+from repro.launch.nodes.protocol import Gone
+from repro.launch.nodes.watch import watch_nodes
+from repro.launch.request import Launcher, Request
+from repro.launch.site import Site
+
+_ANSWER_SECONDS = 20
+_END_SECONDS = 60
+_WAITING = ("PENDING", "CONFIGURING")
+_ALIVE = (*_WAITING, "RUNNING", "SUSPENDED", "STOPPED", "SIGNALING", "COMPLETING", "STAGE_OUT")
+_NEVER = re.compile(r"Partition(Config|NodeLimit|TimeLimit)|BadConstraints|Invalid\w+|\w+NotAllowed|\w+PerJob(Limit)?")
+"""Reasons for waiting that no other job's end can lift."""
+_ENDINGS = {
+    "CANCELLED": "was cancelled",
+    "TIMEOUT": "reached its time limit",
+    "PREEMPTED": "was preempted",
+    "NODE_FAIL": "lost a node",
+    "OUT_OF_MEMORY": "ran out of memory",
+    "SUSPENDED": "is suspended",
+}
+
+
+def _ask(*command: str) -> str:
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=_ANSWER_SECONDS, start_new_session=True)
+    except subprocess.TimeoutExpired:
+        raise CannotRun(f"{command[0]} got no answer from Slurm in {_ANSWER_SECONDS} s") from None
+    if done.returncode:
+        raise CannotRun(" ".join((done.stderr or done.stdout).split()) or f"{command[0]} failed")
+    return done.stdout.strip()
+
+
+@dataclass(frozen=True)
+class _State:
+    name: str
+    reason: str = ""
+    nodes: str = ""
+
+
+class Allocation(NodeGroup):
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        self._job: str | None = None
+        self._known, self._asked, self._began = _State("PENDING", "None"), 0.0, time.monotonic()
+        self._names: list[str] = []
+
+    def start(self) -> None:
+        write_text(self.request.folder / SCRIPT, batch_script(self.request))
+        (self.request.folder / ORDERS).touch(0o600)
+        try:
+            self._job = _ask(*submit_command(self.request)).rpartition("\n")[2].partition(";")[0]
+        except CannotRun as error:
+            raise CannotRun(f"Slurm refused a job for {self._wanted}: {error}") from None
+
+    @property
+    def _wanted(self) -> str:
+        gpus = self.request.gpus_per_node
+        return count(self.request.nodes, "node") + f" with {count(gpus, 'GPU')} each" * bool(gpus)
+
+    def _state(self, fresh: bool = False) -> _State:
+        """Asked for less often as the job grows older: a cluster has one controller for all its users."""
+        now = time.monotonic()
+        if self._job and (fresh or now - self._asked > min(10, 0.5 + (now - self._began) / 30)):
+            try:
+                line = _ask("squeue", "--noheader", "--states=all", f"--jobs={self._job}", "--format=%T|%r|%N")
+                self._known = _State(*line.split("|", 2))
+            except CannotRun as error:  # A controller may be away for a while; a job that it has forgotten is over.
+                self._known = _State("COMPLETED") if "Invalid job id" in str(error) else self._known
+            self._asked = time.monotonic()
+        return self._known
+
+    def queued(self) -> str | None:
+        state = self._state()
+        if state.name in _WAITING:
+            if _NEVER.fullmatch(state.reason):
+                raise CannotRun(f"Slurm can never schedule job {self._job}, for {self._wanted}: {state.reason}")
+            return f"Slurm job {self._job} waits" + f" ({state.reason})" * (state.reason != "None")
+        if not state.nodes:
+            raise CannotRun(f"Slurm job {self._job} {_ENDINGS.get(state.name, 'ended')} before it had any node")
+        self._names = _ask("scontrol", "show", "hostnames", state.nodes).split()
+        if len(self._names) != self.request.nodes:
+            raise CannotRun(f"Slurm job {self._job} has {state.nodes}, not {self._wanted}; see the site's options")
+        return None
+
+    def name(self, node: int) -> str:
+        return f"node {node}" + (f" ({self._names[node]})" if node < len(self._names) else "")
+
+    def addresses(self) -> list[str]:
+        listing = _ask("scontrol", "--oneliner", "show", "node", ",".join(self._names))
+        known = dict(re.findall(r"NodeName=(\S+).*? NodeAddr=(\S+)", listing))
+        return [known.get(name, name) for name in self._names]
+
+    def send(self, data: bytes) -> None:
+        if self._job:
+            with (self.request.folder / ORDERS).open("ab") as file:
+                file.write(data)
+
+    def gone(self, node: int) -> Gone | None:
+        return None if self._state().name in _ALIVE else Gone(1, 0)
+
+    def diagnose(self, node: int) -> str | None:
+        state = self._until_not("COMPLETING")
+        if state.name in _ENDINGS:
+            return f"Slurm job {self._job} {_ENDINGS[state.name]}"
+        if state.name not in _ALIVE and not self.log(node).exists():
+            log = self.request.folder / records.LAUNCH_LOG
+            said = log.read_text(errors="replace").strip().rpartition("\n")[2] if log.exists() else None
+            return f"Slurm job {self._job} ended at once: {said or 'can the nodes write to the run folder?'}"
+        return None
+
+    def _until_not(self, *names: str, seconds: float = _END_SECONDS) -> _State:
+        until = time.monotonic() + seconds
+        while (state := self._state(fresh=True)).name in names and time.monotonic() < until:
+            time.sleep(0.5)
+        return state
+
+    def close(self) -> list[str]:
+        left = []
+        if self._job is None:  # sbatch may have timed out after Slurm took the job.
+            with suppress(CannotRun):
+                _ask("scancel", f"--name={self.request.name}")
+        elif self._until_not("RUNNING", seconds=3).name in _ALIVE:
+            with suppress(CannotRun):
+                _ask("scancel", self._job)
+            if (state := self._until_not(*_ALIVE)).name in _ALIVE:
+                left.append(f"Slurm job {self._job} is still {state.name}; end it with `scancel {self._job}`")
+        (self.request.folder / ORDERS).unlink(missing_ok=True)
+        return left
+
+
+def commands(request: Request) -> str:
+    script = shlex.quote(str(request.folder.resolve() / SCRIPT))
+    return f"cat > {script} <<'END'\n{batch_script(request)}END\n{shlex.join(submit_command(request))}\n"
+
+
+def unavailable(site: Site) -> str | None:
+    if missing := [each for each in ("sbatch", "squeue", "scancel", "scontrol", "srun") if not shutil.which(each)]:
+        return f"Slurm's {missing[0]} is not installed"
+    try:
+        _ask("scontrol", "ping")
+        if site.runtime == "pyxis" and "--container-image" not in _ask("srun", "--help"):
+            return "this Slurm has no pyxis: srun does not know --container-image"
+    except CannotRun as error:
+        return f"Slurm does not answer: {str(error)[:200]}"
+    return None
+
+
+LAUNCHER = Launcher(lambda request, observer: watch_nodes(Allocation(request), observer), commands, unavailable)

@@ -1,0 +1,16 @@
+"""The launchers, by the name that a site file gives them."""
+
+from repro.launch import containers, local, slurm
+from repro.launch.request import Launcher
+from repro.launch.site import LauncherName, Site
+
+LAUNCHERS: dict[LauncherName, Launcher] = {
+    "local": local.LAUNCHER,
+    "hosts": containers.LAUNCHER,
+    "slurm": slurm.LAUNCHER,
+}
+
+
+def launcher_of(site: Site) -> Launcher:
+    """Local containers are `hosts` with one engine for all."""
+    return LAUNCHERS["hosts" if (site.launcher, site.runtime) == ("local", "docker") else site.launcher]

@@ -1,0 +1,96 @@
+"""`repro bundle`: a run folder as one archive, fit to be posted. docs/sharing.md describes it."""
+
+import hashlib
+import io
+import os
+import tarfile
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import yaml
+
+from repro.base import paths
+from repro.base.errors import BadInput, CannotRun
+from repro.base.scrub import Scrubber
+from repro.contract.files import write_json, write_text
+from repro.report.terminal import report_text
+from repro.run import folder as layout
+
+CHECKSUMS = "SHA256SUMS"
+SUFFIX = ".tar.gz"
+TOP = "bundle"
+"""The one folder in the archive."""
+_ARRAYS = ".npz"
+_TEXT = (".json", ".jsonl", ".txt", ".log", ".py")
+"""Nothing else of a run goes in: not a memory snapshot, which is a pickle, nor a batch script, which is the site's."""
+
+
+def write_bundle(folder: Path, out: Path | None) -> Path:
+    judged = layout.judge_folder(folder)
+    out = out or Path(f"{folder.resolve().name}{SUFFIX}")
+    if out.exists():
+        raise BadInput(f"{out} exists, and is never overwritten; name another with --out")
+    if not (folder / layout.CASE).is_file():
+        raise BadInput(f"{folder} has no {layout.CASE}, so nobody could run it again")
+    with tempfile.TemporaryDirectory(prefix="repro-bundle-") as name:
+        staged = Path(name)
+        _copy_scrubbed(folder, staged)
+        again = layout.judge_folder(staged)
+        if [each.result for each in again.verdict.findings] != [each.result for each in judged.verdict.findings] or (
+            again.verdict.status != judged.verdict.status
+        ):
+            raise CannotRun("removing secrets from the records would change the verdict, so no bundle was written")
+        write_json(staged / layout.VERDICT, again.verdict)
+        write_text(staged / layout.REPORT, report_text(replace(again, folder=Path(out.name)), "repro"))
+        write_text(staged / "Dockerfile", (paths.DOCKER / "Dockerfile").read_text(encoding="utf-8"))
+        write_text(staged / "README.txt", _HOW_TO)
+        _pack(staged, out)
+    return out
+
+
+_HOW_TO = """\
+Install thunder-repro (pip install git+URL of its repository). BUNDLE below is this archive, as it is.
+See the verdict, with no torch and no GPU: repro judge BUNDLE
+Read case.yaml, then run it on your own machine: repro run BUNDLE
+"""
+
+
+def _copy_scrubbed(folder: Path, staged: Path) -> None:
+    scrub = Scrubber(_stated_variables(yaml.load((folder / layout.CASE).read_bytes(), yaml.BaseLoader)))
+    found = [path for path in (folder / layout.RECORDS).rglob("*") if path.is_file() and not path.is_symlink()]
+    kept = [path for path in found if path.suffix in (*_TEXT, _ARRAYS) and not path.name.startswith(".")]
+    for path in [folder / layout.CASE, folder / layout.RUN, *kept]:
+        target = staged / path.relative_to(folder)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        data = path.read_bytes()
+        target.write_bytes(data if path.suffix == _ARRAYS else scrub(data.decode(errors="replace")).encode())
+
+
+def _stated_variables(case: object) -> Iterator[dict[str, str]]:
+    """Read loosely, since the case may name a stack that this version lacks."""
+    if not isinstance(case, dict):
+        return
+    groups = [each for key in ("variants", "matrix") if isinstance(each := case.get(key), dict)]
+    for setup in [case, *(each for group in groups for each in group.values())]:
+        if isinstance(setup, dict) and isinstance(setup.get("env"), dict):
+            yield {name: value for name, value in setup["env"].items() if isinstance(value, str)}
+
+
+def _pack(staged: Path, out: Path) -> None:
+    names = sorted(str(path.relative_to(staged)) for path in staged.rglob("*") if path.is_file())
+    sums = "".join(f"{hashlib.sha256((staged / name).read_bytes()).hexdigest()}  {name}\n" for name in names)
+    write_text(staged / CHECKSUMS, sums)
+    partial = out.with_name(f".{out.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as file, tarfile.open("", "w:gz", file) as archive:
+            for name in [CHECKSUMS, *names]:
+                entry = tarfile.TarInfo(f"{TOP}/{name}")  # With no owner and no time.
+                entry.size = len(data := (staged / name).read_bytes())
+                archive.addfile(entry, io.BytesIO(data))
+        partial.replace(out)
+    except OSError as error:
+        raise BadInput(f"{out} cannot be written: {error.strerror}") from None
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,146 @@
+"""The images of a plan: those that its nodes run, and the one that runs its case alone."""
+
+import json
+from collections.abc import Sequence
+
+from repro.base.errors import BadInput, CannotRun
+from repro.base.scrub import Scrubber
+from repro.base.text import listing
+from repro.contract.files import write_text
+from repro.contract.records import Image
+from repro.launch.containers import engines_of
+from repro.launch.request import InImage
+from repro.launch.site import Site
+from repro.run.plan import Plan
+from repro.run.software import Software
+from repro.stack.catalogue import cache_path
+from repro.stack.image import move
+from repro.stack.image.build import build, tags
+from repro.stack.image.engine import Engine
+from repro.stack.image.reference import NAMESPACE, is_ours, split
+from repro.stack.image.stages import CaseStage, RunnerStage, StackStage, Stage
+from repro.stack.installed import ROOT, Installed, stack_folder
+from repro.stack.lock import Lock
+from repro.stack.uv import Progress
+
+_UNKNOWN = f"{NAMESPACE}/runner:KNOWN-ONCE-THE-BASE-IS-PULLED"
+_LIST_MODELS = 'cd "$0" && "$1" -m repro.worker catalogue /tmp/models >&2 && tr -d "\\n" </tmp/models'
+
+
+def require_reachable_image(site: Site) -> None:
+    if site.runtime == "pyxis" and not (site.image or site.registry):
+        raise BadInput("pyxis cannot use an engine's images; give the site a `registry` or an `image`, or pass --image")
+
+
+def provide(plan: Plan, software: Software, progress: Progress) -> None:
+    """Get an image with the software to where the nodes will look for it. It lacks the case, which they are sent."""
+    site = plan.site
+    if software.image:
+        return
+    builder, *others = engines_of(site, plan.most_nodes)
+    local = site.image or build(builder, software_base(software), _stages(plan, software, progress), progress).tag
+    reference = local
+    if site.registry and not site.image and site.launcher != "local":
+        reference = _in_registry(site.registry, local)
+        move.push(builder, local, reference, progress)
+    if site.launcher != "slurm":
+        for engine in (builder, *others):
+            if is_ours(reference) and engine is not builder:
+                move.copy(builder, reference, engine, progress)
+            engine.ensure_image(reference, progress)
+    if site.launcher != "slurm" or not site.image:  # A login node need not have an engine.
+        _look_inside(builder, local, software, progress)
+    if software.catalogue is None:
+        raise CannotRun("the sizes of this LitGPT's models are not known here; run `repro lock` on the case first")
+    software.image = InImage(reference, software.key, pull=not is_ours(reference))
+
+
+def planned_image(plan: Plan, software: Software, progress: Progress) -> InImage:
+    """What `provide` would give, with nothing built or pulled."""
+    site, reference = plan.site, plan.site.image
+    require_reachable_image(site)
+    if reference is None:
+        base = software_base(software)
+        try:
+            exact = base if "@" in base else engines_of(site)[0].image_id(base)
+        except CannotRun:
+            exact = None
+        reference = tags(exact, _stages(plan, software, progress))[-1] if exact else _UNKNOWN
+        if site.registry and site.launcher != "local":
+            reference = _in_registry(site.registry, reference)
+    return InImage(reference, software.key, pull=not is_ours(reference))
+
+
+def case_image(plan: Plan, progress: Progress) -> tuple[Engine, Image]:
+    """An image with every stack of the case, and the case."""
+    softwares = list({each.software.key: each.software for each in plan.variants}.values())
+    bases = list(dict.fromkeys(map(software_base, softwares)))
+    if len(bases) > 1:
+        raise BadInput(f"one image cannot be built on {listing(bases)}; give the site a `base_image`")
+    for software in softwares:
+        software.resolve(progress)
+    stacks = [_stack_stage(plan, each, progress) for each in softwares]
+    engine = engines_of(plan.site)[0]
+    return engine, build(engine, bases[0], [*stacks, RunnerStage(), _case_stage(plan, progress)], progress)
+
+
+def software_base(software: Software) -> str:
+    base = software.site.base_image or software.stack.spec.base
+    if base is None:
+        raise BadInput(f"stack {software.stack.name} names no `base` image; add one, or give the site a `base_image`")
+    try:
+        split(base)
+    except ValueError as error:
+        raise BadInput(f"stack {software.stack.name}: base: {error}") from None
+    return base
+
+
+def _in_registry(registry: str, tag: str) -> str:
+    return f"{registry}:{split(tag)[1]}"
+
+
+def _stages(plan: Plan, software: Software, progress: Progress) -> Sequence[Stage]:
+    return [_stack_stage(plan, software, progress), RunnerStage()]
+
+
+def _stack_stage(plan: Plan, software: Software, progress: Progress) -> StackStage:
+    def gpu_lock() -> Lock:
+        other = Software.of(software.stack.for_gpus(), software.pins, software.site, locks=plan.options.locks)
+        other.resolve(progress)
+        assert other.lock is not None
+        return other.lock
+
+    assert software.lock is not None, "resolved"
+    moved = software.changes or []
+    pinned_torch = software.pinned_torch or any(each.startswith("torch ") for each in moved)
+    own_base = software_base(software) == software.stack.spec.base
+    return StackStage(software.stack, software.key, software.lock, gpu_lock, moved, pinned_torch, own_base)
+
+
+def _case_stage(plan: Plan, progress: Progress) -> CaseStage:
+    loaded = plan.loaded
+    text = Scrubber(each.env for each in loaded.variants)(loaded.document.text)
+    if text != loaded.document.text:
+        progress("The image's copy of the case has its secrets and home folders removed")
+    contents = {f"{loaded.name}.yaml": text}
+    for stack in (each.stack for each in loaded.variants if each.stack.name == "inline"):
+        if stack.catalogue_path.exists():
+            contents[stack.catalogue_path.name] = stack.catalogue_path.read_text(encoding="utf-8")
+    return CaseStage(loaded.name, contents, [f"{ROOT}/cases/{loaded.name}.yaml", *plan.options.changes()])
+
+
+def _look_inside(engine: Engine, image: str, software: Software, progress: Progress) -> None:
+    folder = stack_folder(software.key)
+    try:
+        text = engine.output(image, ["cat", f"{folder}/stack.json"], f"read {image}")
+    except CannotRun as error:
+        if "No such file" not in str(error):
+            raise
+        raise CannotRun(f"{image} was built for another stack or other pins; build one with `repro image`") from None
+    software.adopt(Installed(**json.loads(text)))
+    if software.catalogue is None and "litgpt" in software.versions:
+        progress("Listing LitGPT's models")
+        assert software.installed is not None
+        variables = [f"{name}={value}" for name, value in software.installed.environment.items()]
+        command = ["env", "-u", "PYTHONPATH", *variables, "bash", "-c", _LIST_MODELS, str(ROOT), f"{folder}/bin/python"]
+        write_text(cache_path(software.versions["litgpt"]), engine.output(image, command, "import LitGPT"))

@@ -1,0 +1,1 @@
+"""Turns locks into an image, through the Docker SDK."""

@@ -1,0 +1,122 @@
+"""A Docker engine. Whatever goes wrong with it becomes one line that names it."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from repro.base.errors import CannotRun
+from repro.stack.image.reference import is_ours
+from repro.stack.uv import Progress
+
+if TYPE_CHECKING:
+    from docker import APIClient
+
+LABEL = "thunder-repro"
+"""On every container and network that we make."""
+_SOCKET = "unix:///var/run/docker.sock"
+_ANSWER_SECONDS = 10
+_WORK_SECONDS = 3600
+
+
+class Engine:
+    def __init__(self, address: str | None = None) -> None:
+        """With no address, the engine that the `docker` command would use."""
+        self._address = address
+
+    @cached_property
+    def address(self) -> str:
+        if address := self._address or os.environ.get("DOCKER_HOST"):
+            return address
+        with suppress(Exception):  # No SDK, or a context that it cannot read.
+            from docker import ContextAPI
+
+            context = ContextAPI.get_context(os.environ.get("DOCKER_CONTEXT"))
+            if context and context.name != "default" and context.Host:
+                return context.Host
+        return _SOCKET
+
+    @contextmanager
+    def asked_to(self, doing: str, patient: bool = False) -> Iterator["APIClient"]:
+        """`doing` completes "could not ...". Unless `patient`, an engine that is slow to answer counts as stopped."""
+        try:
+            import requests
+            import urllib3
+            from docker.utils import kwargs_from_env
+
+            import docker
+        except ImportError:
+            raise CannotRun("the Docker SDK is not installed here, so there are no containers") from None
+        failures = (docker.errors.DockerException, requests.RequestException, urllib3.exceptions.HTTPError)
+        try:
+            settings = kwargs_from_env(environment={**os.environ, "DOCKER_HOST": self.address})
+            over_ssh = self.address.startswith("ssh://")
+            with docker.APIClient(**settings, version="auto", timeout=_ANSWER_SECONDS, use_ssh_client=over_ssh) as api:
+                api.timeout = _WORK_SECONDS if patient else _ANSWER_SECONDS
+                yield api
+        except docker.errors.APIError as error:
+            raise CannotRun(f"could not {doing}: {error.explanation or error}") from None
+        except failures as error:
+            raise EngineSilent(f"could not {doing}: the Docker engine at {self.address} {_trouble(error)}") from None
+
+    def image_id(self, reference: str) -> str | None:
+        with self.asked_to(f"look for the image {reference}") as api:
+            from docker.errors import NotFound
+
+            with suppress(NotFound):
+                return str(api.inspect_image(reference)["Id"])
+        return None
+
+    def ensure_image(self, reference: str, progress: Progress) -> str:
+        """The id of the image, pulled first if the engine lacks it."""
+        if self.image_id(reference) is None:
+            if is_ours(reference):
+                raise CannotRun(f"the engine at {self.address} has no image {reference}; build it with `repro image`")
+            progress(f"Pulling {reference}")
+            with self.asked_to(f"pull {reference}", patient=True) as api:
+                follow(api.pull(reference, stream=True, decode=True), f"pull {reference}")
+        if (found := self.image_id(reference)) is None:
+            raise CannotRun(f"could not pull {reference}: the engine does not have it afterwards")
+        return found
+
+    def output(self, image: str, command: list[str], doing: str) -> str:
+        """The last line that `command` prints in a container with no network."""
+        with self.asked_to(doing, patient=True) as api:
+            settings = api.create_host_config(network_mode="none")
+            container = api.create_container(image, entrypoint=command, labels=[LABEL], host_config=settings)["Id"]
+            try:
+                api.start(container)
+                failed = bool(api.wait(container)["StatusCode"])
+                text = api.logs(container, stdout=not failed, stderr=failed).decode(errors="replace")
+            finally:
+                api.remove_container(container, force=True)
+        last = text.strip().rpartition("\n")[2]
+        if failed:
+            raise CannotRun(f"could not {doing}: {last}")
+        return last
+
+
+class EngineSilent(CannotRun):
+    """The engine is stopped, frozen or out of reach."""
+
+
+def follow(messages: Iterable[dict[str, Any]], doing: str) -> list[dict[str, Any]]:
+    """Read an engine's progress to its end. It reports failure there, under a status of success."""
+    seen: list[dict[str, Any]] = []
+    for message in messages:
+        if "error" in message:
+            said = "".join(each.get("stream", "") for each in seen).replace("\x1b[91m", "").replace("\x1b[0m", "")
+            output = [line for line in said.splitlines() if line.strip() and not line.startswith((" --->", "Step "))]
+            output = [line for line in output if not line.startswith("Removing intermediate")]
+            raise CannotRun("\n".join([f"could not {doing}: {message['error']}", *output[-8:]]))
+        if "stream" in message or "aux" in message:
+            seen.append(message)
+    return seen
+
+
+def _trouble(error: Exception) -> str:
+    if "Permission denied" in str(error):
+        return "refuses this user; join the group docker"
+    known = ("No such file", "Connection refused", "timed out", "Connection aborted", "Connection broken", "ended prem")
+    return "does not answer; is it running?" if any(each in str(error) for each in known) else f"failed: {error}"
