@@ -83,7 +83,9 @@ def workflows(session: nox.Session) -> None:
         if installer is None:
             session.skip("needs actionlint, micromamba or conda")
         channel = ["--override-channels", "--channel=conda-forge"]
-        session.run(installer, "create", "--yes", "--quiet", f"--prefix={prefix}", *channel, "actionlint", external=True)
+        session.run(
+            installer, "create", "--yes", "--quiet", f"--prefix={prefix}", *channel, "actionlint", external=True
+        )
     session.run(program, external=True)
 
 

@@ -10,6 +10,8 @@ from repro.contract.records import Totals
 
 MARGIN = 1.25
 """A sketch's length has a standard deviation of 4.5% of the tensor's. This factor is over four of them."""
+SPARED = 4
+"""A sample's largest differences are left to the sketch: one that was drawn by chance would count for thousands."""
 
 
 @dataclass(frozen=True)

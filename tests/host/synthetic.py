@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,9 +11,12 @@ import numpy as np
 from repro.checks.verdict import judge
 from repro.contract import records
 from repro.contract.files import append_json, plain, write_json
+from repro.contract.job import Job
 from repro.launch.machine import Machine
 from repro.run.options import Options
 from repro.run.plan import make_plan
+from repro.worker.pool import Part, write_pooled
+from repro.worker.sketch import Trained, sums_of
 from tests.support import write_case
 
 SHAPES = {"head.weight": (9, 8), "norm.weight": (8,)}
@@ -37,6 +41,8 @@ class Training:
     data: str = "tokens"
     missing: list = field(default_factory=list)
     end_by_rank: dict = field(default_factory=dict)
+    limit: int = 10**9
+    """Of a tensor's sample, where the job pools its snapshots."""
 
 
 def cut(name, tensor, layout, rank, ranks, limit=10**9):
@@ -50,11 +56,25 @@ def cut(name, tensor, layout, rank, ranks, limit=10**9):
     stride = records.sample_stride(flat.size, limit)
     replica = rank if layout == "whole" else 0
     piece = records.Piece(name, tensor.shape, "bfloat16", layout, local_shape, replica, offset, count, stride)
-    return piece, np.array([flat[i] for i in range(offset, offset + count) if i % stride == 0], np.float32)
+    indices = np.arange(offset, offset + count)
+    return piece, flat[indices[indices % stride == 0]].astype(np.float32)
+
+
+def part_of(name, tensor, layout, rank, ranks, limit, training=None):
+    """What a rank sends to be pooled. With `training`, `tensor` is where that ended."""
+    piece, sample = cut(name, tensor, layout, rank, ranks, limit)
+
+    def own(whole):
+        return whole.astype(np.float32).reshape(-1)[piece.offset : piece.offset + piece.count]
+
+    squares = training and training.gradients.get(name, 0 * tensor) ** 2
+    trained = training and Trained(own(training.start[name]), own(squares), squares.mean())
+    return Part(piece, sample, sums_of(np, own(tensor), piece.offset, trained))
 
 
 def write_pass(folder, training, role, ranks):
     end = {name: training.start[name] + training.update[name] for name in training.start}
+    job, pooled = Job.from_json((folder / records.JOB).read_text()), defaultdict(list)
     for rank in range(ranks):
         here = records.rank_folder(folder, rank) / role
         snapshots = {
@@ -66,6 +86,10 @@ def write_pass(folder, training, role, ranks):
         }
         for snapshot, values in snapshots.items():
             layout = "whole" if snapshot == "buffers" else training.layout
+            if job.pooled_samples:
+                rest = (layout, rank, ranks, training.limit, training if snapshot == "end" else None)
+                pooled[snapshot].append([part_of(name, tensor, *rest) for name, tensor in values.items()])
+                continue
             pieces = [cut(name, tensor, layout, rank, ranks) for name, tensor in values.items()]
             write_json(here / f"{snapshot}.json", [piece for piece, _ in pieces])
             np.savez(here / f"{snapshot}.npz", values=np.concatenate([[], *(part for _, part in pieces)]))
@@ -74,6 +98,8 @@ def write_pass(folder, training, role, ranks):
         write_json(here / records.SUMMARY, records.Summary([], 0, []))
         if training.missing:
             write_json(here.parent / records.EXECUTORS_MISSING, training.missing)
+    for snapshot, parts in pooled.items():
+        write_pooled(records.rank_folder(folder, 0) / role, snapshot, parts)
 
 
 def prepare(options=None, machine=LAPTOP, **keys):

@@ -9,11 +9,12 @@ from repro.checks.tensors import Values, norm
 from repro.checks.values.tolerance import Tolerance
 
 
-def relative_error(ours: Values, theirs: Values, slack: Values | float, scale: float) -> float:
-    """The length of the difference, less `slack` in each element, as a multiple of `scale`."""
+def relative_error(ours: Values, theirs: Values, slack: Values | float, scale: float, spared: int = 0) -> float:
+    """The length of the difference, less `slack` in each element and the `spared` largest, as a multiple of `scale`."""
     if not np.isfinite(ours).all():
         return math.inf
-    distance = norm(np.maximum(np.abs(ours - theirs) - slack, 0))
+    excess = np.maximum(np.abs(ours - theirs) - slack, 0)
+    distance = norm(np.sort(excess)[:-spared] if spared else excess)
     return distance / scale if scale else (math.inf if distance else 0.0)
 
 

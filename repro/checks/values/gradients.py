@@ -7,7 +7,7 @@ import numpy as np
 
 from repro.case.invariants import Invariant
 from repro.checks.finding import Answer, Undecided
-from repro.checks.sketched import MARGIN, Sketched, within_bounds
+from repro.checks.sketched import MARGIN, SPARED, Sketched, within_bounds
 from repro.checks.tensors import Values, norm
 from repro.checks.values.errors import relative_error, worst_tensor
 from repro.checks.values.pair import Pair
@@ -28,7 +28,8 @@ def gradients(pair: Pair, invariant: Invariant) -> Answer:
             raise Undecided(f"the gradient of {name} is not finite in the reference, {pair.reference.name}")
         if name in ours and not ours[name].finite():
             broken.append(name)
-        errors[name] = max(relative_error(copy, wanted, limits.atol, norm(wanted)) for copy in copies)
+        spared = SPARED if tensor.sketched else 0
+        errors[name] = max(relative_error(copy, wanted, limits.atol, norm(wanted), spared) for copy in copies)
         if tensor.sketched:
             none = [Sketched(Totals(0, 0.0), np.zeros((1, BUCKETS)))]
             sketched, reference = (side[name].sketched if name in side else none for side in (ours, theirs))

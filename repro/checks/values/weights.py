@@ -6,7 +6,7 @@ import numpy as np
 
 from repro.case.invariants import Invariant
 from repro.checks.finding import Answer, Undecided
-from repro.checks.sketched import MARGIN, within_bounds
+from repro.checks.sketched import MARGIN, SPARED, within_bounds
 from repro.checks.tensors import Values, epsilon, norm, spacing
 from repro.checks.values.errors import relative_error, worst_tensor
 from repro.checks.values.pair import Pair
@@ -30,10 +30,11 @@ def weights(pair: Pair, invariant: Invariant) -> Answer:
         weight = _reliability(pair, name, len(end))
         start, end, slack = start * weight, end * weight, slack * weight
         update = norm(end - start)
+        spared = SPARED if tensor.sketched and ends[name].sketched else 0
         # The reference's further replicas count too: if they disagree, the variant cannot match them all.
         copies = [*tensor.replicas, *ends[name].replicas[1:]]
-        errors[name] = max(relative_error(copy * weight, end, slack, update) for copy in copies)
-        if tensor.sketched and ends[name].sketched:
+        errors[name] = max(relative_error(copy * weight, end, slack, update, spared) for copy in copies)
+        if spared:
             errors[name] = math.inf if name in broken else _over_all(errors[name], pair, name, limits)
         sees_training |= relative_error(start, end, slack, update) > limits.rtol
 

@@ -1,0 +1,165 @@
+"""The daemons. Each keeps to its own folder and ports, and touches none of the machine's."""
+
+import os
+import shutil
+import socket
+import stat
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.support import wait_for
+
+
+def need(condition, reason):
+    if not condition:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def need_programs(*names):
+    need(os.geteuid() == 0, f"{names[0]} needs root")
+    for name in names:
+        need(shutil.which(name), f"{name} is not installed; see .ci/install")
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class Daemon:
+    def __init__(self, command, log, ready, env=None):
+        with log.open("ab") as file:
+            self.process = subprocess.Popen(command, stdout=file, stderr=file, env=env, start_new_session=True)
+        try:
+            wait_for(lambda: self.process.poll() is not None or ready(), 120)
+        except BaseException:
+            self.stop()
+            raise
+        need(self.process.poll() is None, f"{command[0]} cannot run here: {log.read_text()[-400:]}")
+
+    def stop(self):
+        self.process.terminate()
+        self.process.wait(120)
+
+
+class Dockerd:
+    def __init__(self, folder):
+        need_programs("dockerd", "docker")
+        folder.mkdir()
+        (folder / "daemon.json").write_text("{}")
+        self.folder, self.address = folder, f"unix://{folder}/docker.sock"
+        self.start()
+
+    def start(self):
+        places = {"data-root": "data", "exec-root": "exec", "pidfile": "pid", "config-file": "daemon.json"}
+        command = ["dockerd", f"--host={self.address}", *(f"--{key}={self.folder / e}" for key, e in places.items())]
+        command += [f"--containerd-namespace={self.folder.name}", "--bridge=none"]
+        command += [f"--{each}=false" for each in ("iptables", "ip6tables", "ip-forward", "ip-masq")]
+        self.daemon = Daemon(command, self.folder / "log", lambda: self.attempt("info").returncode == 0)
+
+    def stop(self):
+        self.daemon.stop()
+        subprocess.run(["umount", self.folder / "exec/netns/default"], capture_output=True)
+
+    def attempt(self, *arguments, **options):
+        command = ["docker", f"--host={self.address}", *map(str, arguments)]
+        environment = os.environ | {"DOCKER_BUILDKIT": "0"}
+        return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=1200, **options)
+
+    def __call__(self, *arguments, **options):
+        result = self.attempt(*arguments, **options)
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result.stdout.strip()
+
+    def derive(self, tag, dockerfile):
+        self("build", "--network=none", f"--tag={tag}", "-", input=dockerfile)
+        return tag
+
+    def node(self, number):
+        """The container of a running node."""
+        (name,) = [each for each in self("ps", "--format={{.Names}}").split() if each.endswith(f"-{number}")]
+        return name
+
+    def leftovers(self):
+        return self("ps", "--all", "--quiet").split() + self("network", "ls", "--quiet", "--filter=type=custom").split()
+
+
+class Registry:
+    def __init__(self, folder):
+        need_programs("docker-registry")
+        folder.mkdir()
+        port = free_port()
+        self.address = f"127.0.0.1:{port}"
+        storage = f"{{filesystem: {{rootdirectory: {folder}/data}}}}"
+        (folder / "config.yml").write_text(f"version: 0.1\nstorage: {storage}\nhttp: {{addr: '{self.address}'}}\n")
+
+        def listening():
+            with socket.socket() as probe:
+                return probe.connect_ex(("127.0.0.1", port)) == 0
+
+        self.stop = Daemon(["docker-registry", "serve", folder / "config.yml"], folder / "log", listening).stop
+
+
+class Slurm:
+    """Nodes n1 and n2, each with eight GPUs that are only device files."""
+
+    def __init__(self, folder):
+        need_programs("slurmctld", "slurmd", "sbatch", "munged", "mungekey")
+        self.conf, self.daemons, host = folder / "slurm.conf", [], socket.gethostname().partition(".")[0]
+        for name in ("state", "spool-n1", "spool-n2"):
+            (folder / name).mkdir(parents=True)
+        for number in range(8):
+            os.mknod(folder / f"gpu{number}", stat.S_IFCHR | 0o666, os.makedev(1, 3))
+        (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-7]\n")
+        settings = f"""
+            ClusterName=test SlurmctldHost={host}(127.0.0.1) SlurmctldPort={free_port()} SlurmUser=root
+            AuthType=auth/munge AuthInfo=socket={folder}/munge.sock CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
+            StateSaveLocation={folder}/state SlurmdSpoolDir={folder}/spool-%n SlurmctldPidFile={folder}/ctld.pid
+            SlurmdPidFile={folder}/%n.pid ProctrackType=proctrack/linuxproc TaskPlugin=task/none MpiDefault=none
+            MailProg=/bin/true SelectType=select/cons_tres SelectTypeParameters=CR_CPU GresTypes=gpu KillWait=10
+            SlurmdParameters=config_overrides SchedulerParameters=batch_sched_delay=0 ReturnToService=2
+        """.split()
+        node = f"NodeHostname={host} NodeAddr=127.0.0.1 CPUs=8 RealMemory=4000 Gres=gpu:8"
+        nodes = [f"NodeName={name} {node} Port={free_port()}" for name in ("n1", "n2")]
+        self.conf.write_text("\n".join([*settings, *nodes, "PartitionName=p Nodes=n1,n2 Default=YES State=UP\n"]))
+        self.env = os.environ | {"SLURM_CONF": str(self.conf)}
+
+        subprocess.run(["mungekey", "--create", f"--keyfile={folder}/munge.key"], check=True)
+        files = [f"--{each}-file={folder}/munge.{each}" for each in ("key", "pid", "log", "seed")]
+        munged = ["munged", "--foreground", "--force", f"--socket={folder}/munge.sock", *files]
+        try:
+            for command, ready in (
+                (munged, (folder / "munge.sock").exists),
+                (["slurmctld", "-D"], lambda: "is UP" in self("scontrol", "ping")),
+                (["slurmd", "-D", "-N", "n1"], lambda: self("sinfo", "-h", "-n", "n1", "-o", "%T") == "idle"),
+                (["slurmd", "-D", "-N", "n2"], lambda: self("sinfo", "-h", "-n", "n2", "-o", "%T") == "idle"),
+            ):
+                self.daemons.append(Daemon(command, folder / "log", ready, self.env))
+        except BaseException:
+            self.stop()
+            raise
+
+    def __call__(self, *command):
+        return subprocess.run(command, env=self.env, capture_output=True, text=True, timeout=120).stdout.strip()
+
+    def jobs(self):
+        return self("squeue", "--noheader", "--format=%i").split()
+
+    def stop(self):
+        for daemon in reversed(self.daemons):
+            daemon.stop()
+
+
+def base_archive(folder):
+    """This machine's distribution, with Python and no torch."""
+    need_programs("mmdebstrap")
+    release = dict(line.split("=", 1) for line in Path("/etc/os-release").read_text().splitlines() if "=" in line)
+    sources = Path(f"/etc/apt/sources.list.d/{release['ID']}.sources")
+    sources = sources if sources.exists() else Path("/etc/apt/sources.list")
+    wanted = ["--variant=essential", "--include=python3,python3-venv,libstdc++6", release["VERSION_CODENAME"]]
+    made = subprocess.run(["mmdebstrap", *wanted, folder / "base.tar", sources], capture_output=True, text=True)
+    need(made.returncode == 0, f"mmdebstrap failed: {made.stderr[-400:]}")
+    return folder / "base.tar"

@@ -1,0 +1,117 @@
+import signal
+from pathlib import Path
+
+import pytest
+
+from tests.cluster import MARKS
+from tests.cluster.faults import LAUNCH, PLANT, docker_site, endless, failure, training
+from tests.support import repro, run, wait_for
+
+pytestmark = MARKS
+
+
+def test_a_killed_node(engine):
+    with training(endless(), docker_site()) as host:
+        engine("kill", name := engine.node(1))
+
+    assert failure() == ("node_failed", f"node 1 ({name})", "it was killed (SIGKILL)")
+    assert host.returncode == 3
+    assert f"node 1 ({name}) failed: it was killed" in Path("out/report.txt").read_text()
+
+
+def test_a_paused_node_is_not_a_hang_even_when_the_case_times_out_first(engine):
+    with training(endless(timeout=20), docker_site(deadlines={"silence": 30})):
+        engine("pause", name := engine.node(1))
+
+    assert failure() == ("node_failed", f"node 1 ({name})", "its container is paused")
+
+
+def test_a_node_cut_off_from_the_network_is_not_a_hang(engine):
+    with training(endless(timeout=20), docker_site()):
+        name = engine.node(1)
+        engine("network", "disconnect", name.removesuffix("-1"), name)
+
+    kind, node, message = failure()
+    assert (kind, node) == ("node_failed", f"node 1 ({name})")
+    assert message.startswith("it cannot reach node 0")
+
+
+def test_a_node_that_never_starts(engine, tmp_path):
+    (tmp_path / "stall").write_text("if grep -qaP 'node\\x001' /proc/$PPID/cmdline; then sleep 3600; fi\n")
+    options = [f"--volume={tmp_path}/stall:/stall:ro", "--env=BASH_ENV=/stall"]
+
+    run(endless(), "--site", docker_site(options={"docker": options}, deadlines={"start": 20}))
+
+    kind, node, message = failure(trained=False)
+    assert (kind, node[:6], message) == ("node_failed", "node 1", "it did not start within 20 s")
+
+
+def test_a_container_out_of_memory(engine):
+    run(endless("oom"), "--site", docker_site(options={"docker": [PLANT, "--memory=1g", "--memory-swap=1g"]}))
+
+    kind, node, message = failure()
+    assert (kind, node[:6], message) == ("oom_kill", "node 1", "its container ran out of memory")
+
+
+def test_an_engine_with_no_gpu_runtime(engine):
+    if "nvidia" in engine("info", "--format={{.Runtimes}}"):
+        pytest.skip("this engine has NVIDIA's runtime")
+
+    _, verdict = run(endless(nodes=1), "--site", docker_site(gpus_per_node=1, ulimits={"memlock": None}))
+
+    kind, node, message = failure(trained=False)
+    assert (verdict["scale"], kind, node[:6]) == ("full", "node_failed", "node 0")
+    assert message.startswith("its engine has no GPU runtime")
+
+
+def test_a_stopped_engine(engine, pulled_into, pushed):
+    hosts = [engine.address, {"engine": pulled_into.address, "address": "localhost"}]
+    site = docker_site(launcher="hosts", hosts=hosts, image=pushed["pushed"])
+    try:
+        with training(endless(), site):
+            pulled_into.stop()
+        before_it_began = repro("run", endless(), "--site", site, "--scale", "cpu")
+    finally:
+        pulled_into.start()
+
+    cause = f"its Docker engine, {pulled_into.address}, has stopped answering"
+    assert failure() == ("node_failed", "node 1 (localhost)", cause)
+    assert pulled_into.leftovers() == []
+    assert (before_it_began.returncode, "is it running?" in " ".join(before_it_began.stdout.split())) == (3, True)
+
+
+def test_ctrl_c(engine):
+    with training(endless(), docker_site()) as host:
+        assert len(engine.leftovers()) == 3
+        host.send_signal(signal.SIGINT)
+
+    assert host.returncode == 130
+    assert failure() == ("not_run", None, "the run was interrupted")
+
+
+def test_nodes_end_with_a_killed_host_and_the_next_run_removes_their_network(engine):
+    with training(endless(), docker_site()) as host:
+        host.kill()
+    wait_for(lambda: not engine("ps", "--all", "--quiet"), 120)
+    assert len(engine.leftovers()) == 1
+
+    repro("run", endless(nodes=1), "--site", docker_site(options={"docker": ["--entrypoint=false"]}))
+
+    assert engine.leftovers() == []
+
+
+def test_a_crash_on_one_node_is_still_the_bug(engine):
+    code, verdict = run(endless("crash"), "--site", docker_site(options={"docker": [PLANT]}))
+
+    found = verdict["failures"]["only"]
+    assert (code, verdict["status"]) == (0, "reproduced")
+    assert (found["kind"], found["rank"], found["node"][:6], found["step"]) == ("crash", 1, "node 1", 2)
+    assert "ZeroDivisionError" in (LAUNCH / "rank-1/output.log").read_text()
+
+
+def test_a_hang_across_nodes_has_every_ranks_stack(engine):
+    code, verdict = run(endless("hang", timeout=20), "--site", docker_site(options={"docker": [PLANT]}))
+
+    found = verdict["failures"]["only"]
+    assert (code, found["kind"], found["rank"]) == (0, "hang", 1)
+    assert [("run_rank" in e, "sleep_for_ever" in e) for e in found["stacks"].values()] == [(True, False), (True, True)]

@@ -1,0 +1,93 @@
+"""thunder-866 on its eight ranks, wherever they run."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.cluster import BASE, MARKS
+from tests.support import ROOT, repro, run, write_site
+
+pytestmark = MARKS
+TWO_NODES = ["--scale", "cpu", "--nodes", "2", "--ranks-per-node", "4"]
+
+
+def answer(verdict):
+    """With every figure."""
+    return {key: verdict[key] for key in ("status", "as_expected", "stack_match", "findings", "cause")}
+
+
+@pytest.fixture(scope="module")
+def from_a_venv(tmp_path_factory):
+    result = repro("run", "thunder-866", "--scale", "cpu", "--json", "--out", tmp_path_factory.mktemp("venv"))
+    verdict = json.loads(result.stdout)
+    assert (verdict["status"], verdict["cause"]["kind"], verdict["images"]) == ("reproduced", "initial_weights", [])
+    return answer(verdict)
+
+
+def nodes():
+    launch = json.loads(Path("out/records/thunder/values/launch.json").read_text())
+    return {node["name"]: node["ranks"] for node in launch["nodes"]}
+
+
+def test_one_container_through_make(engine, from_a_venv):
+    site, out = write_site(runtime="docker", base_image=BASE).resolve(), Path("out").resolve()
+
+    subprocess.run(["make", "-C", ROOT, "repro", "CASE=thunder-866", f"SITE={site}", f"ARGS=--out {out}"], check=True)
+
+    verdict = json.loads((out / "verdict.json").read_text())
+    assert answer(verdict) == from_a_venv
+    (image,) = verdict["images"]
+    assert image["id"] == engine("inspect", "--format={{.Id}}", image["tag"])
+    assert image["base"] == f"{BASE} {engine('inspect', '--format={{.Id}}', BASE)}"
+    packages = json.loads((out / "records/thunder/values/rank-0/environment.json").read_text())["packages"]
+    assert (packages["torch"], "pydantic" in packages) == ("2.4.0", False)
+
+
+def test_two_containers(engine, from_a_venv):
+    _, verdict = run("thunder-866", "--site", write_site(runtime="docker", base_image=BASE), *TWO_NODES)
+
+    assert answer(verdict) == from_a_venv
+    assert list(nodes().values()) == [[0, 1, 2, 3], [4, 5, 6, 7]]
+
+
+def test_pulled_by_digest_and_run_offline_by_a_user(pulled_into, pushed, from_a_venv, tmp_path):
+    mounted = tmp_path / "mounted"
+    mounted.mkdir()
+    os.chown(mounted, 4321, 4321)
+
+    printed = pulled_into("run", "--rm", "--network=none", f"--volume={mounted}:/work", pushed["pushed"])
+
+    assert "REPRODUCED, as the case expects" in printed
+    (stored,) = mounted.glob("runs/*/verdict.json")
+    verdict = json.loads(stored.read_text())
+    assert answer(verdict) == from_a_venv
+    assert verdict["images"][0]["tag"] == pushed["tag"]
+    assert {path.stat().st_uid for path in mounted.rglob("*")} == {4321}
+
+
+def test_two_engines(engine, pulled_into, registry, from_a_venv):
+    hosts = [engine.address, pulled_into.address]
+    site = write_site(runtime="docker", launcher="hosts", hosts=hosts, base_image=BASE, registry=f"{registry}/repro")
+
+    _, verdict = run("thunder-866", "--site", site, *TWO_NODES)
+
+    assert answer(verdict) == from_a_venv
+    (image,) = verdict["images"]
+    assert pulled_into("inspect", "--format={{.Id}}", image["reference"]) == image["id"]
+    assert pulled_into.leftovers() == []
+
+
+def test_two_slurm_nodes_with_docker(engine, slurm, pushed, from_a_venv):
+    site = write_site(runtime="docker", launcher="slurm")
+    arguments = ["thunder-866", "--site", site, "--image", pushed["pushed"], *TWO_NODES]
+    printed = repro("run", *arguments, "--out", "out", "--dry-run").stdout
+
+    _, verdict = run(*arguments)
+
+    assert answer(verdict) == from_a_venv
+    assert list(nodes()) == ["node 0 (n1)", "node 1 (n2)"]
+    assert [(each["reference"], each["id"]) for each in verdict["images"]] == [(pushed["pushed"], pushed["id"])]
+    assert Path("out/records/thunder/values/job.sbatch").read_text() in printed

@@ -1,0 +1,95 @@
+import json
+import signal
+from pathlib import Path
+
+from tests.cluster import MARKS
+from tests.cluster.faults import LAUNCH, docker_site, endless, failure, training
+from tests.support import repro, run, write_case, write_site
+
+pytestmark = MARKS
+
+
+def test_a_venv_on_two_nodes_takes_case_text_as_text(slurm):
+    text = "$(touch pwned) `touch pwned` '; touch pwned; ' \"\n#SBATCH --hold"
+    case = write_case(variants={"only": {}}, invariants=[], nodes=2, title=text, env={"NCCL_NOTE": text, "OTHER": "1"})
+    out = Path("a b'$(touch pwned);\"")
+
+    result = repro("run", case, "--site", write_site(launcher="slurm", gpus_per_node=0), "--out", out)
+
+    assert result.returncode == 0, result.stdout
+    variables = json.loads((out / "records/only/values/rank-2/environment.json").read_text())["variables"]
+    assert (variables["NCCL_NOTE"], "OTHER" in variables) == (text, False)
+    assert list(Path().rglob("pwned")) == []
+
+
+def test_a_job_that_can_never_be_scheduled(slurm):
+    run(endless(nodes=3), "--site", write_site(launcher="slurm"), "--scale", "cpu")
+
+    kind, _, message = failure(trained=False)
+    assert kind == "not_run"
+    assert "can never schedule" in message
+    assert "for 3 nodes: Partition" in message
+
+
+def test_a_job_that_slurm_refuses(slurm):
+    run(endless(), "--site", write_site(launcher="slurm", options={"sbatch": ["--partition=absent"]}), "--scale", "cpu")
+
+    assert "invalid partition" in failure(trained=False)[2]
+
+
+def test_a_job_that_waits_past_the_deadline(slurm):
+    site = write_site(launcher="slurm", options={"sbatch": ["--hold"]}, deadlines={"queue": 2})
+
+    run(endless(), "--site", site, "--scale", "cpu")
+
+    assert "waits (JobHeldUser), and has for 2 s" in failure(trained=False)[2]
+
+
+def test_scancel_ends_the_whole_run(engine, slurm):
+    case = endless(variants={"only": {}, "next": {}})
+    with training(case, docker_site(launcher="slurm")):
+        slurm("scancel", job := slurm.jobs()[0])
+
+    kind, node, message = failure()
+    assert (kind, node in ("node 0 (n1)", "node 1 (n2)")) == ("node_failed", True)
+    assert message == f"Slurm job {job} was cancelled"
+    assert not Path("out/records/next/values/job.sbatch").exists()
+
+
+def test_a_killed_node(engine, slurm):
+    with training(endless(), docker_site(launcher="slurm")):
+        engine("kill", engine.node(1))
+
+    assert failure() == ("node_failed", "node 1 (n2)", "it was killed (SIGKILL)")
+
+
+def test_a_paused_node(engine, slurm):
+    with training(endless(), docker_site(launcher="slurm")):
+        engine("pause", engine.node(1))
+
+    assert failure() == ("node_failed", "node 1 (n2)", "it has been silent for 10 s")
+
+
+def test_ctrl_c(engine, slurm):
+    with training(endless(), docker_site(launcher="slurm")) as host:
+        host.send_signal(signal.SIGINT)
+
+    assert host.returncode == 130
+    assert failure() == ("not_run", None, "the run was interrupted")
+
+
+def test_a_container_gets_only_the_jobs_gpus(engine, slurm):
+    site = docker_site(launcher="slurm", ulimits={"memlock": None})
+
+    run(endless(gpus_per_node=2), "--site", site)
+
+    assert "#SBATCH --gres=gpu:2\n" in (LAUNCH / "job.sbatch").read_text()
+    assert failure(trained=False)[2].startswith("its engine has no GPU runtime"), "so Docker understood the request"
+
+
+def test_doctor_finds_them(engine, slurm):
+    found = json.loads(repro("doctor", "--json").stdout)
+
+    assert [name for name, each in found["runtimes"].items() if each["available"]] == ["venv", "docker"]
+    assert [name for name, each in found["launchers"].items() if each["available"]] == ["local", "slurm"]
+    assert "no pyxis" in found["runtimes"]["pyxis"]["detail"]

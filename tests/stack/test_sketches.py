@@ -1,0 +1,46 @@
+"""Samples and sketches against the exact comparison, on real ranks."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from repro.run.execute import execute
+from repro.run.options import Options
+from repro.run.plan import make_plan
+from tests.host.synthetic import LAPTOP
+from tests.stack import planted
+from tests.support import repro, results, write_case
+
+pytestmark = pytest.mark.stack
+
+
+def verdict_with(case, out, **changes):
+    plan = make_plan(Options(str(case)), LAPTOP)
+    for each in plan.variants:
+        each.launches = [replace(launch, job=replace(launch.job, **changes)) for launch in each.launches]
+    execute(plan, Path(out), SimpleNamespace(say=print, status=print))
+    return json.loads(repro("judge", out, "--json").stdout)
+
+
+def test_every_layout_gives_the_exact_comparisons_findings():
+    variants = {
+        "flat": {},
+        "rows": {"flags": {"compile": "thunder"}},
+        "faster": {"flags": {"distributed_mode": "ddp", "learning_rate": "1e-3"}},
+        "doubled": {"env": planted("double_gradients")},
+    }
+    case = write_case(variants=variants, gpus_per_node=3)
+
+    exact, sketched = verdict_with(case, "exact"), verdict_with(case, "sketched", pooled_samples=1)
+
+    assert set(results(exact, "rows").values()) == {"held"}
+    assert (results(exact, "faster")["weights"], results(exact, "doubled")["gradients"]) == ("violated", "violated")
+    assert any("from samples and sketches" in each["summary"] for each in sketched["findings"])
+    for ours, theirs in zip(sketched["findings"], exact["findings"], strict=True):
+        assert ours["result"] == theirs["result"]
+        assert (ours["value"] or 0) == pytest.approx(theirs["value"] or 0, rel=0.25, abs=(theirs["limit"] or 0) / 4)
+    assert sketched["cause"]["kind"] == exact["cause"]["kind"]
+    assert list(Path("sketched").rglob("rank-1/main/*.npz")) == []
