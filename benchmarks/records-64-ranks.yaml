@@ -10,3 +10,4 @@ variants:
   sharded: {}
   replicated: {flags: {distributed_mode: ddp}}
 invariants: [weight_shapes, weights, gradients, loss]
+bug: {violates: [weights]}  # The two wrappers start differently, so each variant also trains as a control.

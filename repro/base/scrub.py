@@ -3,9 +3,12 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import yaml
+
+from repro.base.errors import BadInput
 from repro.contract.privacy import names_a_secret
 
 REMOVED = "REMOVED"
@@ -22,16 +25,39 @@ _HOMES = r"/(?:home|Users)/[\w.@-]+"
 class Scrubber:
     """What it puts in needs no quoting, so JSON and YAML stay valid."""
 
-    def __init__(self, stated: Iterable[Mapping[str, str]] = ()) -> None:
-        """`stated` has environment variables besides our own, such as a case's."""
-        values = {value for each in (os.environ, *stated) for name, value in each.items() if names_a_secret(name)}
-        secrets = {each for each in values if len(each) >= _SHORTEST_SECRET and not each.isdigit()}
+    def __init__(self, case: str) -> None:
+        """The secrets are those of our own environment, and of every `env` in the text of `case`."""
+        secrets = {value for _, value in _secrets([*os.environ.items(), *_stated_variables(case)])}
         spellings = {form for each in secrets for form in (each, json.dumps(each)[1:-1], each.replace("'", "''"))}
         self._secrets = sorted(spellings, key=len, reverse=True)
         own = {re.escape(str(each)) for each in (Path.home(), Path.home().resolve()) if each != Path("/")}
         self._homes = re.compile(rf"(?:{'|'.join([*sorted(own, key=len, reverse=True), _HOMES])})(?![\w.@-])")
+        for name, value in _secrets(_stated_variables(self(case))):
+            if value != REMOVED:
+                raise BadInput(f"the case's {name} looks like a secret and could not be removed; take it out yourself")
 
     def __call__(self, text: str) -> str:
         for secret in self._secrets:
             text = text.replace(secret, REMOVED)
         return self._homes.sub("/HOME", _TOKENS.sub(REMOVED, text))
+
+
+def _secrets(variables: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
+    named = [(name, value) for name, value in variables if names_a_secret(name)]
+    return [(name, value) for name, value in named if len(value) >= _SHORTEST_SECRET and not value.isdigit()]
+
+
+def _stated_variables(text: str) -> Iterator[tuple[str, str]]:
+    """Read loosely, since an old case may name a stack that this version lacks."""
+    try:
+        case = yaml.load(text, yaml.BaseLoader)
+    except yaml.YAMLError:
+        raise BadInput("the case cannot be searched for secrets, since it is not valid YAML") from None
+    groups = [_mapping(_mapping(case).get(key)) for key in ("variants", "matrix")]
+    for setup in [case, *(each for group in groups for each in group.values())]:
+        stated = _mapping(_mapping(setup).get("env"))
+        yield from ((name, value) for name, value in stated.items() if isinstance(value, str))
+
+
+def _mapping(value: object) -> dict[str, object]:
+    return value if isinstance(value, dict) else {}

@@ -134,7 +134,7 @@ class Containers(NodeGroup):
                 try:
                     leftovers.remove(engine, self.request.name)
                 except CannotRun as error:
-                    left.append(f"{error} The next run on that engine removes what is left.")
+                    left.append(f"Left for the next run on that engine to remove: {error}")
         return left
 
 

@@ -37,7 +37,7 @@ def remove(engine: Engine, name: str) -> None:
 
         while containers := api.containers(all=True, filters=own):
             if time.monotonic() > until:
-                raise CannotRun(f"could not remove the containers of {name}: the engine keeps them.")
+                raise CannotRun(f"could not remove the containers of {name}: the engine keeps them")
             for container in containers:
                 with suppress(APIError):  # The engine is at it already.
                     api.remove_container(container["Id"], force=True)

@@ -10,6 +10,7 @@ from typing import Protocol
 
 from repro.contract import records
 from repro.contract.job import Job
+from repro.launch.ranks import job_variables
 from repro.launch.site import Site
 from repro.stack.installed import Installed
 from repro.stack.interpreter import Interpreter
@@ -49,6 +50,10 @@ class Request:
     @property
     def gpus_per_node(self) -> int:
         return 0 if self.job.device == "cpu" else self.ranks_per_node if self.job.backend == "nccl" else 1
+
+    def variables_of(self, node: int) -> dict[str, str]:
+        own = ",".join(self.gpus[node * self.gpus_per_node : (node + 1) * self.gpus_per_node])
+        return job_variables(self.job, self.env) | ({"CUDA_VISIBLE_DEVICES": own} if own else {})
 
 
 class Observer(Protocol):

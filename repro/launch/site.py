@@ -96,6 +96,9 @@ class Site(Schema):
         ):
             if broken:
                 raise key_error(key, message)
+        here = [host.engine for host in self.hosts if host.reached_at in ("127.0.0.1", "localhost")]
+        if 0 < len(here) < len(self.hosts):
+            raise key_error("hosts", f"give {here[0]} an `address` at which the other hosts can reach it")
         if self.image is not None:
             try:
                 check_image(self.image, self.runtime)

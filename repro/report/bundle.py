@@ -5,11 +5,8 @@ import io
 import os
 import tarfile
 import tempfile
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-
-import yaml
 
 from repro.base import paths
 from repro.base.errors import BadInput, CannotRun
@@ -25,6 +22,11 @@ TOP = "bundle"
 _ARRAYS = ".npz"
 _TEXT = (".json", ".jsonl", ".txt", ".log", ".py")
 """Nothing else of a run goes in: not a memory snapshot, which is a pickle, nor a batch script, which is the site's."""
+_HOW_TO = """\
+Install thunder-repro (pip install git+URL of its repository). BUNDLE below is this archive, as it is.
+See the verdict, with no torch and no GPU: repro judge BUNDLE
+Read case.yaml, then run it on your own machine: repro run BUNDLE
+"""
 
 
 def write_bundle(folder: Path, out: Path | None) -> Path:
@@ -38,9 +40,7 @@ def write_bundle(folder: Path, out: Path | None) -> Path:
         staged = Path(name)
         _copy_scrubbed(folder, staged)
         again = layout.judge_folder(staged)
-        if [each.result for each in again.verdict.findings] != [each.result for each in judged.verdict.findings] or (
-            again.verdict.status != judged.verdict.status
-        ):
+        if _results(again) != _results(judged):
             raise CannotRun("removing secrets from the records would change the verdict, so no bundle was written")
         write_json(staged / layout.VERDICT, again.verdict)
         write_text(staged / layout.REPORT, report_text(replace(again, folder=Path(out.name)), "repro"))
@@ -50,15 +50,12 @@ def write_bundle(folder: Path, out: Path | None) -> Path:
     return out
 
 
-_HOW_TO = """\
-Install thunder-repro (pip install git+URL of its repository). BUNDLE below is this archive, as it is.
-See the verdict, with no torch and no GPU: repro judge BUNDLE
-Read case.yaml, then run it on your own machine: repro run BUNDLE
-"""
+def _results(judged: layout.Judged) -> list[str]:
+    return [judged.verdict.status, *(each.result for each in judged.verdict.findings)]
 
 
 def _copy_scrubbed(folder: Path, staged: Path) -> None:
-    scrub = Scrubber(_stated_variables(yaml.load((folder / layout.CASE).read_bytes(), yaml.BaseLoader)))
+    scrub = Scrubber((folder / layout.CASE).read_text(encoding="utf-8", errors="replace"))
     found = [path for path in (folder / layout.RECORDS).rglob("*") if path.is_file() and not path.is_symlink()]
     kept = [path for path in found if path.suffix in (*_TEXT, _ARRAYS) and not path.name.startswith(".")]
     for path in [folder / layout.CASE, folder / layout.RUN, *kept]:
@@ -66,16 +63,6 @@ def _copy_scrubbed(folder: Path, staged: Path) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
         data = path.read_bytes()
         target.write_bytes(data if path.suffix == _ARRAYS else scrub(data.decode(errors="replace")).encode())
-
-
-def _stated_variables(case: object) -> Iterator[dict[str, str]]:
-    """Read loosely, since the case may name a stack that this version lacks."""
-    if not isinstance(case, dict):
-        return
-    groups = [each for key in ("variants", "matrix") if isinstance(each := case.get(key), dict)]
-    for setup in [case, *(each for group in groups for each in group.values())]:
-        if isinstance(setup, dict) and isinstance(setup.get("env"), dict):
-            yield {name: value for name, value in setup["env"].items() if isinstance(value, str)}
 
 
 def _pack(staged: Path, out: Path) -> None:

@@ -22,6 +22,7 @@ from repro.run.options import Options
 from repro.stack.lock import Lock, digest
 
 MOST_BYTES, MOST_FILES = 2 * 10**9, 500_000
+_REPEATED = ("nodes", "ranks-per-node", "pin", "cell")
 _NAME = re.compile(rf"{TOP}(/[^./\\\0\n][^/\\\0\n]{{0,200}}){{1,12}}")
 _LOCK_LINE = re.compile(r"""#[ -~]*|[\w.-]+==[\w.!+]+( ; [\w .'"()<>=!*~-]+)? \\| +--hash=sha256:[0-9a-f]{64}( \\)?""")
 
@@ -69,9 +70,6 @@ def options_from(path: Path, options: Options) -> Options:
         cells=options.cells or stated["cell"],
         fixed=options.fixed or "--fixed" in words,
     )
-
-
-_REPEATED = ("nodes", "ranks-per-node", "pin", "cell")
 
 
 def _count(text: str) -> int:

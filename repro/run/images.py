@@ -119,7 +119,7 @@ def _stack_stage(plan: Plan, software: Software, progress: Progress) -> StackSta
 
 def _case_stage(plan: Plan, progress: Progress) -> CaseStage:
     loaded = plan.loaded
-    text = Scrubber(each.env for each in loaded.variants)(loaded.document.text)
+    text = Scrubber(loaded.document.text)(loaded.document.text)
     if text != loaded.document.text:
         progress("The image's copy of the case has its secrets and home folders removed")
     contents = {f"{loaded.name}.yaml": text}

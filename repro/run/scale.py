@@ -21,8 +21,9 @@ def node_of(site: Site, machine: Machine) -> Machine:
     if site.launcher != "local":
         machine = Machine(_REMOTE_GPUS, machine.memory_bytes, _REMOTE_GPU_BYTES)
     if site.gpus_per_node is not None and site.gpus_per_node != machine.gpus:
-        ids = machine.gpu_ids[: site.gpus_per_node] if site.gpus_per_node < machine.gpus else ()
-        machine = Machine(site.gpus_per_node, machine.memory_bytes, machine.gpu_bytes or _REMOTE_GPU_BYTES, ids)
+        gpus = site.gpus_per_node
+        ids = machine.gpu_ids if gpus < machine.gpus or site.launcher != "local" else tuple(map(str, range(gpus)))
+        machine = Machine(gpus, machine.memory_bytes, machine.gpu_bytes or _REMOTE_GPU_BYTES, ids[:gpus])
     return replace(machine, gpu_bytes=int(site.gpu_memory or machine.gpu_bytes))
 
 

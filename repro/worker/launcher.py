@@ -44,7 +44,7 @@ def launch(folder: Path, node: str = "0", nodes: str = "1", address: str = "127.
         monitor_interval=0.1,
         start_method="fork" if fork else "spawn",
     )
-    elastic_launch(config, _supervise)(folder, job)
+    elastic_launch(config, _supervise)(folder, job, address)
 
 
 def _end_with_host() -> None:
@@ -60,8 +60,9 @@ def _import_stack(job: Job) -> None:
         importlib.import_module("thunder")
 
 
-def _supervise(folder: Path, job: Job) -> None:
+def _supervise(folder: Path, job: Job, address: str) -> None:
     """Run the rank as a child and record how it ended: the elastic launcher reports one failure, not the first."""
+    os.environ["MASTER_ADDR"] = address  # Some releases give the host's name, which need not resolve.
     rank = int(os.environ["RANK"])
     recorder = Recorder(records.rank_folder(folder, rank))
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):

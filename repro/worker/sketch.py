@@ -54,8 +54,7 @@ def sums_of(xp: Any, values: Any, offset: int, trained: Trained | None = None) -
         squares = [rows[0]]
         if trained:
             weight, moved = _weights(xp, trained, part)
-            start = xp.asarray(trained.start[part], dtype=xp.float64, device=single.device)
-            rows.append((rows[0] - start) * weight)
+            rows.append((rows[0] - xp.asarray(trained.start[part], device=single.device)) * weight)
             squares += [rows[1], rows[0] * weight * moved]
         signs = (hashed >> 63) * 2 + 1
         sketches = np.array([_fold(xp, row * signs, offset + begin) for row in rows])

@@ -1,4 +1,4 @@
-"""thunder-866 on its eight ranks, wherever they run."""
+"""thunder-866, wherever its ranks run. On four of them, or on $REPRO_TEST_RANKS: the report has eight."""
 
 import json
 import os
@@ -11,7 +11,9 @@ from tests.cluster import BASE, MARKS
 from tests.support import ROOT, repro, run, write_site
 
 pytestmark = MARKS
-TWO_NODES = ["--scale", "cpu", "--nodes", "2", "--ranks-per-node", "4"]
+RANKS = int(os.environ.get("REPRO_TEST_RANKS", 4))
+ONE_NODE = ["--scale=cpu", f"--ranks-per-node={RANKS}"]
+TWO_NODES = ["--scale=cpu", "--nodes=2", f"--ranks-per-node={RANKS // 2}"]
 
 
 def answer(verdict):
@@ -21,7 +23,7 @@ def answer(verdict):
 
 @pytest.fixture(scope="module")
 def from_a_venv(tmp_path_factory):
-    result = repro("run", "thunder-866", "--scale", "cpu", "--json", "--out", tmp_path_factory.mktemp("venv"))
+    result = repro("run", "thunder-866", *ONE_NODE, "--json", "--out", tmp_path_factory.mktemp("venv"))
     verdict = json.loads(result.stdout)
     assert (verdict["status"], verdict["cause"]["kind"], verdict["images"]) == ("reproduced", "initial_weights", [])
     return answer(verdict)
@@ -34,8 +36,9 @@ def nodes():
 
 def test_one_container_through_make(engine, from_a_venv):
     site, out = write_site(runtime="docker", base_image=BASE).resolve(), Path("out").resolve()
+    variables = ["CASE=thunder-866", f"SITE={site}", f"ARGS=--out {out} {' '.join(ONE_NODE)}"]
 
-    subprocess.run(["make", "-C", ROOT, "repro", "CASE=thunder-866", f"SITE={site}", f"ARGS=--out {out}"], check=True)
+    subprocess.run(["make", "-C", ROOT, "repro", *variables], check=True)
 
     verdict = json.loads((out / "verdict.json").read_text())
     assert answer(verdict) == from_a_venv
@@ -50,15 +53,16 @@ def test_two_containers(engine, from_a_venv):
     _, verdict = run("thunder-866", "--site", write_site(runtime="docker", base_image=BASE), *TWO_NODES)
 
     assert answer(verdict) == from_a_venv
-    assert list(nodes().values()) == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    assert list(nodes().values()) == [list(range(RANKS // 2)), list(range(RANKS // 2, RANKS))]
 
 
 def test_pulled_by_digest_and_run_offline_by_a_user(pulled_into, pushed, from_a_venv, tmp_path):
     mounted = tmp_path / "mounted"
     mounted.mkdir()
     os.chown(mounted, 4321, 4321)
+    options = [] if RANKS == 8 else ONE_NODE
 
-    printed = pulled_into("run", "--rm", "--network=none", f"--volume={mounted}:/work", pushed["pushed"])
+    printed = pulled_into("run", "--rm", "--network=none", f"--volume={mounted}:/work", pushed["pushed"], *options)
 
     assert "REPRODUCED, as the case expects" in printed
     (stored,) = mounted.glob("runs/*/verdict.json")

@@ -9,7 +9,7 @@ from repro.case.invariants import Bug, CheckName, Invariant
 from repro.case.schema import Case
 from repro.checks.failure import Kind
 from repro.checks.verdict import Verdict
-from repro.launch.site import Site
+from repro.launch.site import Deadlines, Host, Options, Site
 from repro.stack.spec import StackSpec
 from tests.support import ROOT, repro
 
@@ -21,7 +21,8 @@ DOCS = ROOT / "docs"
     [
         ("cases.md", [*Case.model_fields, *Bug.model_fields]),
         ("flags.md", Flags.model_fields),
-        ("stacks.md", [*StackSpec.model_fields, *Site.model_fields]),
+        ("stacks.md", StackSpec.model_fields),
+        ("sites.md", [key for each in (Site, Host, Options, Deadlines) for key in each.model_fields]),
         ("checks.md", [*get_args(CheckName), *get_args(Kind), *Invariant.model_fields.keys() - {"check"}]),
         ("run-folder.md", Verdict.__dataclass_fields__),
     ],
@@ -31,6 +32,6 @@ def test_the_reference_names_every_key(page, names):
     assert [name for name in names if f"`{name}`" not in text] == []
 
 
-def test_the_example_case_and_the_gpu_benchmarks_are_valid():
+def test_the_example_case_and_the_benchmarks_are_valid():
     Path("example.yaml").write_text(re.search(r"```yaml\n(.*?)```", (DOCS / "cases.md").read_text(), re.DOTALL)[1])
-    assert repro("validate", "example.yaml", *ROOT.glob("benchmarks/gpu/*.yaml")).returncode == 0
+    assert repro("validate", "example.yaml", *ROOT.glob("benchmarks/**/*.yaml")).returncode == 0

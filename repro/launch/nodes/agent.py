@@ -2,6 +2,7 @@
 
 import os
 import select
+import socket
 import sys
 import tempfile
 import time
@@ -94,7 +95,8 @@ def _train(
     write_text(folder / records.JOB, order.job)
     nodes, master = len(order.addresses), order.addresses[0]
     place = [str(each) for each in (node, nodes, master, order.port)] if nodes > 1 else []
-    variables = {"GLOO_SOCKET_IFNAME": _interface(order, node)} | order.variables[node]
+    peer, interface = _route(order, node)
+    variables = {"GLOO_SOCKET_IFNAME": interface} | order.variables[node]
     with (
         _interpreter(order, host).worker("train", str(folder), *place, source=order.worker) as command,
         start_ranks(command, variables, folder) as ranks,
@@ -106,18 +108,18 @@ def _train(
         events = EventFollower(folder, nodes * order.ranks_per_node)
         events.poll()
         paused = ranks.dump_stacks(events)
-        cut = network.unreachable(master, order.port) if node else None
+        cut = network.unreachable(peer, order.port) if node else None
         return last, paused, cut and f"it cannot reach node 0 at {master}: {cut}"
 
 
-def _interface(order: protocol.Order, node: int) -> str:
+def _route(order: protocol.Order, node: int) -> tuple[str, str]:
+    """The address of node 0, or from there of node 1; and the interface that leads to it."""
     if len(order.addresses) == 1:
-        return LOOPBACK
-    if "GLOO_SOCKET_IFNAME" in os.environ:
-        return os.environ["GLOO_SOCKET_IFNAME"]
+        return "127.0.0.1", LOOPBACK
     peer = 0 if node else 1
     try:
-        return network.interface_towards(order.addresses[peer])
+        address = socket.gethostbyname(order.addresses[peer])  # Now: once cut off, that takes a minute to fail.
+        return address, os.environ.get("GLOO_SOCKET_IFNAME") or network.interface_towards(address)
     except OSError as error:
         raise CannotRun(f"it cannot reach node {peer} at {order.addresses[peer]}: {error.strerror}") from None
 

@@ -12,7 +12,6 @@ from repro.launch.events import EventFollower
 from repro.launch.nodes import protocol
 from repro.launch.nodes.group import NodeGroup
 from repro.launch.nodes.link import Link
-from repro.launch.ranks import job_variables
 from repro.launch.request import InImage, Observer, Request
 from repro.launch.stall import Stall
 from repro.stack.interpreter import worker_source
@@ -212,18 +211,14 @@ def _complaint(group: NodeGroup, link: Link) -> str:
 
 
 def _order(request: Request, addresses: list[str], port: int) -> protocol.Order:
-    stack, share = request.stack, request.gpus_per_node
-    variables = []
-    for node in range(request.nodes):
-        own = ",".join(request.gpus[node * share : (node + 1) * share])
-        variables.append(job_variables(request.job, request.env) | ({"CUDA_VISIBLE_DEVICES": own} if own else {}))
+    stack = request.stack
     return protocol.Order(
         job=json.dumps(plain(request.job)),
         worker=worker_source(),
         ranks_per_node=request.ranks_per_node,
         addresses=addresses,
         port=port,
-        variables=variables,
+        variables=[request.variables_of(node) for node in range(request.nodes)],
         stack_key=stack.key if isinstance(stack, InImage) else None,
         python=None if isinstance(stack, InImage) else str(stack.path),
         isolated=isinstance(stack, InImage) or stack.isolated,
