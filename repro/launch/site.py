@@ -82,6 +82,12 @@ class Site(Schema):
         """Otherwise all ranks are children of the host."""
         return self.in_containers or self.launcher != "local"
 
+    @property
+    def idle_keys(self) -> list[str]:
+        """Stated, and of no use to a run on this runtime."""
+        used = {"base_image": self.in_containers, "registry": self.in_containers, "ulimits": self.runtime == "docker"}
+        return [key for key, of_use in used.items() if getattr(self, key) and not of_use]
+
     @model_validator(mode="after")
     def _check_choices(self) -> "Site":
         slurm = self.launcher == "slurm"

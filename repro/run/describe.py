@@ -61,7 +61,8 @@ def _notes(planned: Planned, plan: Plan) -> list[str]:
     meaning = planned.variant.meaning
     asked = {"dump_memory_snapshot": meaning.dump_memory_snapshot, "gpu_memory": plan.loaded.case.gpu_memory}
     idle = [key for key, value in asked.items() if value and plan.scale == "cpu" and not planned.obstacle]
-    return meaning.notes + [f"{key} has no effect without a GPU" for key in idle]
+    of_site = [f"the site's {key} has no effect with runtime {plan.site.runtime}" for key in plan.site.idle_keys]
+    return meaning.notes + [f"{key} has no effect without a GPU" for key in idle] + of_site
 
 
 def _models(planned: Planned) -> list[str]:

@@ -76,6 +76,11 @@ def test_the_site_decides_the_scale(site, machine, shape, scale, nodes):
     assert (plan.scale, plan.most_nodes) == (scale, nodes)
 
 
+def test_a_key_that_the_runtime_ignores_is_noted():
+    shown = json.loads(repro("show", "thunder-866", "--site", write_site(base_image="base:1"), "--json").stdout)
+    assert shown["notes"] == ["the site's base_image has no effect with runtime venv"]
+
+
 def test_containers_on_one_machine_get_gpus_of_their_own():
     machine = replace(GPUS, gpu_ids=tuple(f"GPU-{each}" for each in "abcdefgh"))
     plan = make_plan(Options("thunder-866", None, write_site(runtime="docker"), 2, 3), machine)
