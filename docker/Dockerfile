@@ -13,6 +13,8 @@ FROM stack AS runner
 COPY runner/ /opt/repro/
 RUN ["python3", "/opt/repro/scripts/finish.py"]
 ENV PATH=/opt/repro/bin:/opt/repro/first-stack/bin:${PATH}
+# As NGC's own images have them. pyxis mounts the driver only if they are set.
+ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=${NVIDIA_DRIVER_CAPABILITIES:-compute,utility}
 WORKDIR /work
 ENTRYPOINT ["/opt/repro/bin/entrypoint"]
 CMD []

@@ -27,7 +27,12 @@ class Scrubber:
 
     def __init__(self, case: str) -> None:
         """The secrets are those of our own environment, and of every `env` in the text of `case`."""
-        secrets = {value for _, value in _secrets([*os.environ.items(), *_stated_variables(case)])}
+        named = _secrets([*os.environ.items(), *_stated_variables(case)])
+        meaning = json.dumps(_meaning(_load(case)))
+        for name, value in named:
+            if value != REMOVED and value in meaning:
+                raise BadInput(f"{name} looks like a secret, and its value is a word that the case needs; unset it")
+        secrets = {value for _, value in named}
         spellings = {form for each in secrets for form in (each, json.dumps(each)[1:-1], each.replace("'", "''"))}
         self._secrets = sorted(spellings, key=len, reverse=True)
         own = {re.escape(str(each)) for each in (Path.home(), Path.home().resolve()) if each != Path("/")}
@@ -47,12 +52,23 @@ def _secrets(variables: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
     return [(name, value) for name, value in named if len(value) >= _SHORTEST_SECRET and not value.isdigit()]
 
 
-def _stated_variables(text: str) -> Iterator[tuple[str, str]]:
-    """Read loosely, since an old case may name a stack that this version lacks."""
+def _load(text: str) -> object:
+    """Loosely, since an old case may name a stack that this version lacks."""
     try:
-        case = yaml.load(text, yaml.BaseLoader)
+        return yaml.load(text, yaml.BaseLoader)
     except yaml.YAMLError:
         raise BadInput("the case cannot be searched for secrets, since it is not valid YAML") from None
+
+
+def _meaning(value: object) -> object:
+    """A case less its free text."""
+    if not isinstance(value, dict):
+        return value
+    return {key: _meaning(each) for key, each in value.items() if key not in ("env", "title", "issue")}
+
+
+def _stated_variables(text: str) -> Iterator[tuple[str, str]]:
+    case = _load(text)
     groups = [_mapping(_mapping(case).get(key)) for key in ("variants", "matrix")]
     for setup in [case, *(each for group in groups for each in group.values())]:
         stated = _mapping(_mapping(setup).get("env"))

@@ -42,8 +42,9 @@ _LIMITS: list[tuple[Kind, str]] = [
     ("unsupported", r"no NVIDIA driver|No CUDA GPUs are available|not compiled with CUDA|no kernel image is available"),
 ]
 _NETWORK = re.compile(
-    r"Connection (closed|reset|refused|timed out)|Broken pipe|No route to host|Network is unreachable"
-    r"|DistNetworkError|DistStoreError|nccl(Remote|System)Error|connectFullMesh|Socket Timeout"
+    r"Connection closed by peer|DistNetworkError|DistStoreError|nccl(Remote|System)Error|connectFullMesh"
+    r"|(?i:gloo|nccl|c10d|TCPStore).{0,300}(Connection (reset|refused|timed out)|Broken pipe|No route to host"
+    r"|Network is unreachable|Socket Timeout|remote process exited)"
 )
 """As the first failure of a launch on several nodes, such an error may be the network's."""
 
@@ -125,8 +126,13 @@ def first_failure(launched: Launched) -> Failure:
         return Failure("oom_kill" if launch.oom_kills else "node_failed", launch.reason, node=launch.failed_node)
     failure = _first_among_ranks(launched, launch)
     node = next((each.name for each in launch.nodes if failure.rank in each.ranks), None)
-    between_nodes = len(launch.nodes) > 1 and failure.kind == "crash" and _NETWORK.search(failure.message)
-    return replace(failure, node=node, kind="node_failed" if between_nodes else failure.kind)
+    if len(launch.nodes) > 1 and failure.kind == "crash" and failure.rank is not None:
+        said = [failure.message]
+        if failure.message == "SIGABRT":  # NCCL's watchdog prints its reason, and aborts.
+            said = _read_text(launched.rank_folders[failure.rank] / records.OUTPUT).splitlines()[-100:]
+        if lost := next(filter(_NETWORK.search, said), None):
+            failure = replace(failure, kind="node_failed", message=lost)
+    return replace(failure, node=node)
 
 
 def _first_among_ranks(launched: Launched, launch: records.Launch) -> Failure:

@@ -10,8 +10,6 @@ from repro.contract.records import Totals
 
 MARGIN = 1.25
 """A sketch's length has a standard deviation of 4.5% of the tensor's. This factor is over four of them."""
-SPARED = 4
-"""A sample's largest differences are left to the sketch: one that was drawn by chance would count for thousands."""
 
 
 @dataclass(frozen=True)
@@ -37,9 +35,3 @@ class Sketched:
 
     def distance(self, other: "Sketched") -> float:
         return float(np.linalg.norm(self.minus(other)))
-
-
-def within_bounds(sampled: float, least: float, most: float, scale: float) -> float:
-    """A sample's relative error, kept between two distances over all elements that are measured against `scale`."""
-    low, high = ((each / scale if scale else math.inf) if each > 0 else 0.0 for each in (least, most))
-    return min(max(sampled, low), high)

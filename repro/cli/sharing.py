@@ -2,6 +2,7 @@
 
 import json
 import sys
+import tempfile
 from pathlib import Path
 from typing import Annotated
 
@@ -57,8 +58,11 @@ def _check_targets(push: str | None, save: Path | None) -> None:
         raise BadInput(f"--push: {error}") from None
     if save and save.exists():
         raise BadInput(f"--save: {save} exists, and is never overwritten")
-    if save and not save.parent.is_dir():
-        raise BadInput(f"--save: there is no folder {save.parent}")
+    try:
+        if save:
+            tempfile.NamedTemporaryFile(dir=save.parent).close()
+    except OSError as error:
+        raise BadInput(f"--save: {save} cannot be written: {error.strerror}") from None
 
 
 def bundle(

@@ -1,9 +1,11 @@
 """Containers as nodes: all on one engine and a network of their own, or each on its own engine."""
 
+import os
 import queue
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 import threading
 import time
@@ -109,16 +111,16 @@ class Containers(NodeGroup):
                 kills = len(list(api.events(since=began, until=now + 1, filters=filters, decode=True)))
         return Gone(code, kills)
 
-    def diagnose(self, node: int) -> str | None:
+    def diagnose(self, node: int) -> tuple[str, str] | None:
         engine = self._engines[node]
         try:
             with engine.asked_to("inspect a node") as api:
                 paused = api.inspect_container(self._container(node))["State"]["Paused"]
         except EngineSilent:
-            return f"its Docker engine, {engine.address}, has stopped answering"
+            return self.name(node), f"its Docker engine, {engine.address}, has stopped answering"
         except CannotRun:
             return None
-        return "its container is paused" if paused else None
+        return (self.name(node), "its container is paused") if paused else None
 
     def close(self) -> list[str]:
         self.send(b"")
@@ -126,7 +128,8 @@ class Containers(NodeGroup):
         for client in self._clients:
             with suppress(subprocess.TimeoutExpired):
                 client.wait(max(0, until - time.monotonic()))
-            client.kill()
+            if client.poll() is None:
+                os.killpg(client.pid, signal.SIGKILL)  # With its ssh, if it has one.
             client.wait()
         left = []
         with self._claims:

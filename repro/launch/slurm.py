@@ -1,10 +1,12 @@
 """Nodes from Slurm: a batch job for each launch. They share the run folder with the host."""
 
+import os
 import re
 import shlex
 import shutil
 import subprocess
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -21,8 +23,8 @@ from repro.launch.site import Site
 
 _ANSWER_SECONDS = 20
 _END_SECONDS = 60
-_WAITING = ("PENDING", "CONFIGURING")
-_ALIVE = (*_WAITING, "RUNNING", "SUSPENDED", "STOPPED", "SIGNALING", "COMPLETING", "STAGE_OUT")
+_WAITING = re.compile(r"PENDING|CONFIGURING|REQUEUE\w*|RESV_DEL_HOLD")
+_OVER = re.compile(r"BOOT_FAIL|CANCELLED|COMPLETED|DEADLINE|FAILED|NODE_FAIL|OUT_OF_MEMORY|PREEMPTED|TIMEOUT")
 _NEVER = re.compile(r"Partition(Config|NodeLimit|TimeLimit)|BadConstraints|Invalid\w+|\w+NotAllowed|\w+PerJob(Limit)?")
 """Reasons for waiting that no other job's end can lift."""
 _ENDINGS = {
@@ -36,8 +38,12 @@ _ENDINGS = {
 
 
 def _ask(*command: str) -> str:
+    # A user's default filters would hide our job.
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_", "SINFO_"))}
     try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=_ANSWER_SECONDS, start_new_session=True)
+        done = subprocess.run(
+            command, capture_output=True, text=True, env=env, timeout=_ANSWER_SECONDS, start_new_session=True
+        )
     except subprocess.TimeoutExpired:
         raise CannotRun(f"{command[0]} got no answer from Slurm in {_ANSWER_SECONDS} s") from None
     if done.returncode:
@@ -51,6 +57,10 @@ class _State:
     reason: str = ""
     nodes: str = ""
 
+    @property
+    def over(self) -> bool:
+        return _OVER.fullmatch(self.name) is not None
+
 
 class Allocation(NodeGroup):
     def __init__(self, request: Request) -> None:
@@ -58,12 +68,20 @@ class Allocation(NodeGroup):
         self._job: str | None = None
         self._known, self._asked, self._began = _State("PENDING", "None"), 0.0, time.monotonic()
         self._names: list[str] = []
+        self._cluster: list[str] = []
+
+    def _ask(self, program: str, *arguments: str) -> str:
+        """The cluster that took the job."""
+        return re.sub(r"^CLUSTER: .*\n?", "", _ask(program, *self._cluster, *arguments))
 
     def start(self) -> None:
+        if re.search(r"[%\\]", str(self.request.folder.resolve())):
+            raise CannotRun("Slurm takes % and \\ in a path for patterns; choose a run folder without them")
         write_text(self.request.folder / SCRIPT, batch_script(self.request))
         (self.request.folder / ORDERS).touch(0o600)
         try:
-            self._job = _ask(*submit_command(self.request)).rpartition("\n")[2].partition(";")[0]
+            self._job, _, cluster = _ask(*submit_command(self.request)).rpartition("\n")[2].partition(";")
+            self._cluster = [f"--clusters={cluster}"] if cluster else []
         except CannotRun as error:
             raise CannotRun(f"Slurm refused a job for {self._wanted}: {error}") from None
 
@@ -77,8 +95,8 @@ class Allocation(NodeGroup):
         now = time.monotonic()
         if self._job and (fresh or now - self._asked > min(10, 0.5 + (now - self._began) / 30)):
             try:
-                line = _ask("squeue", "--noheader", "--states=all", f"--jobs={self._job}", "--format=%T|%r|%N")
-                self._known = _State(*line.split("|", 2))
+                line = self._ask("squeue", "-h", "--all", "--states=all", f"--jobs={self._job}", "--format=%T|%r|%N")
+                self._known = _State(*(line or "COMPLETED").split("|", 2))
             except CannotRun as error:  # A controller may be away for a while; a job that it has forgotten is over.
                 self._known = _State("COMPLETED") if "Invalid job id" in str(error) else self._known
             self._asked = time.monotonic()
@@ -86,7 +104,7 @@ class Allocation(NodeGroup):
 
     def queued(self) -> str | None:
         state = self._state()
-        if state.name in _WAITING:
+        if _WAITING.fullmatch(state.name):
             if _NEVER.fullmatch(state.reason):
                 raise CannotRun(f"Slurm can never schedule job {self._job}, for {self._wanted}: {state.reason}")
             return f"Slurm job {self._job} waits" + f" ({state.reason})" * (state.reason != "None")
@@ -101,7 +119,7 @@ class Allocation(NodeGroup):
         return f"node {node}" + (f" ({self._names[node]})" if node < len(self._names) else "")
 
     def addresses(self) -> list[str]:
-        listing = _ask("scontrol", "--oneliner", "show", "node", ",".join(self._names))
+        listing = self._ask("scontrol", "--oneliner", "show", "node", ",".join(self._names))
         known = dict(re.findall(r"NodeName=(\S+).*? NodeAddr=(\S+)", listing))
         return [known.get(name, name) for name in self._names]
 
@@ -111,21 +129,27 @@ class Allocation(NodeGroup):
                 file.write(data)
 
     def gone(self, node: int) -> Gone | None:
-        return None if self._state().name in _ALIVE else Gone(1, 0)
+        return Gone(1, 0) if self._state().over else None
 
-    def diagnose(self, node: int) -> str | None:
-        state = self._until_not("COMPLETING")
+    def diagnose(self, node: int) -> tuple[str, str] | None:
+        state = self._until(lambda state: state.name != "COMPLETING")
+        everyone = f"the allocation ({','.join(self._names[:4])}{',...' * (len(self._names) > 4)})"
+        with suppress(CannotRun):
+            listing = self._ask("sinfo", "-h", "--Node", f"--nodes={','.join(self._names)}", "--format=%N %T")
+            for down in re.findall(r"^(\S+) (?:down|fail)", listing, re.MULTILINE):
+                if down in self._names:
+                    return self.name(self._names.index(down)), "Slurm says that it is down"
         if state.name in _ENDINGS:
-            return f"Slurm job {self._job} {_ENDINGS[state.name]}"
-        if state.name not in _ALIVE and not self.log(node).exists():
+            return everyone, f"Slurm job {self._job} {_ENDINGS[state.name]}"
+        if state.over and not self.log(node).exists():
             log = self.request.folder / records.LAUNCH_LOG
             said = log.read_text(errors="replace").strip().rpartition("\n")[2] if log.exists() else None
-            return f"Slurm job {self._job} ended at once: {said or 'can the nodes write to the run folder?'}"
+            return everyone, f"Slurm job {self._job} ended at once: {said or 'can the nodes write to the run folder?'}"
         return None
 
-    def _until_not(self, *names: str, seconds: float = _END_SECONDS) -> _State:
+    def _until(self, done: Callable[[_State], bool], seconds: float = _END_SECONDS) -> _State:
         until = time.monotonic() + seconds
-        while (state := self._state(fresh=True)).name in names and time.monotonic() < until:
+        while not done(state := self._state(fresh=True)) and time.monotonic() < until:
             time.sleep(0.5)
         return state
 
@@ -134,10 +158,11 @@ class Allocation(NodeGroup):
         if self._job is None:  # sbatch may have timed out after Slurm took the job.
             with suppress(CannotRun):
                 _ask("scancel", f"--name={self.request.name}")
-        elif self._until_not("RUNNING", seconds=3).name in _ALIVE:
+        else:
+            self._until(lambda state: state.name != "RUNNING", seconds=3)
             with suppress(CannotRun):
-                _ask("scancel", self._job)
-            if (state := self._until_not(*_ALIVE)).name in _ALIVE:
+                self._ask("scancel", self._job)
+            if not (state := self._until(lambda state: state.over)).over:
                 left.append(f"Slurm job {self._job} is still {state.name}; end it with `scancel {self._job}`")
         (self.request.folder / ORDERS).unlink(missing_ok=True)
         return left
@@ -149,7 +174,9 @@ def commands(request: Request) -> str:
 
 
 def unavailable(site: Site) -> str | None:
-    if missing := [each for each in ("sbatch", "squeue", "scancel", "scontrol", "srun") if not shutil.which(each)]:
+    if missing := [
+        each for each in ("sbatch", "squeue", "scancel", "scontrol", "sinfo", "srun") if not shutil.which(each)
+    ]:
         return f"Slurm's {missing[0]} is not installed"
     try:
         _ask("scontrol", "ping")

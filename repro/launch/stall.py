@@ -24,9 +24,10 @@ class Stall:
     def wants_sample(self) -> bool:
         return time.monotonic() - self._sampled >= min(0.5, self._window / 20)
 
-    def sample(self, working: bool, begun: bool) -> records.Launch | None:
-        """How the launch ends, if it has stalled. It has `begun` once any rank has entered a phase."""
-        now = self._sampled = time.monotonic()
+    def sample(self, working: bool, begun: bool, age: float = 0.0) -> records.Launch | None:
+        """How the launch ends, if it had stalled `age` seconds ago. It has `begun` once a rank has entered a phase."""
+        self._sampled = time.monotonic()
+        now = self._sampled - age
         self._samples.append((now, working))
         while self._samples[0][0] < now - self._window:
             self._samples.popleft()

@@ -126,7 +126,7 @@ class Software:
             return f"{text}, different from stack {self.stack.name}: {'; '.join(self.changes)}"
         reasons = [f"it stands in for {self.stack.spec.stands_in_for}"] if self.stack.spec.stands_in_for else []
         if self._locked_torch:
-            reasons.append(f"torch is the base image's own, not {self._locked_torch}")
+            reasons.append(f"torch is the base image's own, not the lock's {self._locked_torch}")
         elif self._may_have_other_torch:
             reasons.append("a base image with a torch of its own keeps it")
         text += f", {self.match}: {'; '.join(reasons)}" if reasons else ""

@@ -30,6 +30,10 @@ def run_rank(job: Job, recorder: Recorder) -> None:
     else:
         dist.init_process_group(job.backend, timeout=timedelta(seconds=job.collective_timeout))
     write_json(recorder.folder / records.ENVIRONMENT, _environment(device))
+    if job.processes > 1:  # NCCL connects at its first collective, and a failure to must not be the variant's.
+        dist.all_reduce(torch.zeros(1, device=device))
+        if device.type == "cuda":
+            torch.cuda.synchronize()
     torch.set_float32_matmul_precision("high" if device.type == "cuda" else "highest")  # TF32, on GPUs alone.
     torch.manual_seed(job.training.seed)
 

@@ -1,9 +1,13 @@
+import json
 import signal
+import subprocess
+import time
 from pathlib import Path
 
 import pytest
 
 from tests.cluster import MARKS
+from tests.cluster.daemons import need_programs
 from tests.cluster.faults import LAUNCH, PLANT, docker_site, endless, failure, training
 from tests.support import repro, run, wait_for
 
@@ -32,8 +36,31 @@ def test_a_node_cut_off_from_the_network_is_not_a_hang(engine):
         engine("network", "disconnect", name.removesuffix("-1"), name)
 
     kind, node, message = failure()
-    assert (kind, node) == ("node_failed", f"node 1 ({name})")
-    assert message.startswith("it cannot reach node 0")
+    assert kind == "node_failed"
+    assert (node[:6], message[:22]) in [("node 1", "it cannot reach node 0"), ("node 0", "it cannot reach node 1")]
+
+
+def test_a_broken_path_between_two_of_three_nodes_is_not_a_hang(engine):
+    need_programs("nsenter", "ip")
+    with training(endless(timeout=20, nodes=3), docker_site()):
+        pid = engine("inspect", "--format={{.State.Pid}}", engine.node(1))
+        address = engine("inspect", "--format={{range .NetworkSettings.Networks}}{{.IPAddress}}{{end}}", engine.node(2))
+        nobody = ["lladdr", "02:00:00:00:00:99", "dev", "eth0", "nud", "permanent"]
+        subprocess.run(["nsenter", "-t", pid, "-n", "ip", "neigh", "replace", address, *nobody], check=True)
+
+    kind, node, message = failure()
+    assert kind == "node_failed"
+    assert (node[:6], message[:22]) in [("node 1", "it cannot reach node 2"), ("node 2", "it cannot reach node 1")]
+
+
+def test_an_engine_that_freezes_for_a_while_makes_no_hang(engine):
+    case = endless("dawdle", timeout=12, flags={"distributed_mode": "fsdp", "max_iters": 8, "n_layers": 1})
+    with training(case, docker_site(options={"docker": [PLANT]}, deadlines={})):
+        engine.daemon.process.send_signal(signal.SIGSTOP)
+        time.sleep(16)
+        engine.daemon.process.send_signal(signal.SIGCONT)
+
+    assert json.loads(Path("out/verdict.json").read_text())["status"] == "not_reproduced"
 
 
 def test_a_node_that_never_starts(engine, tmp_path):

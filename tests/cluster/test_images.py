@@ -155,7 +155,9 @@ RUN cd -P /opt/repro/first-stack/lib/*/site-packages && mkdir -p {SITE_PACKAGES}
     versions = [ran["packages"][name] for name in ("torch", "lightning-thunder", "litgpt")]
     assert versions == [NGC_TORCH, "0.2.0.dev20240915", "0.4.11"]
     assert ran["variables"]["TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"] == "1"
-    assert "torch is the base image's own, not 2.4.0" in " ".join((folder / "report.txt").read_text().split())
+    assert "torch is the base image's own, not the lock's 2.4.0" in " ".join(
+        (folder / "report.txt").read_text().split()
+    )
 
 
 def test_an_image_of_another_stack_is_refused(engine, pushed):

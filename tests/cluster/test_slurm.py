@@ -4,7 +4,7 @@ from pathlib import Path
 
 from tests.cluster import MARKS
 from tests.cluster.faults import LAUNCH, docker_site, endless, failure, training
-from tests.support import repro, run, write_case, write_site
+from tests.support import repro, run, wait_for, write_case, write_site
 
 pytestmark = MARKS
 
@@ -40,7 +40,7 @@ def test_a_job_that_slurm_refuses(slurm):
 def test_a_job_that_waits_past_the_deadline(slurm):
     site = write_site(launcher="slurm", options={"sbatch": ["--hold"]}, deadlines={"queue": 2})
 
-    run(endless(), "--site", site, "--scale", "cpu")
+    run(endless(), "--site", site, "--scale", "cpu", SQUEUE_PARTITION="other")
 
     assert "waits (JobHeldUser), and has for 2 s" in failure(trained=False)[2]
 
@@ -51,9 +51,27 @@ def test_scancel_ends_the_whole_run(engine, slurm):
         slurm("scancel", job := slurm.jobs()[0])
 
     kind, node, message = failure()
-    assert (kind, node in ("node 0 (n1)", "node 1 (n2)")) == ("node_failed", True)
+    assert (kind, node) == ("node_failed", "the allocation (n1,n2)")
     assert message == f"Slurm job {job} was cancelled"
     assert not Path("out/records/next/values/job.sbatch").exists()
+
+
+def test_a_node_that_slurm_takes_down(slurm):
+    try:
+        with training(endless(), write_site(launcher="slurm")):
+            slurm("scontrol", "update", "nodename=n2", "state=down", "reason=test")
+    finally:
+        slurm("scontrol", "update", "nodename=n2", "state=resume")
+        wait_for(lambda: slurm("sinfo", "-h", "-n", "n2", "-o", "%T") == "idle")
+
+    assert failure() == ("node_failed", "node 1 (n2)", "Slurm says that it is down")
+
+
+def test_a_folder_that_slurm_would_misread_is_refused(slurm):
+    result = repro(
+        "run", endless(), "--site", write_site(launcher="slurm"), "--scale", "cpu", "--out", "p%jq", "--json"
+    )
+    assert (result.returncode, "for patterns" in result.stdout) == (3, True)
 
 
 def test_a_killed_node(engine, slurm):

@@ -108,6 +108,11 @@ def test_a_secret_that_cannot_be_taken_out_stops_the_bundle():
     assert (result.returncode, "HF_TOKEN" in result.stderr, Path("run.tar.gz").exists()) == (2, True, False)
 
 
+def test_a_secret_that_is_a_word_of_the_case_stops_the_bundle():
+    result = repro("bundle", make_run(), DB_PASSWORD="Llama-3")
+    assert (result.returncode, "DB_PASSWORD" in result.stderr) == (2, True)
+
+
 def test_a_bundle_is_run_again_with_its_own_locks_pins_and_ranks():
     folder = make_run({"pins": [PIN], "nodes": 3, "site": ROOT / "sites/slurm.yaml", "scale": "cpu"})
     lead = "".join((ROOT / "docker/locks/2024-07.txt").read_text().splitlines(keepends=True)[:2])

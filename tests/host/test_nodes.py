@@ -1,6 +1,7 @@
 """What travels from a node to the host, and what the judge makes of several nodes' records."""
 
 import base64
+import signal
 from pathlib import Path
 
 import pytest
@@ -51,8 +52,8 @@ def test_a_gap_in_a_record_is_noticed():
         receive(protocol.Chunk("rank-0/steps.jsonl", 5, ""), Path("host"), range(1))
 
 
-def two_nodes(errors, clock_behind=0):
-    """`errors` has the time and the error of each rank that raised."""
+def two_nodes(errors, clock_behind=0, aborted_after=None):
+    """`errors` has the time and the error of each rank that raised. `aborted_after` is rank 1's last output."""
     plan = prepare(variants={"only": {}}, invariants=[], bug={"violates": ["completes"]})
     folder = Path("records/only/values")
     nodes = [records.Node("node 0", [0]), records.Node("node 1", [1], 1, clock_behind)]
@@ -60,12 +61,25 @@ def two_nodes(errors, clock_behind=0):
     for rank, (time, error) in errors.items():
         append_json(folder / f"rank-{rank}" / records.EVENTS, records.Event(0, 1, "main", "backward", 2))
         write_json(folder / f"rank-{rank}" / records.OUTCOME, records.Outcome(time, error))
+    if aborted_after is not None:
+        append_json(folder / "rank-1" / records.EVENTS, records.Event(0, 1, "main", "backward", 2))
+        write_json(folder / "rank-1" / records.EXIT, records.Exit(1, -signal.SIGABRT))
+        (folder / "rank-1" / records.OUTPUT).write_text(aborted_after)
     verdict = verdict_of(plan)
     return verdict["status"], verdict["failures"]["only"]["kind"], verdict["failures"]["only"]["node"]
 
 
 def test_a_lost_connection_between_nodes_is_never_the_bug():
     assert two_nodes({0: (100, "RuntimeError: Connection closed by peer")}) == ("inconclusive", "node_failed", "node 0")
+
+
+def test_a_broken_pipe_of_the_programs_own_is_the_bug():
+    assert two_nodes({0: (100, "BrokenPipeError: [Errno 32] Broken pipe")})[:2] == ("reproduced", "crash")
+
+
+@pytest.mark.parametrize(("said", "kind"), [("what(): ncclRemoteError: a link failed\n", "node_failed"), ("", "crash")])
+def test_an_abort_is_judged_by_its_last_output(said, kind):
+    assert two_nodes({}, aborted_after=said)[1:] == (kind, "node 1")
 
 
 def test_a_slow_clock_does_not_make_a_peer_the_first_to_fail():

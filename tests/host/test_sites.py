@@ -14,6 +14,7 @@ from repro.launch.site import load_site
 from repro.run.options import Options
 from repro.run.plan import make_plan
 from repro.run.requests import request_for
+from repro.stack.image import engine
 from repro.stack.installed import Installed
 from tests.host.synthetic import GPUS, LAPTOP
 from tests.support import NEWEST, ROOT, repro, run, write_case, write_site
@@ -132,6 +133,22 @@ def test_a_base_that_is_no_image_never_reaches_a_dockerfile():
     case = write_case(stack={"as_of": "2024-07-29", "packages": ["torch==2.4.0"], "base": "x\nRUN touch pwned"})
     result = repro("image", case)
     assert (result.returncode, "is not an image" in result.stderr) == (2, True)
+
+
+def test_an_image_that_could_not_be_saved_is_not_built():
+    result = repro("image", "thunder-866", "--save", "absent/image.tar")
+    assert (result.returncode, "cannot be written" in result.stderr) == (2, True)
+
+
+def test_an_ssh_that_never_answers_is_given_up(tmp_path, monkeypatch):
+    Path("ssh").write_text("#!/bin/sh\nsleep 600\n")
+    Path("ssh").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr(engine, "SSH_SECONDS", 1)
+
+    with pytest.raises(engine.EngineSilent, match="does not answer"):
+        engine.Engine("ssh://node.invalid").image_id("any")
 
 
 def test_with_no_engine_a_run_is_inconclusive_and_doctor_says_why():

@@ -114,6 +114,31 @@ def test_the_verdict_is_that_of_the_exact_comparison(second, violated):
     assert errors[1] == pytest.approx(errors[0], rel=0.2)
 
 
+@pytest.mark.parametrize(
+    ("invariant", "second", "result"),
+    [
+        ({"check": "weights", "atol": 1e-3}, changed("update", np.s_[:12], lambda each: each + 5e-3), "violated"),
+        ({"check": "weights", "atol": 1e-3}, changed("update", UNSAMPLED, lambda each: each + 0.01), "inconclusive"),
+        ({"check": "weights"}, changed("update", np.s_[:16], lambda each: each * 0), "inconclusive"),
+        ({"check": "weights", "rtol": 0.055}, changed("update", np.s_[:4], lambda each: each * 0), "inconclusive"),
+        (
+            {"check": "gradients", "atol": 0.1, "rtol": 0.01},
+            changed("gradients", UNSAMPLED, lambda each: each + 1),
+            "inconclusive",
+        ),
+        ({"check": "gradients", "rtol": 0.009}, healthy("rows", seed=7), "inconclusive"),
+    ],
+)
+def test_what_the_exact_comparison_convicts_never_passes(invariant, second, result):
+    found = [results(each, "second")[invariant["check"]] for each in both_ways(second, invariants=[invariant])]
+    assert found == ["violated", result]
+
+
+def test_noise_within_atol_passes():
+    found = both_ways(healthy("rows", seed=7), invariants=[{"check": "weights", "atol": 1e-3}])
+    assert [each["status"] for each in found] == ["not_reproduced"] * 2
+
+
 def test_the_factor_of_a_wrong_scale_is_named():
     _, sketched = both_ways(replace(healthy("rows"), gradients={"w": 8 * noise(3, 1)}))
     assert finding(sketched, "second", "gradients")["summary"] == "every gradient is 8 times that of first"

@@ -89,8 +89,12 @@ def leak_memory(optimizer, *_):
     leaked.append(optimizer.param_groups[0]["params"][0].new_ones(5 * 10**6))
 
 
+def dawdle(*_):
+    time.sleep(3)
+
+
 FORWARD_HOOKS = {each.__name__: each for each in (double_gradients, scale_logits, save_two_gigabytes)}
-STEP_HOOKS = {each.__name__: each for each in (grow_the_optimizer_state, leak_objects, leak_memory)}
+STEP_HOOKS = {each.__name__: each for each in (grow_the_optimizer_state, leak_objects, leak_memory, dawdle)}
 
 
 def plant():

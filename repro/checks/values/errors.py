@@ -6,16 +6,28 @@ import numpy as np
 
 from repro.checks.finding import Answer
 from repro.checks.tensors import Values, norm
+from repro.checks.values.estimate import Estimate
 from repro.checks.values.tolerance import Tolerance
 
 
-def relative_error(ours: Values, theirs: Values, slack: Values | float, scale: float, spared: int = 0) -> float:
-    """The length of the difference, less `slack` in each element and the `spared` largest, as a multiple of `scale`."""
+def relative_error(ours: Values, theirs: Values, slack: Values | float, scale: float) -> float:
+    """The length of the difference, less `slack` in each element, as a multiple of `scale`."""
     if not np.isfinite(ours).all():
         return math.inf
-    excess = np.maximum(np.abs(ours - theirs) - slack, 0)
-    distance = norm(np.sort(excess)[:-spared] if spared else excess)
+    distance = norm(np.maximum(np.abs(ours - theirs) - slack, 0))
     return distance / scale if scale else (math.inf if distance else 0.0)
+
+
+def decide(estimates: dict[str, Estimate], limits: Tolerance, unit: str, broken: list[str], basis: str) -> Answer:
+    """A tensor whose error may lie on either side of the limit neither convicts nor passes."""
+    doubtful = [name for name, each in estimates.items() if each.least <= limits.rtol < each.most]
+    errors = {name: 0.0 if name in doubtful else each.likely for name, each in estimates.items()}
+    answer = worst_tensor(errors, limits, unit, broken, basis)
+    if answer.result == "violated" or not doubtful:
+        return answer
+    found = estimates[name := max(doubtful, key=lambda name: estimates[name].most)]
+    between = f"between {found.least:.2g} and {found.most:.2g} times {unit} ({limits} {limits.rtol:g})"
+    return Answer("inconclusive", f"samples and sketches cannot tell: {name} differs by {between}")
 
 
 def worst_tensor(errors: dict[str, float], limits: Tolerance, unit: str, broken: list[str], basis: str) -> Answer:

@@ -7,12 +7,13 @@ import numpy as np
 
 from repro.case.invariants import Invariant
 from repro.checks.finding import Answer, Undecided
-from repro.checks.sketched import MARGIN, SPARED, Sketched, within_bounds
+from repro.checks.sketched import Sketched
 from repro.checks.tensors import Values, norm
-from repro.checks.values.errors import relative_error, worst_tensor
+from repro.checks.values.errors import decide, relative_error
+from repro.checks.values.estimate import Estimate, from_both, worst
 from repro.checks.values.pair import Pair
 from repro.checks.values.tolerance import tolerance, within_its_reach
-from repro.contract.records import BUCKETS, Totals
+from repro.contract.records import BUCKETS, Piece, Totals
 
 
 def gradients(pair: Pair, invariant: Invariant) -> Answer:
@@ -28,29 +29,26 @@ def gradients(pair: Pair, invariant: Invariant) -> Answer:
             raise Undecided(f"the gradient of {name} is not finite in the reference, {pair.reference.name}")
         if name in ours and not ours[name].finite():
             broken.append(name)
-        spared = SPARED if tensor.sketched else 0
-        errors[name] = max(relative_error(copy, wanted, limits.atol, norm(wanted), spared) for copy in copies)
-        if tensor.sketched:
+        errors[name] = Estimate.exactly(max(relative_error(copy, wanted, limits.atol, norm(wanted)) for copy in copies))
+        if tensor.sketched and name not in broken:
             none = [Sketched(Totals(0, 0.0), np.zeros((1, BUCKETS)))]
             sketched, reference = (side[name].sketched if name in side else none for side in (ours, theirs))
-            slack = limits.atol * math.sqrt(math.prod(tensor.first.shape))
-            errors[name] = math.inf if name in broken else _over_all(errors[name], sketched, reference[0], slack)
+            both = zip(copies, sketched, strict=True)
+            errors[name] = worst([_estimate(a - wanted, b, reference[0], tensor.first, limits.atol) for a, b in both])
             copies, wanted = [sketched[0].rows[0]], reference[0].rows[0]
         compared.append((copies[0], wanted))
     if not any(wanted.any() for _, wanted in compared):
         raise Undecided(f"the reference, {pair.reference.name}, has no gradients")
 
-    answer = worst_tensor(errors, limits, "the gradient", broken, pair.basis)
+    answer = decide(errors, limits, "the gradient", broken, pair.basis)
     if answer.result == "violated" and not broken and (factor := _common_factor(compared, limits.rtol)):
         return replace(answer, summary=f"every gradient is {factor:.3g} times that of {pair.reference.name}")
     return within_its_reach(answer, pair, limits)
 
 
-def _over_all(sampled: float, copies: list[Sketched], wanted: Sketched, slack: float) -> float:
-    """With no slack the sketches give the error itself, and the sample is not needed."""
-    distance = max(copy.distance(wanted) for copy in copies)
-    least, most = (distance / MARGIN - slack, distance * MARGIN) if slack else (distance, distance)
-    return within_bounds(sampled, least, most, wanted.length)
+def _estimate(difference: Values, ours: Sketched, theirs: Sketched, piece: Piece, atol: float) -> Estimate:
+    all_slack = atol * math.sqrt(math.prod(piece.shape))
+    return from_both(difference, atol, piece.stride, ours.distance(theirs), all_slack, theirs.length)
 
 
 def _common_factor(compared: list[tuple[Values, Values]], rtol: float) -> float | None:

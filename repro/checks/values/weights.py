@@ -6,9 +6,9 @@ import numpy as np
 
 from repro.case.invariants import Invariant
 from repro.checks.finding import Answer, Undecided
-from repro.checks.sketched import MARGIN, SPARED, within_bounds
 from repro.checks.tensors import Values, epsilon, norm, spacing
-from repro.checks.values.errors import relative_error, worst_tensor
+from repro.checks.values.errors import decide, relative_error
+from repro.checks.values.estimate import Estimate, from_both, worst
 from repro.checks.values.pair import Pair
 from repro.checks.values.tolerance import Tolerance, tolerance, within_its_reach
 from repro.contract.records import SMALL_GRADIENT
@@ -30,38 +30,38 @@ def weights(pair: Pair, invariant: Invariant) -> Answer:
         weight = _reliability(pair, name, len(end))
         start, end, slack = start * weight, end * weight, slack * weight
         update = norm(end - start)
-        spared = SPARED if tensor.sketched and ends[name].sketched else 0
         # The reference's further replicas count too: if they disagree, the variant cannot match them all.
-        copies = [*tensor.replicas, *ends[name].replicas[1:]]
-        errors[name] = max(relative_error(copy * weight, end, slack, update, spared) for copy in copies)
-        if spared:
-            errors[name] = math.inf if name in broken else _over_all(errors[name], pair, name, limits)
+        copies = [copy * weight for copy in [*tensor.replicas, *ends[name].replicas[1:]]]
+        errors[name] = Estimate.exactly(max(relative_error(copy, end, slack, update) for copy in copies))
+        if tensor.sketched and ends[name].sketched and name not in broken and ends[name].finite():
+            errors[name] = _estimate([copy - end for copy in copies], slack, pair, name, limits)
+        elif not ends[name].finite():
+            errors[name] = Estimate.exactly(math.inf)
         sees_training |= relative_error(start, end, slack, update) > limits.rtol
 
-    answer = worst_tensor(errors, limits, "the update", broken, pair.basis)
+    answer = decide(errors, limits, "the update", broken, pair.basis)
     if answer.result == "held" and not sees_training:
         raise Undecided("the weights moved so little that a variant that never trained would pass too")
     return within_its_reach(answer, pair, limits)
 
 
-def _over_all(sampled: float, pair: Pair, name: str, limits: Tolerance) -> float:
-    """The sample's error, kept within what the sketches allow. The slack of each element cannot be sketched."""
+def _estimate(differences: list[Values], slack: Values, pair: Pair, name: str, limits: Tolerance) -> Estimate:
+    """`differences` has the sample's, for each copy."""
     ours, theirs = (side.snapshot("end")[name] for side in (pair.variant, pair.reference))
     starts = [side.snapshot("start")[name].sketched[0] for side in (pair.variant, pair.reference)]
     wanted, head_start, dtypes = theirs.sketched[0], starts[0].minus(starts[1]), (ours.first.dtype, theirs.first.dtype)
     if limits.stated:
-        slack = limits.atol * math.sqrt(math.prod(theirs.first.shape))
+        all_slack = limits.atol * math.sqrt(math.prod(theirs.first.shape))
     else:  # From one start, only elements that were trained can have been rounded apart.
         alike = dtypes[0] == dtypes[1] and not head_start.any()
-        slack = epsilon(*dtypes) * (math.sqrt(wanted.totals.trained_squares) if alike else wanted.length)
-    least = most = 0.0
-    for tensor, first in ((ours, 0), (theirs, 1)):
-        for sketched, sample in zip(tensor.sketched[first:], tensor.replicas[first:], strict=True):
-            plain = sketched.distance(wanted) if sketched.finite else math.inf
-            weighted = norm(sketched.rows[1] - wanted.rows[1] + (head_start if tensor is ours else 0))
-            least = max(least, min(plain, weighted) / MARGIN - slack)
-            most = max(most, plain * MARGIN, norm(sample - theirs.replicas[0]))
-    return within_bounds(sampled, least, most, math.sqrt(wanted.totals.update_squares))
+        all_slack = epsilon(*dtypes) * (math.sqrt(wanted.totals.trained_squares) if alike else wanted.length)
+    copies = [(each, head_start) for each in ours.sketched] + [(each, 0 * head_start) for each in theirs.sketched[1:]]
+    estimates, update = [], math.sqrt(wanted.totals.update_squares)
+    for difference, (copy, ahead) in zip(differences, copies, strict=True):
+        # Each run weighted its update by its own gradients, which could set equal weights apart.
+        distance = min(copy.distance(wanted), norm(copy.rows[1] - wanted.rows[1] + ahead))
+        estimates.append(from_both(difference, slack, theirs.first.stride, distance, all_slack, update))
+    return worst(estimates)
 
 
 def _reliability(pair: Pair, name: str, size: int) -> Values:

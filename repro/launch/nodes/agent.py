@@ -95,8 +95,8 @@ def _train(
     write_text(folder / records.JOB, order.job)
     nodes, master = len(order.addresses), order.addresses[0]
     place = [str(each) for each in (node, nodes, master, order.port)] if nodes > 1 else []
-    peer, interface = _route(order, node)
-    variables = {"GLOO_SOCKET_IFNAME": interface} | order.variables[node]
+    addresses = _resolve(order) if nodes > 1 else []
+    variables = {"GLOO_SOCKET_IFNAME": _interface(addresses, node)} | order.variables[node]
     with (
         _interpreter(order, host).worker("train", str(folder), *place, source=order.worker) as command,
         start_ranks(command, variables, folder) as ranks,
@@ -107,21 +107,40 @@ def _train(
             return last, [], None
         events = EventFollower(folder, nodes * order.ranks_per_node)
         events.poll()
-        paused = ranks.dump_stacks(events)
-        cut = network.unreachable(peer, order.port) if node else None
-        return last, paused, cut and f"it cannot reach node 0 at {master}: {cut}"
+        cut = _cut_off(ranks, addresses, node, order.port) if addresses else None
+        return last, ranks.dump_stacks(events), cut
 
 
-def _route(order: protocol.Order, node: int) -> tuple[str, str]:
-    """The address of node 0, or from there of node 1; and the interface that leads to it."""
-    if len(order.addresses) == 1:
-        return "127.0.0.1", LOOPBACK
+def _resolve(order: protocol.Order) -> list[str]:
+    """At the start: on a node that has been cut off, a look-up takes a minute to fail."""
+    addresses = []
+    for peer, name in enumerate(order.addresses):
+        try:
+            addresses.append(socket.gethostbyname(name))
+        except OSError as error:
+            raise CannotRun(f"it cannot find node {peer}, {name}: {error.strerror}") from None
+    return addresses
+
+
+def _interface(addresses: list[str], node: int) -> str:
+    if not addresses:
+        return LOOPBACK
     peer = 0 if node else 1
     try:
-        address = socket.gethostbyname(order.addresses[peer])  # Now: once cut off, that takes a minute to fail.
-        return address, os.environ.get("GLOO_SOCKET_IFNAME") or network.interface_towards(address)
+        return os.environ.get("GLOO_SOCKET_IFNAME") or network.interface_towards(addresses[peer])
     except OSError as error:
-        raise CannotRun(f"it cannot reach node {peer} at {order.addresses[peer]}: {error.strerror}") from None
+        raise CannotRun(f"it cannot reach node {peer} at {addresses[peer]}: {error.strerror}") from None
+
+
+def _cut_off(ranks: Ranks, addresses: list[str], node: int, port: int) -> str | None:
+    """How the network would explain a stall."""
+    silent = network.unanswered(ranks.seen)
+    if node and (reason := network.unreachable(addresses[0], port)):
+        return f"it cannot reach node 0 at {addresses[0]}: {reason}"
+    if not silent:
+        return None
+    peer = f"node {addresses.index(silent[0])}" if silent[0] in addresses else "another node"
+    return f"it cannot reach {peer} at {silent[0]}: its packets go unanswered"
 
 
 def _interpreter(order: protocol.Order, host: _Host) -> Interpreter:

@@ -47,8 +47,8 @@ class NodeGroup(ABC):
         """How the agent ended, if it has."""
 
     @abstractmethod
-    def diagnose(self, node: int) -> str | None:
-        """Why a node is lost, where its engine or scheduler knows better than the symptom."""
+    def diagnose(self, node: int) -> tuple[str, str] | None:
+        """Who is lost and why, where the engine or the scheduler knows better than the symptom on `node`."""
 
     @abstractmethod
     def close(self) -> list[str]:

@@ -25,6 +25,8 @@ class Link:
     garbled: str | None = None
     frozen_for: float = 0.0
     """The length of its latest absence, until the watcher clears it."""
+    worked: bool = False
+    """In any beat, until the watcher clears it."""
     clock_behind: float | None = None
     heard: float = field(default_factory=time.monotonic)
     _decoder: protocol.Decoder = field(default_factory=protocol.Decoder)
@@ -33,6 +35,11 @@ class Link:
     @property
     def code(self) -> int | None:
         return self.beat.code if self.beat else None
+
+    @property
+    def age(self) -> float:
+        """How old our knowledge of the node is. An engine or a file system may be holding its beats back."""
+        return time.time() - self.beat.time - (self.clock_behind or 0) if self.beat else time.monotonic() - self.heard
 
     def read(self) -> None:
         if not self.stream.exists():
@@ -55,7 +62,7 @@ class Link:
                 if self.beat and message.time - self.beat.time > _FROZEN_SECONDS:
                     self.frozen_for = message.time - self.beat.time
                 behind = time.time() - message.time  # Too large by the delay, so the least is the best.
-                self.beat = message
+                self.beat, self.worked = message, self.worked or message.working
                 self.clock_behind = behind if self.clock_behind is None else min(self.clock_behind, behind)
             case protocol.Chunk() if not self.garbled:
                 try:

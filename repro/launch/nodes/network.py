@@ -1,6 +1,11 @@
 """A node's view of the network."""
 
+import os
 import socket
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -33,3 +38,26 @@ def unreachable(address: str, port: int) -> str | None:
     except OSError as error:
         return error.strerror or str(error)
     return None
+
+
+def unanswered(processes: Iterable[psutil.Process]) -> list[str]:
+    """The addresses to which the kernel is sending these processes' data again and again.
+
+    A peer that only hangs still acknowledges what it gets, so this tells a broken path from a hang. It goes on
+    telling it after the path has healed, for as long as TCP's pause before the next attempt holds the ranks up.
+    """
+    own, found = set(), []
+    for process in processes:
+        for descriptor in Path(f"/proc/{process.pid}/fd").glob("*"):
+            with suppress(OSError):
+                own.add(os.fspath(descriptor.readlink()))
+    for table in (Path("/proc/net/tcp"), Path("/proc/net/tcp6")):
+        for row in map(str.split, table.read_text().splitlines()[1:] if table.exists() else []):
+            if f"socket:[{row[9]}]" in own and int(row[6], 16) > 1:
+                found.append(_address(row[2].partition(":")[0]))
+    return found
+
+
+def _address(words: str) -> str:
+    packed = b"".join(int(words[at : at + 8], 16).to_bytes(4, sys.byteorder) for at in range(0, len(words), 8))
+    return socket.inet_ntop(socket.AF_INET if len(packed) == 4 else socket.AF_INET6, packed).removeprefix("::ffff:")

@@ -52,6 +52,7 @@ class _Watch:
         self.group, self.observer, self.request = group, observer, group.request
         self.deadlines, size = self.request.site.deadlines, self.request.ranks_per_node
         self.links = [Link(n, range(n * size, (n + 1) * size), group.stream(n)) for n in range(self.request.nodes)]
+        self.events = EventFollower(self.request.folder, self.request.job.processes)
         self._reassured = 0.0
 
     def run(self) -> records.Launch:
@@ -96,7 +97,7 @@ class _Watch:
         self.group.send(protocol.encode(_order(self.request, self.group.addresses(), self.links[0].hello.port)))
 
     def _train(self) -> records.Launch:
-        events, stall = EventFollower(self.request.folder, self.request.job.processes), Stall(self.request.timeout)
+        events, stall, known_until = self.events, Stall(self.request.timeout), 0.0
         while True:
             self._poll()
             codes = [link.code for link in self.links]
@@ -108,8 +109,13 @@ class _Watch:
             for link in (each for each in self.links if each.frozen_for):  # Its peers had good reason to wait.
                 link.frozen_for = 0
                 stall.restart()
-            working = any(link.beat.working for link in self.links if link.beat)
-            if stall.wants_sample and (stalled := stall.sample(working, bool(events.latest))):
+            age = max(link.age for link in self.links)
+            if time.monotonic() - age < known_until + protocol.BEAT_SECONDS / 2:
+                continue
+            known_until, working = time.monotonic() - age, any(link.worked for link in self.links)
+            for link in self.links:
+                link.worked = False
+            if stalled := stall.sample(working, bool(events.latest), age):
                 return stalled
 
     def _stop(self, ended: records.Launch) -> records.Launch:
@@ -122,6 +128,8 @@ class _Watch:
                 raise _Lost(link, f"it stood still for {link.frozen_for:.0f} s")
             if link.code is not None and link.code in (-signal.SIGKILL, -signal.SIGTERM):
                 raise _Lost(link, f"its launcher was ended by {signal.Signals(-link.code).name}")
+        if ended.ended == "stalled" and self.events.poll():  # They moved on after all, so they were not hung.
+            ended = replace(ended, busy=True)
         reports = [link.ended for link in self.links if link.ended]
         paused = [rank for each in reports for rank in each.paused_ranks]
         return replace(ended, oom_kills=max(each.oom_kills for each in reports), paused_ranks=paused)
@@ -162,12 +170,13 @@ class _Watch:
     def _blame(self, lost: _Lost) -> records.Launch:
         link = lost.link
         full = _out_of_memory(link)
-        cause = lost.symptom if full else self.group.diagnose(link.number) or lost.symptom
+        found = None if full else self.group.diagnose(link.number)
+        who, cause = found or (self.group.name(link.number), lost.symptom)
         if "could not select device driver" in cause:
             cause = "its engine has no GPU runtime; install the NVIDIA Container Toolkit there, or use --scale cpu"
         elif "error setting rlimit" in cause:
             cause += "; leave that limit alone, as in `ulimits: {memlock: null}`"
-        return records.Launch("node_failed", cause, oom_kills=int(full), failed_node=self.group.name(link.number))
+        return records.Launch("node_failed", cause, oom_kills=int(full), failed_node=who)
 
     def _hear_out(self, lost: Link | None) -> None:
         self.group.send(protocol.encode(protocol.Stop(False)))

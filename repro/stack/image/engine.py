@@ -1,10 +1,13 @@
 """A Docker engine. Whatever goes wrong with it becomes one line that names it."""
 
 import os
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
+
+import psutil
 
 from repro.base.errors import CannotRun
 from repro.stack.image.reference import is_ours
@@ -17,6 +20,8 @@ LABEL = "thunder-repro"
 """On every container and network that we make."""
 _SOCKET = "unix:///var/run/docker.sock"
 _ANSWER_SECONDS = 10
+SSH_SECONDS = 30
+"""For logging in and all the questions of one visit."""
 _WORK_SECONDS = 3600
 
 
@@ -52,8 +57,13 @@ class Engine:
         try:
             settings = kwargs_from_env(environment={**os.environ, "DOCKER_HOST": self.address})
             over_ssh = self.address.startswith("ssh://")
-            with docker.APIClient(**settings, version="auto", timeout=_ANSWER_SECONDS, use_ssh_client=over_ssh) as api:
-                api.timeout = _WORK_SECONDS if patient else _ANSWER_SECONDS
+            with (
+                _ssh_deadline(over_ssh) as deadline,
+                docker.APIClient(**settings, version="auto", timeout=_ANSWER_SECONDS, use_ssh_client=over_ssh) as api,
+            ):
+                if patient:
+                    api.timeout = _WORK_SECONDS
+                    deadline.cancel()
                 yield api
         except docker.errors.APIError as error:
             raise CannotRun(f"could not {doing}: {error.explanation or error}") from None
@@ -99,6 +109,26 @@ class Engine:
 
 class EngineSilent(CannotRun):
     """The engine is stopped, frozen or out of reach."""
+
+
+@contextmanager
+def _ssh_deadline(over_ssh: bool) -> Iterator[threading.Timer]:
+    """The SDK's timeout does not apply to the ssh that it starts, so we end that ourselves."""
+    earlier = set(psutil.Process().children()) if over_ssh else set()
+
+    def hang_up() -> None:
+        for child in set(psutil.Process().children()) - earlier:
+            with suppress(psutil.Error):
+                for each in [*child.children(recursive=True), child] * ("dial-stdio" in " ".join(child.cmdline())):
+                    each.kill()
+
+    timer = threading.Timer(SSH_SECONDS, hang_up)
+    if over_ssh:
+        timer.start()
+    try:
+        yield timer
+    finally:
+        timer.cancel()
 
 
 def follow(messages: Iterable[dict[str, Any]], doing: str) -> list[dict[str, Any]]:
