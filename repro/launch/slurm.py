@@ -23,7 +23,8 @@ from repro.launch.site import Site
 
 _ANSWER_SECONDS = 20
 _END_SECONDS = 60
-_WAITING = re.compile(r"PENDING|CONFIGURING|REQUEUE\w*|RESV_DEL_HOLD")
+_WAITING = re.compile(r"PENDING|CONFIGURING|REQUEUE\w*|RESV_DEL_HOLD|COMPLETING")
+"""In these states a job's list of nodes is empty or partial."""
 _OVER = re.compile(r"BOOT_FAIL|CANCELLED|COMPLETED|DEADLINE|FAILED|NODE_FAIL|OUT_OF_MEMORY|PREEMPTED|TIMEOUT")
 _NEVER = re.compile(r"Partition(Config|NodeLimit|TimeLimit)|BadConstraints|Invalid\w+|\w+NotAllowed|\w+PerJob(Limit)?")
 """Reasons for waiting that no other job's end can lift."""

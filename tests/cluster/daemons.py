@@ -120,7 +120,7 @@ class Slurm:
             StateSaveLocation={folder}/state SlurmdSpoolDir={folder}/spool-%n SlurmctldPidFile={folder}/ctld.pid
             SlurmdPidFile={folder}/%n.pid ProctrackType=proctrack/linuxproc TaskPlugin=task/none MpiDefault=none
             MailProg=/bin/true SelectType=select/cons_tres SelectTypeParameters=CR_CPU GresTypes=gpu KillWait=10
-            SlurmdParameters=config_overrides SchedulerParameters=batch_sched_delay=0 ReturnToService=2
+            SlurmdParameters=config_overrides SchedulerParameters=batch_sched_delay=0
         """.split()
         node = f"NodeHostname={host} NodeAddr=127.0.0.1 CPUs=8 RealMemory=4000 Gres=gpu:8"
         nodes = [f"NodeName={name} {node} Port={free_port()}" for name in ("n1", "n2")]

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import signal
 import subprocess
 import tarfile
 import zipfile
@@ -14,7 +15,7 @@ from repro.stack.image.engine import Engine
 from repro.stack.lock import header
 from repro.stack.spec import StackSpec
 from tests.cluster import BASE, MARKS
-from tests.support import ROOT, repro, run, write_case, write_site
+from tests.support import REPRO, ROOT, repro, run, wait_for, write_case, write_site
 
 pytestmark = MARKS
 NGC_TORCH = "2.4.0a0+3bcc3cddb5.nv24.7"
@@ -75,7 +76,7 @@ ENV LD_LIBRARY_PATH=/site/torch/lib:/usr/local/cuda/lib64
 def test_editing_a_case_rebuilds_only_the_last_layer(engine, monkeypatch):
     packages = {"lightning-thunder": "thunder"}
     site, case = write_site(base_image=BASE).resolve(), small_case(monkeypatch, packages).resolve()
-    first = subprocess.check_output(["make", "-sC", ROOT, "image", f"CASE={case}", f"SITE={site}"], text=True)
+    first = subprocess.check_output(["make", "-sC", ROOT, "image", f"CASE={case}", f"SITE={site}", "ARGS="], text=True)
     again = build(case)
     edited = build(small_case(monkeypatch, packages, title='RUN $(false) "\nFROM scratch'))
 
@@ -106,6 +107,21 @@ def test_a_saved_image_has_no_secret_and_no_path_of_this_machine(engine, second_
     assert layers(second_engine, tag) == layers(engine, tag)
     second_engine("rmi", tag)
     assert tag in second_engine("load", "--input=image.tar")
+
+
+def test_ctrl_c_ends_a_build_and_leaves_no_container(engine, monkeypatch):
+    stall = "import sys, time; sys.orig_argv[-1].endswith('finish.py') and time.sleep(3600)"
+    base = engine.derive(
+        "test/slow:1", f'FROM {BASE}\nRUN mkdir -p {SITE_PACKAGES} && echo "{stall}" > {SITE_PACKAGES}/s.pth'
+    )
+    case = small_case(monkeypatch, {"lightning-thunder": "thunder"})
+    host = subprocess.Popen([*REPRO, "image", case, "--site", write_site(base_image=base)])
+    wait_for(lambda: "finish.py" in engine("ps", "--no-trunc") or host.poll() is not None)
+
+    host.send_signal(signal.SIGINT)
+
+    assert host.wait() == 130
+    wait_for(lambda: not engine.leftovers(), 60)
 
 
 def test_the_build_fails_if_the_bases_torch_is_swapped(engine, hollow_ngc, monkeypatch):
