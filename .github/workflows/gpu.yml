@@ -8,6 +8,9 @@ on:
         description: A shipped case's name, or a file in the repository
         default: thunder-866
         required: true
+      repository:
+        description: Where to push the image, as REGISTRY/NAME
+        required: true
       site:
         description: A site file
         default: sites/gpu-box.yaml
@@ -15,7 +18,6 @@ on:
 
 permissions:
   contents: read
-  packages: write
 
 concurrency: eight-gpus
 
@@ -27,20 +29,22 @@ jobs:
       CASE: ${{ inputs.case }}
       SITE: ${{ inputs.site }}
       SCALE: full
+      REPOSITORY: ${{ inputs.repository }}
     steps:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
       - uses: docker/login-action@v3
+        if: vars.REGISTRY != ''
         with:
-          registry: ghcr.io
-          username: ${{ github.actor }}
-          password: ${{ secrets.GITHUB_TOKEN }}
+          registry: ${{ vars.REGISTRY }}
+          username: ${{ secrets.REGISTRY_USER }}
+          password: ${{ secrets.REGISTRY_PASSWORD }}
       - run: make setup
       - name: Build and push the case's image
         id: image
         run: |
-          reference=$(.venv/bin/nox -s build -- --push "ghcr.io/${GITHUB_REPOSITORY,,}")
+          reference=$(.venv/bin/nox -s build -- --push "$REPOSITORY")
           echo "reference=$reference" >> "$GITHUB_OUTPUT"
       - name: Run it
         env:
