@@ -7,6 +7,7 @@ from repro.contract import records
 from repro.launch.docker_run import image_of, run_options
 from repro.launch.nodes.protocol import IMAGE_ID, MARK
 from repro.launch.request import Request
+from repro.stack.image.reference import is_ours
 from repro.stack.installed import ROOT
 
 SCRIPT = "job.sbatch"
@@ -69,15 +70,16 @@ def _pyxis(request: Request) -> list[str]:
 
 
 def _docker(request: Request) -> list[str]:
-    image = image_of(request)
+    image = image_of(request).reference
+    pull = not is_ours(image)
     options = shlex.join(run_options(request, "host" if request.nodes > 1 else "none") + request.site.options.docker)
     # An engine knows nothing of the allocation, and `all` would take other jobs' GPUs.
     gpus = ' --gpus="\\"device=$SLURM_STEP_GPUS\\""' * bool(request.gpus_per_node)
     return [
-        f"image={shlex.quote(image.reference)} name={request.name}-$SLURM_NODEID began=$(date +%s)",
+        f"image={shlex.quote(image)} name={request.name}-$SLURM_NODEID began=$(date +%s)",
         """trap 'docker rm --force "$name" >/dev/null 2>&1' EXIT""",
         "trap 'exit 143' TERM",
-        *['docker image inspect "$image" >/dev/null 2>&1 || docker pull --quiet "$image" >&2'] * image.pull,
+        *['docker image inspect "$image" >/dev/null 2>&1 || docker pull --quiet "$image" >&2'] * pull,
         """id=$(docker image inspect --format='{{.Id}}' "$image") && {""",
         f'  docker run --name="$name" --env={IMAGE_ID}="$id"{gpus} {options} \\',
         '    "$id" repro node "$SLURM_NODEID" <&0 &',

@@ -22,8 +22,6 @@ class InImage:
 
     reference: str
     key: str
-    pull: bool
-    """A registry has it. Our own tags must never be looked up in one."""
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,7 @@
-"""`repro bundle`: a run folder as one archive, fit to be posted. docs/sharing.md describes it."""
+"""`repro bundle`: a run folder as one archive, fit to be posted. docs/bundles.md describes it."""
 
 import hashlib
 import io
-import os
 import tarfile
 import tempfile
 from dataclasses import replace
@@ -11,7 +10,7 @@ from pathlib import Path
 from repro.base import paths
 from repro.base.errors import BadInput, CannotRun
 from repro.base.scrub import Scrubber
-from repro.contract.files import write_json, write_text
+from repro.contract.files import replacing, write_json, write_text
 from repro.report.terminal import report_text
 from repro.run import folder as layout
 
@@ -69,15 +68,11 @@ def _pack(staged: Path, out: Path) -> None:
     names = sorted(str(path.relative_to(staged)) for path in staged.rglob("*") if path.is_file())
     sums = "".join(f"{hashlib.sha256((staged / name).read_bytes()).hexdigest()}  {name}\n" for name in names)
     write_text(staged / CHECKSUMS, sums)
-    partial = out.with_name(f".{out.name}.{os.getpid()}.partial")
     try:
-        with partial.open("wb") as file, tarfile.open("", "w:gz", file) as archive:
+        with replacing(out) as partial, partial.open("wb") as file, tarfile.open("", "w:gz", file) as archive:
             for name in [CHECKSUMS, *names]:
                 entry = tarfile.TarInfo(f"{TOP}/{name}")  # With no owner and no time.
                 entry.size = len(data := (staged / name).read_bytes())
                 archive.addfile(entry, io.BytesIO(data))
-        partial.replace(out)
     except OSError as error:
         raise BadInput(f"{out} cannot be written: {error.strerror}") from None
-    finally:
-        partial.unlink(missing_ok=True)

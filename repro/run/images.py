@@ -52,7 +52,7 @@ def provide(plan: Plan, software: Software, progress: Progress) -> None:
         _look_inside(builder, local, software, progress)
     if software.catalogue is None:
         raise CannotRun("the sizes of this LitGPT's models are not known here; run `repro lock` on the case first")
-    software.image = InImage(reference, software.key, pull=not is_ours(reference))
+    software.image = InImage(reference, software.key)
 
 
 def planned_image(plan: Plan, software: Software, progress: Progress) -> InImage:
@@ -68,7 +68,7 @@ def planned_image(plan: Plan, software: Software, progress: Progress) -> InImage
         reference = tags(exact, _stages(plan, software, progress))[-1] if exact else _UNKNOWN
         if site.registry and site.launcher != "local":
             reference = _in_registry(site.registry, reference)
-    return InImage(reference, software.key, pull=not is_ours(reference))
+    return InImage(reference, software.key)
 
 
 def case_image(plan: Plan, progress: Progress) -> tuple[Engine, Image]:

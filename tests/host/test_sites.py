@@ -87,7 +87,7 @@ def test_containers_on_one_machine_get_gpus_of_their_own():
     plan = make_plan(Options("thunder-866", None, write_site(runtime="docker"), 2, 3), machine)
     planned = plan.variants[0]
 
-    request = request_for(plan, planned, planned.launches[0], Path("records"), InImage("any", "key", pull=False))
+    request = request_for(plan, planned, planned.launches[0], Path("records"), InImage("any", "key"))
 
     seen = [request.variables_of(node)["CUDA_VISIBLE_DEVICES"] for node in range(2)]
     assert seen == ["GPU-a,GPU-b,GPU-c", "GPU-d,GPU-e,GPU-f"]

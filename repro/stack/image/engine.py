@@ -80,12 +80,13 @@ class Engine:
 
     def ensure_image(self, reference: str, progress: Progress) -> str:
         """The id of the image, pulled first if the engine lacks it."""
-        if self.image_id(reference) is None:
-            if is_ours(reference):
-                raise CannotRun(f"the engine at {self.address} has no image {reference}; build it with `repro image`")
-            progress(f"Pulling {reference}")
-            with self.asked_to(f"pull {reference}", patient=True) as api:
-                follow(api.pull(reference, stream=True, decode=True), f"pull {reference}")
+        if found := self.image_id(reference):
+            return found
+        if is_ours(reference):
+            raise CannotRun(f"the engine at {self.address} has no image {reference}; build it with `repro image`")
+        progress(f"Pulling {reference}")
+        with self.asked_to(f"pull {reference}", patient=True) as api:
+            follow(api.pull(reference, stream=True, decode=True), f"pull {reference}")
         if (found := self.image_id(reference)) is None:
             raise CannotRun(f"could not pull {reference}: the engine does not have it afterwards")
         return found
@@ -131,18 +132,16 @@ def _ssh_deadline(over_ssh: bool) -> Iterator[threading.Timer]:
         timer.cancel()
 
 
-def follow(messages: Iterable[dict[str, Any]], doing: str) -> list[dict[str, Any]]:
+def follow(messages: Iterable[dict[str, Any]], doing: str) -> None:
     """Read an engine's progress to its end. It reports failure there, under a status of success."""
-    seen: list[dict[str, Any]] = []
+    printed = ""
     for message in messages:
         if "error" in message:
-            said = "".join(each.get("stream", "") for each in seen).replace("\x1b[91m", "").replace("\x1b[0m", "")
+            said = printed.replace("\x1b[91m", "").replace("\x1b[0m", "")
             output = [line for line in said.splitlines() if line.strip() and not line.startswith((" --->", "Step "))]
             output = [line for line in output if not line.startswith("Removing intermediate")]
             raise CannotRun("\n".join([f"could not {doing}: {message['error']}", *output[-8:]]))
-        if "stream" in message or "aux" in message:
-            seen.append(message)
-    return seen
+        printed += message.get("stream", "")
 
 
 def _trouble(error: Exception) -> str:

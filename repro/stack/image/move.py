@@ -1,9 +1,9 @@
 """Takes an image to a registry, a file or another engine."""
 
-import os
 from pathlib import Path
 
 from repro.base.errors import CannotRun
+from repro.contract.files import replacing
 from repro.stack.image.engine import Engine, follow
 from repro.stack.image.reference import split
 from repro.stack.uv import Progress
@@ -28,13 +28,8 @@ def registry_digest(engine: Engine, reference: str) -> str:
 
 def save(engine: Engine, image: str, path: Path, progress: Progress) -> None:
     progress(f"Saving {path}")
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with engine.asked_to(f"save {image}", patient=True) as api, partial.open("wb") as file:
-            file.writelines(api.get_image(image))
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path) as partial, engine.asked_to(f"save {image}", patient=True) as api, partial.open("wb") as file:
+        file.writelines(api.get_image(image))
 
 
 def copy(source: Engine, image: str, target: Engine, progress: Progress) -> None:
