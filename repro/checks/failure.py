@@ -1,5 +1,6 @@
 """Finds the rank that failed first, and tells a defect from a limit of the machine or the stack."""
 
+import math
 import re
 import signal
 from collections import Counter
@@ -150,9 +151,13 @@ def _first_among_ranks(launched: Launched, launch: records.Launch) -> Failure:
     # word, did not die of that: it is the other way round, however the two clocks compare.
     ended = [(rank.exit.time, rank.number) for rank in ranks if rank.exit and not rank.outcome]
     ended += [(r.outcome.time + records.LINGER_SECONDS, r.number) for r in ranks if r.outcome and r.outcome.error]
-    if ended:
-        behind = {rank: node.clock_behind for node in launch.nodes for rank in node.ranks}
-        first = ranks[min((time + behind.get(number, 0), number) for time, number in ended)[1]]
+    behind = {rank: node.clock_behind for node in launch.nodes for rank in node.ranks}
+    ended = [(time + behind.get(number, 0), number) for time, number in ended]
+    # Dumping the stack of a thread that is running can crash a rank. That is our doing, and so is all that follows.
+    asked = {rank.number: launched.read_optional(float, rank.folder / records.STACK_ASKED) for rank in ranks}
+    meddled = min((time + behind.get(number, 0) for number, time in asked.items() if time), default=math.inf)
+    if ended and min(ended)[0] < meddled:
+        first = ranks[min(ended)[1]]
         return _raised(first, first.outcome) if first.outcome else _died(first, launch)
     if launch.ended == "stalled":
         return _stalled(ranks, launch)

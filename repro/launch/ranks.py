@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from pathlib import Path
 import psutil
 
 from repro.contract import records
+from repro.contract.files import write_json
 from repro.contract.job import Job
 from repro.launch import processes
 from repro.launch.events import EventFollower
@@ -22,6 +24,7 @@ LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 @dataclass
 class Ranks:
     launcher: subprocess.Popen[bytes]
+    folder: Path
     seen: set[psutil.Process] = field(default_factory=set)
     activity: processes.Activity = field(default_factory=processes.Activity)
 
@@ -38,6 +41,8 @@ class Ranks:
         by_pid = {each.pid: each for each in processes.descendants(self.launcher)}
         ranks = {rank: by_pid[event.pid] for rank, event in events.latest.items() if event.pid in by_pid}
         paused = sorted(rank for rank, each in ranks.items() if processes.status(each) == psutil.STATUS_STOPPED)
+        for rank in ranks:
+            write_json(records.rank_folder(self.folder, rank) / records.STACK_ASKED, time.time())
         processes.dump_stacks(ranks.values())
         return paused
 
@@ -66,7 +71,7 @@ def start_ranks(command: WorkerCommand, variables: dict[str, str], folder: Path)
             stderr=log,
             start_new_session=True,
         )
-    ranks = Ranks(launcher)
+    ranks = Ranks(launcher, folder)
     try:
         yield ranks
     finally:

@@ -29,7 +29,8 @@ def sleep_for_ever():
 
 
 def spin_for_ever():
-    """In a second thread while the first sleeps, as a GPU's backward does."""
+    """In a second thread while the first sleeps, as a GPU's backward does. Asking for its stack can crash it."""
+    signal.signal(signal.SIGURG, lambda *_: ctypes.string_at(0))
     thread = threading.Thread(target=sum, args=(iter(lambda: 0, 1),))
     thread.start()
     thread.join()

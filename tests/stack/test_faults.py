@@ -109,6 +109,7 @@ def test_a_rank_that_still_computes_may_only_be_slow():
     code, verdict = run(one_variant("spin", timeout=25))
 
     assert where(verdict) == ("timeout", 1, "optimizer", 2)
+    assert json.loads(Path("out/records/only/values/rank-1/exit.json").read_text())["code"] == -signal.SIGSEGV
     assert code == 3
 
 
