@@ -9,13 +9,16 @@ override SITE := $(value SITE)
 override ARGS := $(value ARGS)
 export CASE SCALE SITE ARGS
 
-.PHONY: help repro image test lint types setup requirements
+.PHONY: help repro cases image test lint types setup requirements
 
 help: ## List the targets
 	@sed -n 's/^\([a-z]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "  make %-13s %s\n", $$1, $$2}'
 
 repro: $(READY) ## Run a case: CASE=NAME_OR_FILE [SCALE=cpu] [SITE=FILE] [ARGS="--pin ..."]
 	@$(NOX) -s run
+
+cases: $(READY) ## Run every case that this machine can decide: [SCALE=cpu] [SITE=FILE] [ARGS=--fixed]
+	@$(NOX) -s cases
 
 image: $(READY) ## Build a case's image: CASE=NAME_OR_FILE [SITE=FILE] [ARGS="--push REF"]
 	@$(NOX) -s build

@@ -25,12 +25,15 @@ def extra(session: nox.Session) -> list[str]:
     return session.posargs or shlex.split(os.environ.get("ARGS", ""))
 
 
+def options(*variables: str) -> list[str]:
+    """Variables of make, as options."""
+    return [f"--{name.lower()}={os.environ[name]}" for name in variables if os.environ.get(name)]
+
+
 def with_case(session: nox.Session, command: str, case: str | None, *variables: str) -> None:
-    """`variables` are those of make that become options."""
     if not case:
         session.error(f"set CASE to a file or to one of: {', '.join(CASES)}")
-    options = [f"--{name.lower()}={os.environ[name]}" for name in variables if os.environ.get(name)]
-    tool(session, "repro", command, case, *options, *extra(session))
+    tool(session, "repro", command, case, *options(*variables), *extra(session))
 
 
 @nox.session
@@ -44,6 +47,12 @@ def repro(session: nox.Session, case: str) -> None:
 def run(session: nox.Session) -> None:
     """Run the case, shipped or a file, that $CASE names."""
     with_case(session, "run", os.environ.get("CASE"), "SCALE", "SITE")
+
+
+@nox.session
+def cases(session: nox.Session) -> None:
+    """Run every shipped case that this machine can decide."""
+    tool(session, "repro", "all", *options("SCALE", "SITE"), *extra(session))
 
 
 @nox.session

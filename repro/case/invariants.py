@@ -26,6 +26,10 @@ CheckName = Literal[
     "weights",
     "loss",
     "gradients",
+    "finite",
+    "reload",
+    "replicas",
+    "repeatable",
     "peak_memory",
     "memory_growth",
     "step_time",
@@ -67,7 +71,7 @@ class Invariant(Schema):
 
     check: CheckName
     rtol: NonNegativeFloat | None = None
-    """The relative tolerance. Giving one of rtol and atol sets the other to 0."""
+    """The relative tolerance. Giving one of rtol and atol sets the other to 0; with neither, it is calibrated."""
     atol: NonNegativeFloat | None = None
     """The absolute tolerance."""
     max: Size | None = None
@@ -104,6 +108,8 @@ class Claim(Schema):
     """Left out, any variant but the reference meets the claim."""
     cell: str | None = None
     """Left out, any cell of the matrix does."""
+    says: Annotated[str, Field(min_length=1)] | None = None
+    """Text that the finding must contain. Any other violation of the check is a different failure."""
 
 
 class Reported(Schema):
@@ -124,9 +130,11 @@ class Bug(Schema):
 
     violates: list[Claim] = []
     error: Annotated[str, Field(min_length=1)] | None = None
-    """For a crash: text that its message contains. It implies a claim on `completes`."""
+    """For a crash: text that its message contains. It implies a claim on `completes`, unless `reload` is claimed."""
     shows_at: list[Scale] = []
     """Scales smaller than full that are known to show the bug. A pass at any other is inconclusive."""
+    only_at: list[Scale] = []
+    """For a bug that no other scale has, such as one of gloo: a run gets the largest of these by default."""
     fixed_in: Pins = []
     """The pins that `--fixed` applies."""
 
@@ -143,5 +151,10 @@ class Bug(Schema):
 
     @property
     def claims(self) -> list[Claim]:
-        implied = self.error and all(claim.check != "completes" for claim in self.violates)
-        return [*self.violates, Claim(check="completes")] if implied else self.violates
+        checks = [claim.check for claim in self.violates]
+        if not self.error or "completes" in checks:
+            return self.violates
+        if "reload" in checks:  # A load that is refused does not end the ranks.
+            signed = {"says": self.error}
+            return [e.model_copy(update=signed) if e.check == "reload" and not e.says else e for e in self.violates]
+        return [*self.violates, Claim(check="completes")]

@@ -27,6 +27,8 @@ class LoadedCase:
     ranks: int
     stated_ranks: int
     """The case's own rank count, before the command line had its say."""
+    files: dict[str, str]
+    """The text of each file that it names."""
 
 
 def find_case(name: str) -> Path:
@@ -51,4 +53,19 @@ def load_case(path: Path, nodes: int | None = None, gpus_per_node: int | None = 
     nodes, gpus_per_node = nodes or stated_nodes, gpus_per_node or stated_gpus
     case = case.model_copy(update={"nodes": nodes, "gpus_per_node": gpus_per_node})
     variants = [Layers.of(document, case, *unit).resolve(*unit, day, case.batches == "same") for unit in units]
-    return LoadedCase(path.stem, document, case, day, variants, nodes * gpus_per_node, stated_nodes * stated_gpus)
+    files = {name: text for each in variants for name, text in each.source.files.items()}
+    ranks = (nodes * gpus_per_node, stated_nodes * stated_gpus)
+    loaded = LoadedCase(path.stem, document, case, day, variants, *ranks, files)
+    _check_sources(loaded)
+    return loaded
+
+
+def _check_sources(loaded: LoadedCase) -> None:
+    case, files = loaded.case, loaded.files
+    for variant in loaded.variants:
+        for name in (name for name, text in variant.source.files.items() if files[name] != text):
+            raise variant.layers.error(f"two files are named {name}; rename one", ("workload",), ("script",))
+    if any(each.source.kind == "script" for each in loaded.variants):
+        for index in (index for index, each in enumerate(case.invariants) if each.check != "completes"):
+            message = f"a script is judged by `completes` alone; for {case.invariants[index].check}, write a workload"
+            raise loaded.document.error(("invariants", index), message)

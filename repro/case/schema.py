@@ -2,14 +2,14 @@
 
 import datetime
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, Discriminator, Field, PositiveFloat, Tag
+from pydantic import AfterValidator, Discriminator, Field, PositiveFloat, Tag, model_validator
 
-from repro.base.schema import FORMAT, Schema
+from repro.base.schema import FORMAT, Schema, key_error
 from repro.case.flags import Flags
 from repro.case.invariants import Bug, Invariant, PositiveSize, Reported
-from repro.contract.job import Dtype, Start
+from repro.contract.job import Dtype, OptimizerName, Start
 from repro.stack.spec import Pins, StackSpec
 
 _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -36,7 +36,8 @@ def _check_depths(depths: list[int]) -> list[int]:
 
 
 Name = Annotated[str, AfterValidator(check_name)]
-Variables = dict[Annotated[str, AfterValidator(_check_variable)], Annotated[str, Field(pattern=r"^[^\x00]*$")]]
+Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
+Variables = dict[Annotated[str, AfterValidator(_check_variable)], Text]
 Executor = Literal[
     "default",
     "apex",
@@ -55,6 +56,35 @@ StackChoice = Annotated[
     Annotated[str, Tag("<name>")] | Annotated[StackSpec, Tag("<inline>")],
     Discriminator(lambda value: "<name>" if isinstance(value, str) else "<inline>"),
 ]
+FileName = Annotated[str, Field(pattern=r"^[^\x00]+$")]
+
+
+class Script(Schema):
+    """A reporter's own script, run unchanged on every rank."""
+
+    shorthand: ClassVar[str] = "file"
+
+    file: FileName
+    """Relative to the case."""
+    args: list[Text] = []
+
+
+class OptimizerChoice(Schema):
+    """learning_rate and weight_decay are flags."""
+
+    shorthand: ClassVar[str] = "name"
+
+    name: OptimizerName = "adamw"
+    implementation: Literal["fused", "foreach", "loop"] | None = None
+    """By default fused on a GPU and a loop on the CPU."""
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0
+    """Of sgd."""
+
+    @model_validator(mode="after")
+    def _check_momentum(self) -> "OptimizerChoice":
+        if self.momentum and self.name != "sgd":
+            raise key_error("momentum", f"momentum applies to sgd, not to {self.name}")
+        return self
 
 
 class Setup(Schema):
@@ -70,12 +100,20 @@ class Setup(Schema):
     """By default 8 where any variant is distributed, and otherwise 1."""
     model: str | None = None
     """The name of a LitGPT config."""
+    workload: FileName | None = None
+    """In place of a model: a Python file beside the case, with build_model() and make_batch(generator)."""
+    script: Script | None = None
+    """In place of a model: a script that trains by itself."""
+    files: list[FileName] = []
+    """Further text files that the workload or the script imports or reads."""
     config: dict[str, Any] = {}
     """Overrides of the LitGPT config, and tie_embeddings."""
     cpu_config: dict[str, Any] = {}
     """Sizes that replace those of the shrinking rule at scale cpu."""
     dtype: Dtype | None = None
-    """bfloat16 by default."""
+    """By default bfloat16, and for a workload its own."""
+    optimizer: OptimizerChoice | None = None
+    """adamw by default."""
     flags: Flags = Field(default_factory=Flags)
     executors: Annotated[list[Executor], Field(min_length=1)] | None = None
     """Thunder's executors by name, in place of those that `compile` chooses."""

@@ -11,7 +11,8 @@ from repro.case.config import TIE, typed
 from repro.case.flags import Flags
 from repro.case.meaning import FlagError, Meaning, resolve_flags
 from repro.case.schema import Case, Setup
-from repro.contract.job import Dtype
+from repro.case.source import Source, source_of
+from repro.contract.job import Dtype, Optimizer
 from repro.stack.spec import Stack, StackSpec, override, shipped_stack
 
 _CONFIG_FLAGS = {"n_layers": "n_layer", "block_size": "block_size"}
@@ -28,14 +29,20 @@ class Variant:
     """Those of `pins` that set it apart from other variants or cells."""
     nodes: int
     gpus_per_node: int
-    model: str
+    source: Source
     config: dict[str, Any]
     cpu_config: dict[str, Any]
     tie_embeddings: bool
-    dtype: Dtype
+    dtype: Dtype | None
+    """None for a workload's or a script's own."""
+    optimizer: Optimizer
     depths: list[int] | None
     env: dict[str, str]
     meaning: Meaning
+
+    @property
+    def model(self) -> str:
+        return self.source.name
 
     @property
     def label(self) -> str:
@@ -77,7 +84,10 @@ class Layers:
 
     def resolve(self, cell: str | None, name: str, day: date, same_batches: bool) -> Variant:
         setups = [each for _, each in self.setups]
-        config = self._config()
+        source = source_of(self.document, self.setups)
+        if source is None:
+            raise self.error("'model' is required, here or in the case; or a 'workload' or a 'script' in its place")
+        config, optimizer = self._config(), self._last("optimizer")
         tied = config.pop(TIE, False)
         if not isinstance(tied, bool):
             raise self.error(f"{TIE} must be true or false (found {tied!r})", ("config", TIE))
@@ -86,6 +96,8 @@ class Layers:
             meaning = resolve_flags(self.flags(), day, nodes, gpus_per_node, same_batches, tied)
         except FlagError as error:
             raise self.error(str(error), *(("flags", flag) for flag in error.flags)) from None
+        if source.kind == "script":
+            meaning = replace(meaning, ranks=nodes * gpus_per_node, notes=[])
         own_pins = override([], [pin for each in setups[1:] for pin in each.pins])
         return Variant(
             cell=cell,
@@ -96,11 +108,12 @@ class Layers:
             own_pins=own_pins,
             nodes=nodes,
             gpus_per_node=gpus_per_node,
-            model=self._model(),
+            source=source,
             config=config,
             cpu_config=self._merged([_overrides(each.cpu_config) for each in setups]),
             tie_embeddings=tied,
-            dtype=self._last("dtype") or "bfloat16",
+            dtype=self._last("dtype") or ("bfloat16" if source.kind == "litgpt" else None),
+            optimizer=Optimizer(**dict(optimizer or {})),
             depths=self._last("depths"),
             env=self._merged([each.env for each in setups]),
             meaning=self._with_executors(meaning),
@@ -128,16 +141,6 @@ class Layers:
                 elif key not in own:
                     config.pop(key, None)
         return config
-
-    def _model(self) -> str:
-        for place, setup in reversed(self.setups):
-            flag = setup.flags.model_name
-            if setup.model and flag and setup.model.casefold() != flag.casefold():
-                message = f"model_name '{flag}' contradicts model '{setup.model}'"
-                raise self.document.error((*place, "flags", "model_name"), message)
-            if model := setup.model or flag:
-                return model
-        raise self.error("'model' is required, here or in the case")
 
     def _with_executors(self, meaning: Meaning) -> Meaning:
         executors = self._last("executors")

@@ -5,15 +5,18 @@ from dataclasses import dataclass, field, replace
 
 from repro.base.text import listing
 from repro.case.invariants import CheckName, Invariant
+from repro.checks.comparisons import Comparisons
 from repro.checks.completes import completes
 from repro.checks.failure import Failure, first_failure
 from repro.checks.finding import Answer, Finding, Undecided, attempt
 from repro.checks.measured.table import MemoryRow, memory_rows
 from repro.checks.question import Question
 from repro.checks.subject import Subject
-from repro.checks.table import MEASURED_CHECKS, NEED_A_GPU, SHAPE_CHECKS, VALUE_CHECKS
+from repro.checks.table import MEASURED_CHECKS, NEED_A_GPU, OWN_CHECKS, SHAPE_CHECKS, VALUE_CHECKS
 from repro.checks.values.cause import start_cause
 from repro.checks.values.pair import Pair
+from repro.checks.values.precision import MULTIPLE
+from repro.checks.values.tolerance import is_stated
 from repro.contract.job import Role
 
 
@@ -26,6 +29,11 @@ class Cell:
     memory: list[MemoryRow] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
+    answers: dict[Finding, Answer] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.comparisons = Comparisons(self.subjects[0])
+        self._compared = [each for each in self.question.invariants if each.check in VALUE_CHECKS]
 
     def judge(self) -> "Cell":
         for subject in self.subjects:
@@ -34,18 +42,21 @@ class Cell:
                 self._judge(subject, invariant)
             with suppress(Undecided):  # The findings already say what could not be read.
                 self._read_summaries(subject)
-            if subject is not self.subjects[0]:
-                with suppress(Undecided):
-                    self._look_further(subject)
+            self._judge_unlisted(subject)
+            with suppress(Undecided):
+                (self._judge_reference if subject is self.subjects[0] else self._look_further)(subject)
         self.memory = memory_rows(self.subjects, self.question)
         return self
 
     def pair(self, subject: Subject, role: Role) -> Pair:
-        return Pair(self.subjects[0].values.passes[role], subject.values.passes[role], subject.unit.has_experts)
+        return self.comparisons.pair(subject, role)
 
     def _add(self, check: CheckName, subject: Subject, role: Role, found: Answer) -> None:
-        cell, name = subject.unit.cell, subject.name
-        self.findings.append(Finding(check, name, cell, role, found.result, found.summary, found.value, found.limit))
+        figures = (found.value, found.limit, found.limit_from, found.step, found.tensor)
+        self.findings.append(
+            Finding(check, subject.name, subject.unit.cell, role, found.result, found.summary, *figures)
+        )
+        self.answers[self.findings[-1]] = found
 
     def findings_of(self, subject: Subject, role: Role) -> list[Finding]:
         return [each for each in self.findings if (each.variant, each.role) == (subject.name, role)]
@@ -76,7 +87,7 @@ class Cell:
         if subject is reference:
             invariant = invariant.model_copy(update={"max_ratio": None})
             alone = check == "weight_shapes" and len(self.subjects) == 1
-            if not (alone or check == "memory_growth" or invariant.max is not None):
+            if not (alone or check in ("memory_growth", "repeatable", *OWN_CHECKS) or invariant.max is not None):
                 return
         if check in NEED_A_GPU and self.question.scale == "cpu":
             self._add(check, subject, "main", Answer("inconclusive", self.question.needs_gpu))
@@ -85,9 +96,42 @@ class Cell:
             if check in NEED_A_GPU:
                 found = self._if_comparable(found, [subject, reference] if invariant.max_ratio else [subject])
             self._add(check, subject, "main", found)
-        elif check != "completes":
-            judge = (SHAPE_CHECKS | VALUE_CHECKS)[check]
-            self._add(check, subject, "main", attempt(judge, self.pair(subject, "main"), invariant))
+        elif check in SHAPE_CHECKS:
+            self._add(check, subject, "main", attempt(SHAPE_CHECKS[check], self.pair(subject, "main"), invariant))
+        elif check in VALUE_CHECKS:
+            self._add(check, subject, "main", self.comparisons.compare(subject, "main", invariant))
+        elif check in OWN_CHECKS:
+            self._add(check, subject, "main", attempt(OWN_CHECKS[check], subject.values.passes["main"]))
+        elif check == "repeatable":
+            self._add(check, subject, "main", self.comparisons.with_its_rerun(subject))
+
+    def _judge_unlisted(self, subject: Subject) -> None:
+        """Comparing values means little if replicas or reruns disagree. Unless listed, they show only then."""
+        listed = {each.check for each in self.question.invariants}
+        found: dict[CheckName, Answer] = {}
+        if self._compared and "replicas" not in listed:
+            found["replicas"] = attempt(OWN_CHECKS["replicas"], subject.values.passes["main"])
+        if "repeatable" not in listed and subject.rerun.folder.exists():
+            found["repeatable"] = self.comparisons.with_its_rerun(subject)
+            if found["repeatable"].result == "held":
+                self.notes.append(f"{subject.unit.label} was trained again: {found['repeatable'].summary}")
+        for check, answer in found.items():
+            if answer.result == "violated":
+                self._add(check, subject, "main", answer)
+
+    def _judge_reference(self, subject: Subject) -> None:
+        """Against its repetition in a higher precision, wherever a limit rests on that."""
+        if all(map(is_stated, self._compared)) or not self.subjects[1:]:
+            return
+        found = self.comparisons.calibration("main")
+        if isinstance(found, str):
+            self.notes += [f"the limits are the defaults, since {found}"] * bool(subject.values.job.calibrate_up_to)
+            return
+        self.notes.append(
+            f"calibrated limits are {MULTIPLE} times the error of {subject.name} against {found.record.dtype}"
+        )
+        if (flaw := self.comparisons.flaw("main")) and flaw.answer.result == "violated":
+            self._add(flaw.check, subject, "main", flaw.answer)
 
     def _read_summaries(self, subject: Subject) -> None:
         """Say what really ran, where that is not what was asked for."""
@@ -107,8 +151,7 @@ class Cell:
 
     def _look_further(self, subject: Subject) -> None:
         """Judge the control where the starts differed; mention wrong values that no invariant asked about."""
-        pair = self.pair(subject, "main")
-        invariants = [each for each in self.question.invariants if each.check in VALUE_CHECKS]
+        pair, invariants = self.pair(subject, "main"), self._compared
         if not invariants or pair.shape_problems:
             return
         role: Role = "main"
@@ -120,14 +163,14 @@ class Cell:
                 if unfinished:
                     found = Answer("inconclusive", f"{unfinished[0].name}: {first_failure(unfinished[0]).summary}")
                 else:
-                    found = attempt(VALUE_CHECKS[invariant.check], pair, invariant)
+                    found = self.comparisons.compare(subject, role, invariant)
                 self._add(invariant.check, subject, role, found)
         judged = [each for each in self.findings_of(subject, role) if each.check in VALUE_CHECKS]
         if any(each.result != "held" for each in judged):
             return
         for check in ("gradients", "weights"):
             if all(each.check != check for each in judged):
-                found = attempt(VALUE_CHECKS[check], pair, Invariant(check=check))
+                found = self.comparisons.compare(subject, role, Invariant(check=check))
                 if found.result == "violated":
                     unasked = f"{subject.unit.label} would violate `{check}`, which the case does not check"
                     self.notes.append(f"{unasked}: {found.summary}")

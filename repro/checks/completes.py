@@ -31,7 +31,7 @@ def completes(subject: Subject, bug: Bug | None) -> tuple[Answer, Failure | None
             result, caveat = _blame(failure, launched, subject, bug)
             return Answer(result, failure.summary + caveat), failure
     finished = _finished(subject.planned, subject)
-    if subject.card is None or subject.planned == [subject.values] or subject.measured.job.device == "cpu":
+    if subject.card is None or not subject.is_measured or subject.measured.job.device == "cpu":
         return Answer("held", finished), None
     peak, card = peak_of(subject), f"the reporter's card of {gigabytes(subject.card)}"
     if peak.lowest > subject.card:
@@ -55,7 +55,9 @@ def _blame(failure: Failure, launched: Launched, subject: Subject, bug: Bug | No
 
 def _blame_for_memory(failure: Failure, launched: Launched, subject: Subject) -> tuple[Result, str]:
     card = subject.card
-    if launched is subject.values or failure.phase == "record":
+    if launched.job.model.kind == "script":
+        return "inconclusive", "; a script's share of the card is not measured"
+    if launched.job.measuring is None or failure.phase == "record":
         return "inconclusive", "; taking records needs more memory than training does"
     if card is None:
         return "inconclusive", "; state the reporter's gpu_memory to decide whether it should fit"
@@ -76,6 +78,8 @@ def _blame_for_memory(failure: Failure, launched: Launched, subject: Subject) ->
 def _finished(launches: list[Launched], subject: Subject) -> str:
     trained = launches[0].passes["main"]
     who = count(len(trained.summaries), "rank")
+    if trained.job.model.kind == "script":
+        return f"{who} ran {trained.job.model.name} to its end"
     if trained.job.backend == "fake":
         who = f"a stand-in for rank 0 of {trained.job.ranks}"
     depths = sorted(depth(each.passes["main"]) for each in launches if each in subject.shallow)

@@ -5,15 +5,16 @@ import zlib
 from collections.abc import Callable
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
 from repro.checks.finding import Undecided
-from repro.checks.tensors import Logical, reassemble, unpool
+from repro.checks.history import History
+from repro.checks.tensors import Logical, epsilon, reassemble, unpool
 from repro.contract import records
-from repro.contract.job import Job, Role
+from repro.contract.job import Job, PassName
 
 T = TypeVar("T")
 _UNREADABLE = (OSError, ValueError, KeyError, IndexError, EOFError, ZeroDivisionError, zipfile.BadZipFile, zlib.error)
@@ -27,7 +28,7 @@ class Launched:
 
     def __init__(self, name: str, folder: Path) -> None:
         self.name, self.folder = name, folder
-        self.passes = {role: Trained(self, role) for role in ("main", "control")}
+        self.passes = {role: Trained(self, role) for role in get_args(PassName)}
 
     def read(self, kind: type[T], path: Path) -> T:
         try:
@@ -72,8 +73,9 @@ class Launched:
 class Trained:
     """The records of one pass."""
 
-    def __init__(self, launched: Launched, role: Role) -> None:
-        self.launched, self.role, self.name = launched, role, launched.name
+    def __init__(self, launched: Launched, role: PassName) -> None:
+        self.launched, self.role = launched, role
+        self.name = "a plain run in a higher precision" if role.endswith("precise") else launched.name
         self._snapshots: dict[str, dict[str, Logical]] = {}
 
     @property
@@ -113,6 +115,27 @@ class Trained:
     def losses(self) -> list[float]:
         """The loss of each step's global batch."""
         return [sum(each.loss for each in step) / len(step) for step in self.steps]
+
+    @cached_property
+    def dtype(self) -> str:
+        """That of its coarsest parameter."""
+        dtypes = [each.first.dtype for each in self.snapshot("start").values()]
+        return self.job.model.dtype or max(sorted(dtypes), key=epsilon, default="float32")
+
+    @cached_property
+    def history(self) -> History:
+        """Empty in a job that kept none."""
+        path = self.folders[0] / records.HISTORY
+        if not self.job.history_rows:
+            return History([], np.zeros((0, records.BUCKETS)))
+        try:
+            with path.open("rb") as file:
+                arrays = np.load(file, allow_pickle=False)
+                return History(
+                    _adapter(list[records.Entry]).validate_json(arrays["index"].tobytes()), arrays["sketches"]
+                )
+        except _UNREADABLE:
+            raise self.launched.damaged(path) from None
 
     def snapshot(self, name: records.Snapshot) -> dict[str, Logical]:
         if name not in self._snapshots and self.job.pooled_samples:

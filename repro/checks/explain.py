@@ -1,5 +1,7 @@
 """The cause of a violated finding, in words."""
 
+from dataclasses import replace
+
 from repro.base.text import gigabytes
 from repro.checks.cell import Cell
 from repro.checks.finding import Cause, Finding
@@ -14,8 +16,11 @@ def cause_of(cell: Cell, finding: Finding) -> Cause:
     subject = next(each for each in cell.subjects if each.name == finding.variant)
     if finding.check in SHAPE_CHECKS:
         return layout_cause(cell.pair(subject, "main"))
+    if kind := cell.answers[finding].kind:
+        who = f"{finding.label} is itself wrong:" if finding.check in VALUE_CHECKS else f"In {finding.label},"
+        return Cause(kind, f"{who} {finding.summary}.{_chance(cell, subject, finding)}", finding.step, finding.tensor)
     if finding.check in VALUE_CHECKS:
-        return _value_cause(cell, subject)
+        return _value_cause(cell, subject, finding)
     summary = f"In {finding.label}, {finding.summary}"
     if finding.check == "step_time":
         return Cause("time", f"In {finding.label}, a step takes {finding.summary}.")
@@ -26,7 +31,13 @@ def cause_of(cell: Cell, finding: Finding) -> Cause:
     return Cause("error", summary)
 
 
-def _value_cause(cell: Cell, subject: Subject) -> Cause:
+def _chance(cell: Cell, subject: Subject, explained: Finding) -> str:
+    found = [each for each in cell.findings_of(subject, "main") if each.check == "repeatable" and each is not explained]
+    varies = any(each.result == "violated" for each in found)
+    return " It does not match its own rerun either, so chance plays a part." * varies
+
+
+def _value_cause(cell: Cell, subject: Subject, finding: Finding) -> Cause:
     pair, invariants = cell.pair(subject, "main"), cell.question.invariants
     cause = value_cause(pair, invariants)
     sentences = [cause.summary]
@@ -35,7 +46,7 @@ def _value_cause(cell: Cell, subject: Subject) -> Cause:
     violated = [each.check for each in cell.findings_of(subject, "main") if each.result == "violated"]
     if "local_shapes" in violated and cause.kind != "layout":
         sentences.append(layout_cause(pair).summary)
-    return Cause(cause.kind, " ".join(sentences))
+    return replace(cause, summary=" ".join(sentences) + _chance(cell, subject, finding))
 
 
 def _memory_cause(cell: Cell, finding: Finding) -> Cause:

@@ -28,6 +28,8 @@ Kind = Literal[
 
 _SETUP_PHASES = ("import", "connect", "build", "record")
 """A failure here is the installation's, the config's or our own, since no wrapper or compiler is at work."""
+_LAST_WORDS = 5
+"""Lines of a script's output."""
 _FAULT_SIGNALS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGTRAP)
 _LIMITS: list[tuple[Kind, str]] = [
     ("device_oom", r"CUDA out of memory|CUDA error: out of memory|^OutOfMemoryError"),
@@ -41,6 +43,8 @@ _LIMITS: list[tuple[Kind, str]] = [
     ("unsupported", r"No space left on device|Too many open files|Resource temporarily unavailable"),
     ("unsupported", r"(?i:gloo) does not support|Cannot use ReduceOp\.\w+ with Gloo|_cpu\" not implemented for"),
     ("unsupported", r"no NVIDIA driver|No CUDA GPUs are available|not compiled with CUDA|no kernel image is available"),
+    ("unsupported", r"only supported with GPUs|doesn't have NCCL built in|invalid device ordinal|_cuda_setDevice"),
+    ("unsupported", r"Duplicate GPU detected|torch\.cuda\.is_available\(\) is False|needs a non-CPU accelerator"),
 ]
 _NETWORK = re.compile(
     r"Connection closed by peer|DistNetworkError|DistStoreError|nccl(Remote|System)Error|connectFullMesh"
@@ -79,7 +83,9 @@ class Failure:
         if self.node and self.rank is None:
             return f"{self.node} failed: {_headline(self.message)}"
         who = "the launcher" if self.rank is None else f"rank {self.rank}" + f" on {self.node}" * bool(self.node)
-        where = (f" in {self.phase}" if self.phase else "") + (f" at step {self.step}" if self.step else "")
+        where = (f" in {self.phase}" if self.phase not in (None, "script") else "") + (
+            f" at step {self.step}" if self.step else ""
+        )
         detail = _headline(self.message)
         if self.requested_bytes and self.allocated_bytes:
             detail = f"it held {gigabytes(self.allocated_bytes)} and asked for {gigabytes(self.requested_bytes)} more"
@@ -129,7 +135,7 @@ def first_failure(launched: Launched) -> Failure:
     node = next((each.name for each in launch.nodes if failure.rank in each.ranks), None)
     if len(launch.nodes) > 1 and failure.kind == "crash" and failure.rank is not None:
         said = [failure.message]
-        if failure.message == "SIGABRT":  # NCCL's watchdog prints its reason, and aborts.
+        if failure.message.startswith("SIGABRT"):  # NCCL's watchdog prints its reason, and aborts.
             said = _read_text(launched.rank_folders[failure.rank] / records.OUTPUT).splitlines()[-100:]
         if lost := next(filter(_NETWORK.search, said), None):
             failure = replace(failure, kind="node_failed", message=lost)
@@ -173,13 +179,16 @@ def _first_among_ranks(launched: Launched, launch: records.Launch) -> Failure:
 
 def _raised(rank: _Rank, outcome: records.Outcome) -> Failure:
     error = outcome.error or ""
-    matches = (kind for kind, pattern in _LIMITS if re.search(pattern, error))
-    kind: Kind = "unsupported" if outcome.unsupported else next(matches, "crash")
+    kind: Kind = "unsupported" if outcome.unsupported else kind_of(error)
     failure = rank.failed(kind, error, {rank.number: outcome.traceback})
     if kind != "device_oom":
         return failure
     requested, allocated = _size(r"Tried to allocate {}", error), _size(r"{} is allocated by PyTorch", error)
     return replace(failure, requested_bytes=requested, allocated_bytes=allocated)
+
+
+def kind_of(error: str) -> Kind:
+    return next((kind for kind, pattern in _LIMITS if re.search(pattern, error)), "crash")
 
 
 def _size(pattern: str, message: str) -> int | None:
@@ -194,7 +203,10 @@ def _died(rank: _Rank, launch: records.Launch) -> Failure:
     if code < 0 and -code not in _FAULT_SIGNALS:
         return rank.failed(*_killed(-code, launch), {})
     message = _signal_name(-code) if code < 0 else f"exit code {code}"
-    return rank.failed("crash", message, {rank.number: rank.stack})
+    if rank.events and rank.events[-1].phase == "script":  # It may have printed its reason, and left.
+        said = _read_text(rank.folder / records.OUTPUT).strip().splitlines()[-_LAST_WORDS:]
+        message = "\n".join([f"{message}: {said[-1]}", *said[:-1]]) if said else message
+    return rank.failed(kind_of(message), message, {rank.number: rank.stack})
 
 
 def _killed(number: int, launch: records.Launch) -> tuple[Kind, str]:

@@ -9,6 +9,13 @@ from repro.case.invariants import CheckName
 from repro.contract.job import Role
 
 Result = Literal["held", "violated", "inconclusive"]
+Source = Literal["case", "calibration", "default", "exact"]
+"""Where a limit came from."""
+CauseKind = Literal[
+    "layout", "initial_weights", "data", "forward", "gradients", "update", "export", "memory", "time", "error"
+]
+
+LIMIT: dict[Source, str] = {"case": "the case's limit", "calibration": "calibrated limit", "default": "default limit"}
 
 
 class Undecided(Exception):
@@ -21,6 +28,13 @@ class Answer:
     summary: str
     value: float | None = None
     limit: float | None = None
+    limit_from: Source | None = None
+    step: int | None = None
+    """The first at which it is violated."""
+    tensor: str | None = None
+    """The parameter or module that the figures are of."""
+    kind: CauseKind | None = None
+    """Where the check itself can tell."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +47,9 @@ class Finding:
     summary: str
     value: float | None
     limit: float | None
+    limit_from: Source | None = None
+    step: int | None = None
+    tensor: str | None = None
 
     @property
     def label(self) -> str:
@@ -41,8 +58,11 @@ class Finding:
 
 @dataclass(frozen=True)
 class Cause:
-    kind: Literal["layout", "initial_weights", "data", "forward", "gradients", "update", "memory", "time", "error"]
+    kind: CauseKind
     summary: str
+    step: int | None = None
+    tensor: str | None = None
+    """The first parameter or module that differs, in the order of execution."""
 
 
 def attempt(check: Callable[..., Answer], *arguments: Any) -> Answer:

@@ -10,6 +10,7 @@ from repro.checks.status import Status
 StackMatch = Literal["exact", "approximate", "different"]
 
 VALUES = "values"
+RERUN = "rerun"
 MEMORY = "memory"
 """The folders of a variant's launches. A launch at a reduced depth is in `memory-N-layers`."""
 

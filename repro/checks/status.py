@@ -27,7 +27,9 @@ def decide(findings: list[Finding], bug: Bug | None, with_signature: set[str], d
     `doubts` are reasons why this run might pass though the bug is there.
     """
 
-    def meets(finding: Finding) -> bool:
+    def meets(finding: Finding, claim: Claim) -> bool:
+        if claim.says and claim.says.casefold() not in finding.summary.casefold():
+            return False
         if finding.result != "violated" or finding.check != "completes":
             return finding.result == "violated"
         if bug and bug.error:
@@ -38,7 +40,7 @@ def decide(findings: list[Finding], bug: Bug | None, with_signature: set[str], d
 
     violated = [each for each in findings if each.result == "violated"]
     claims = [(claim, candidates(claim, findings)) for claim in (bug.claims if bug else [])]
-    unmet = [(claim, found) for claim, found in claims if not any(map(meets, found))]
+    unmet = [(claim, found) for claim, found in claims if not any(meets(each, claim) for each in found)]
     if claims and not unmet:
         further = [each for each in violated if all(each not in found for _, found in claims)]
         also = f"; violated besides: {_names(further)}" if further else ""
@@ -52,6 +54,11 @@ def decide(findings: list[Finding], bug: Bug | None, with_signature: set[str], d
             return "failed_differently", f"violated: {_names(violated)}"
         if bug.error and crashed and any(claim.check == "completes" for claim, _ in unmet):
             return "failed_differently", f"the failure is not the report's, which says '{bug.error}'"
+        for claim in (claim for claim, found in unmet if claim.says and any(each in violated for each in found)):
+            return (
+                "failed_differently",
+                f"{claim.check} is violated, but not as in the report, which says '{claim.says}'",
+            )
         missing = listing(dict.fromkeys(claim.check for claim, _ in unmet))
         return "failed_differently", f"violated: {_names(violated)}; claimed but not seen: {missing}"
 

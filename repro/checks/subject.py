@@ -7,7 +7,7 @@ from pathlib import Path
 from repro.checks.evidence import Launched, Trained
 from repro.checks.failure import Failure, first_failure
 from repro.checks.finding import Undecided
-from repro.checks.question import MEMORY, VALUES, Unit, shallow_launch
+from repro.checks.question import MEMORY, RERUN, VALUES, Unit, shallow_launch
 from repro.contract import records
 
 
@@ -16,18 +16,23 @@ class Subject:
         """`card` is the size of the reporter's."""
         self.unit, self.name, self.card, self.folder = unit, unit.variant, card, folder / unit.label
         self.values = Launched(self.name, self.folder / VALUES)
+        self.rerun = Launched(f"the rerun of {self.name}", self.folder / RERUN)
         self.memory = Launched(self.name, self.folder / MEMORY)
 
     @cached_property
     def shallow(self) -> list[Launched]:
         """Launches at reduced depths: planned, or made because the full depth was too much."""
         names = {*self.unit.launches, *(path.name for path in self.folder.glob(shallow_launch("*")))}
-        return [Launched(self.name, self.folder / name) for name in sorted(names - {VALUES, MEMORY})]
+        return [Launched(self.name, self.folder / name) for name in sorted(names - {VALUES, RERUN, MEMORY})]
 
     @property
     def planned(self) -> list[Launched]:
-        known = {each.folder.name: each for each in (self.values, self.memory, *self.shallow)}
+        known = {each.folder.name: each for each in (self.values, self.rerun, self.memory, *self.shallow)}
         return [known[name] for name in self.unit.launches]
+
+    @property
+    def is_measured(self) -> bool:
+        return bool(set(self.unit.launches) - {VALUES, RERUN})
 
     @property
     def measured(self) -> Trained:

@@ -1,12 +1,16 @@
-"""The checks besides `completes`. A new one is a function, a line here, and its name in `CheckName`."""
+"""The checks besides `completes` and `repeatable`. A new one is a function, a line here, and a `CheckName`."""
 
 from collections.abc import Callable
 
 from repro.case.invariants import CheckName, Invariant
+from repro.checks.evidence import Trained
 from repro.checks.finding import Answer
 from repro.checks.measured.growth import memory_growth
 from repro.checks.measured.peak_memory import peak_memory
 from repro.checks.measured.step_time import step_time
+from repro.checks.own.finite import finite
+from repro.checks.own.reload import reload
+from repro.checks.own.replicas import replicas
 from repro.checks.subject import Subject
 from repro.checks.values.gradients import gradients
 from repro.checks.values.loss import loss
@@ -25,6 +29,13 @@ VALUE_CHECKS: dict[CheckName, Callable[[Pair, Invariant], Answer]] = {
     "gradients": gradients,
 }
 """These depend on the start, so the control repeats them."""
+
+OWN_CHECKS: dict[CheckName, Callable[[Trained], Answer]] = {
+    "finite": finite,
+    "reload": reload,
+    "replicas": replicas,
+}
+"""These need no reference, and judge it too."""
 
 MEASURED_CHECKS: dict[CheckName, Callable[[Subject, Subject, Invariant], Answer]] = {
     "peak_memory": peak_memory,

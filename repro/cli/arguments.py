@@ -25,6 +25,8 @@ Pins = Annotated[list[str] | None, typer.Option(metavar="PKG==VERSION", help="Re
 Cells = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only this cell of the matrix. Repeatable.")]
 Fixed = Annotated[bool, typer.Option("--fixed", help="Apply the case's fixed_in, and expect not_reproduced.")]
 Image = Annotated[str | None, typer.Option(metavar="REF", help="Run in this image from `repro image`; build none.")]
+Out = Annotated[Path | None, typer.Option(metavar="DIR", help="A new or empty folder. By default in ./runs.")]
+Jobs = Annotated[int, typer.Option(min=1, max=64, help="How many launches may run at once.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
 
 

@@ -11,13 +11,27 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 import typer
 
 from repro.base.errors import BadInput
-from repro.cli import sharing, sites
-from repro.cli.arguments import Case, Cells, Fixed, Image, Json, Nodes, Pins, Ranks, Scale, ScaleName, Site, plan_from
+from repro.cli import corpus, sharing, sites
+from repro.cli.arguments import (
+    Case,
+    Cells,
+    Fixed,
+    Image,
+    Jobs,
+    Json,
+    Nodes,
+    Out,
+    Pins,
+    Ranks,
+    Scale,
+    ScaleName,
+    Site,
+    plan_from,
+)
+from repro.cli.running import carry_out
 
 if TYPE_CHECKING:
     from repro.run.folder import Judged
-
-INTERRUPTED = 130
 
 app = typer.Typer(
     help="Reproduce distributed-training bug reports.\n\n"
@@ -72,7 +86,7 @@ def validate(files: Annotated[list[str], typer.Argument(metavar="FILE...", help=
         except BadInput as error:
             problems.append(str(error))
             continue
-        unchecked = any(each.model is None for each in plan.variants)
+        unchecked = any(each.lacks_model for each in plan.variants)
         print(f"{file}: valid" + "; the model is checked once the stack is locked or installed" * unchecked)
         for each in plan.variants:
             for note in each.variant.meaning.notes:
@@ -112,36 +126,19 @@ def run(
     pin: Pins = None,
     fixed: Fixed = False,
     cell: Cells = None,
-    out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="A new or empty folder. By default in ./runs.")
-    ] = None,
-    jobs: Annotated[int, typer.Option(min=1, max=64, help="How many launches may run at once.")] = 1,
+    out: Out = None,
+    jobs: Jobs = 1,
     image: Image = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the commands or batch scripts; run none.")] = False,
     as_json: Json = False,
 ) -> None:
     """Set up a case's stack, train its variants and judge them."""
-    from repro.contract.files import write_json, write_text
-    from repro.report.progress import ProgressDisplay
-    from repro.report.terminal import report_text
     from repro.run import folder as layout
-    from repro.run.execute import execute
 
     plan = plan_from(case, scale, site, nodes, ranks_per_node, pin, fixed, cell, jobs, image)
     if dry_run:
         sites.print_commands(plan, out or layout.default_folder(plan.loaded.name), as_json)
-    folder = layout.claim_folder(out, plan.loaded.name)
-    try:
-        with ProgressDisplay() as display:
-            display.say(f"Running {plan.loaded.name} at scale {plan.scale}, into {folder}")
-            execute(plan, folder, display)
-    except KeyboardInterrupt:
-        print(f"Interrupted. The records so far are in {folder}", file=sys.stderr)
-        raise typer.Exit(INTERRUPTED) from None
-    judged = layout.judge_folder(folder)
-    write_json(folder / layout.VERDICT, judged.verdict)
-    write_text(folder / layout.REPORT, report_text(judged, "repro"))
-    _conclude(judged, as_json)
+    _conclude(carry_out(plan, layout.claim_folder(out, plan.loaded.name)), as_json)
 
 
 @app.command()
@@ -155,6 +152,7 @@ def judge(
     _conclude(judge_bundle(folder) if folder.is_file() else judge_folder(folder), as_json)
 
 
+app.command("all")(corpus.run_all)
 app.command()(sharing.image)
 app.command()(sharing.bundle)
 app.command()(sites.doctor)
@@ -163,10 +161,12 @@ app.command(hidden=True)(sites.node)
 
 def _conclude(judged: "Judged", as_json: bool) -> NoReturn:
     from repro.contract.files import plain
-    from repro.report.terminal import print_report
+    from repro.report.terminal import print_report, unexpected_pass
 
     if as_json:
         print(json.dumps(plain(judged.verdict), indent=2))
+        if warning := unexpected_pass(judged.verdict):
+            print(f"{judged.verdict.case}: {warning}", file=sys.stderr)
     else:
         print_report(judged, _program())
     raise typer.Exit(judged.verdict.exit_code)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 FORMAT = 1
@@ -12,6 +12,9 @@ Dtype = Literal["bfloat16", "float32"]
 Backend = Literal["gloo", "nccl", "fake"]
 Start = Literal["own", "shared"]
 Role = Literal["main", "control"]
+PassName = Literal["main", "control", "main-precise", "control-precise"]
+ModelKind = Literal["litgpt", "workload", "script"]
+OptimizerName = Literal["adamw", "adam", "sgd"]
 ShardingKind = Literal["none", "ddp", "fsdp1", "fsdp2", "thunder_ddp", "thunder_fsdp"]
 CompilerKind = Literal["eager", "inductor", "thunder_jit", "thunder_fx"]
 
@@ -25,12 +28,17 @@ DEFAULT_EXECUTORS = "default"
 @dataclass(frozen=True)
 class Model:
     name: str
+    """A LitGPT config's, or one of the job's files."""
     config: dict[str, Any]
     """Overrides of the named LitGPT config."""
     tie_embeddings: bool
-    dtype: Dtype
+    dtype: Dtype | None
+    """None leaves a workload its own."""
     on_meta: bool
     """Build on the meta device and leave it to the sharding wrapper to fill the weights in."""
+    kind: ModelKind = "litgpt"
+    arguments: list[str] = field(default_factory=list)
+    """A script's."""
 
 
 @dataclass(frozen=True)
@@ -76,11 +84,24 @@ class Training:
 
 
 @dataclass(frozen=True)
+class Optimizer:
+    name: OptimizerName = "adamw"
+    implementation: Literal["fused", "foreach", "loop"] | None = None
+    """None for the benchmark's choice: fused on a GPU, and a loop on the CPU."""
+    momentum: float = 0.0
+
+
+@dataclass(frozen=True)
 class Pass:
     """One training from step 1. A later pass reuses the compiled model with its state reset."""
 
     role: Role
     start: Start
+
+
+def precise_pass(role: Role) -> PassName:
+    """The name of the pass that repeats `role` in a higher precision."""
+    return "main-precise" if role == "main" else "control-precise"
 
 
 @dataclass(frozen=True)
@@ -115,6 +136,15 @@ class Job:
     """None for a job that records values."""
     pooled_samples: int | None = None
     """If set, rank 0 writes each snapshot for all, with sketches and about this many elements over all its tensors."""
+    optimizer: Optimizer = Optimizer()
+    files: dict[str, str] = field(default_factory=dict)
+    """The text of a workload or a script, and of what lies beside it, by name."""
+    history_rows: int = 0
+    """Each pass sketches its tensors step by step, for as many steps as fit in about this many sketches."""
+    calibrate_up_to: int = 0
+    """If parameters times ranks are no more than this, each pass is repeated in a higher precision."""
+    reload: bool = False
+    """After the main pass, export the state and load it into a plain model."""
 
     @property
     def processes(self) -> int:
@@ -130,5 +160,6 @@ class Job:
         parts = {"model": Model, "sharding": Sharding, "compiler": Compiler, "training": Training}
         data.update({key: part(**data[key]) for key, part in parts.items()})
         data["passes"] = [Pass(**each) for each in data["passes"]]
+        data["optimizer"] = Optimizer(**data.get("optimizer", {}))
         data["measuring"] = data["measuring"] and Measuring(**data["measuring"])
         return cls(**data)

@@ -8,11 +8,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from repro.contract.job import Role
+from repro.contract.job import PassName
 
-Phase = Literal["import", "connect", "build", "shard", "compile", "record", "forward", "backward", "optimizer"]
+Phase = Literal[
+    "import", "connect", "build", "shard", "compile", "record", "forward", "backward", "optimizer", "script"
+]
+Stage = Literal["forward", "gradients", "update"]
+"""Of a step. Its modules' outputs, its gradients, and the weights that it leaves."""
 Layout = Literal["whole", "flat", "rows", "dtensor"]
-Snapshot = Literal["start", "buffers", "gradients", "end", "gradient_rms"]
+Snapshot = Literal["start", "buffers", "gradients", "end", "gradient_rms", "reloaded"]
 MemoryKind = Literal[
     "parameters",
     "gathered parameters",
@@ -38,6 +42,9 @@ STACK_ASKED = "stack-asked.json"
 OUTPUT = "output.log"
 STEPS = "steps.jsonl"
 SUMMARY = "summary.json"
+HISTORY = "history.npz"
+CALIBRATION = "calibration.json"
+RELOAD = "reload.json"
 MEMORY = "memory.json"
 GROWTH = "growth.jsonl"
 BREAKDOWN = "breakdown.json"
@@ -83,7 +90,7 @@ class Event:
 
     time: float
     pid: int
-    role: Role
+    role: PassName
     phase: Phase
     step: int | None
 
@@ -92,7 +99,7 @@ class Event:
 class Step:
     step: int
     loss: float
-    """This rank's mean loss, computed in float32 whatever the model's dtype. NaN in a job that measures."""
+    """This rank's mean loss, for LitGPT computed in float32 whatever its dtype. NaN in a job that measures."""
     samples: list[str]
     """A digest of each sequence that the rank trained on."""
     seconds: float
@@ -163,6 +170,53 @@ def sample_stride(elements: int, limit: int) -> int:
 
 
 @dataclass(frozen=True)
+class Entry:
+    """One sketch in a pass's history. The weights before training are the update of step 0."""
+
+    step: int
+    stage: Stage
+    name: str
+    """A parameter's; in the forward, a module's."""
+    elements: int
+    spread: float = 0.0
+    """How far the replica that differs most lies from the first."""
+    odd_rank: int | None = None
+    """The first rank of that replica."""
+    broken_ranks: list[int] = field(default_factory=list)
+    """Those that hold a value that is not finite."""
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """What became of a pass's repetition in a higher precision."""
+
+    dtype: str | None
+    """None if there was none, for the `reason` given."""
+    reason: str = ""
+    autocast: str | None = None
+    """The dtype, where the workload computes under autocast."""
+    routes: bool = False
+    """The workload picks among values, as a router of experts does."""
+    kinks: dict[str, list[float]] = field(default_factory=dict)
+    """By dtype and step: the largest share of a ReLU's inputs that its rounding could move across 0."""
+
+
+@dataclass(frozen=True)
+class Reload:
+    """How the trained state fared in a plain model."""
+
+    method: str
+    """The call that exported it."""
+    export_error: str | None = None
+    load_error: str | None = None
+    unsupported: bool = False
+    missing: list[str] = field(default_factory=list)
+    unexpected: list[str] = field(default_factory=list)
+    shapes: dict[str, tuple[tuple[int, ...], tuple[int, ...]]] = field(default_factory=dict)
+    """Where they differ: the exported one and the plain model's."""
+
+
+@dataclass(frozen=True)
 class Summary:
     """Written when a pass has finished."""
 
@@ -170,6 +224,9 @@ class Summary:
     fusions: int
     """nvFuser's regions in the final traces."""
     notes: list[str]
+    loss_dtype: str = "float32"
+    draws_random: bool = False
+    """The forward used torch's random numbers, as dropout does."""
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ def launch_local(
             interpreter.worker("train", str(folder.resolve())) as command,
             start_ranks(command, _variables(job, env), folder) as ranks,
         ):
-            ended = _watch(ranks, EventFollower(folder, job.processes), Stall(timeout), on_event, stop)
+            ended = _watch(ranks, EventFollower(folder, job.processes), Stall(timeout, job), on_event, stop)
     finally:
         images = [image] if (image := this_image()) else []
         ended = replace(ended, seconds=time.monotonic() - began, oom_kills=oom_kills() - kills_before, images=images)

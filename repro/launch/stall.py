@@ -4,6 +4,7 @@ import time
 from collections import deque
 
 from repro.contract import records
+from repro.contract.job import Job
 
 IDLE_SECONDS = 60.0
 """Ranks that have all been asleep this long are hung: there is no need to wait for the case's timeout."""
@@ -11,8 +12,10 @@ _IDLE_SHARE = 0.1
 
 
 class Stall:
-    def __init__(self, timeout: float) -> None:
-        self._timeout, self._window = timeout, min(timeout, IDLE_SECONDS)
+    def __init__(self, timeout: float, job: Job | None = None) -> None:
+        # A script tells of no phases, and may have its reasons to sleep.
+        patient = job is not None and job.model.kind == "script"
+        self._timeout, self._window = timeout, timeout if patient else min(timeout, IDLE_SECONDS)
         self._samples: deque[tuple[float, bool]] = deque()
         self._progressed = self._sampled = time.monotonic()
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from repro.base import paths
 from repro.base.errors import BadInput, CannotRun
 from repro.base.scrub import Scrubber
+from repro.case.files import copies_folder
 from repro.contract.files import replacing, write_json, write_text
 from repro.report.terminal import report_text
 from repro.run import folder as layout
@@ -24,7 +25,7 @@ _TEXT = (".json", ".jsonl", ".txt", ".log", ".py")
 _HOW_TO = """\
 Install thunder-repro (pip install git+URL of its repository). BUNDLE below is this archive, as it is.
 See the verdict, with no torch and no GPU: repro judge BUNDLE
-Read case.yaml, then run it on your own machine: repro run BUNDLE
+Read case.yaml and any code in case.files, then run it on your own machine: repro run BUNDLE
 """
 
 
@@ -57,7 +58,8 @@ def _copy_scrubbed(folder: Path, staged: Path) -> None:
     scrub = Scrubber((folder / layout.CASE).read_text(encoding="utf-8", errors="replace"))
     found = [path for path in (folder / layout.RECORDS).rglob("*") if path.is_file() and not path.is_symlink()]
     kept = [path for path in found if path.suffix in (*_TEXT, _ARRAYS) and not path.name.startswith(".")]
-    for path in [folder / layout.CASE, folder / layout.RUN, *kept]:
+    named = [path for path in copies_folder(folder / layout.CASE).glob("[!.]*") if not path.is_symlink()]
+    for path in [folder / layout.CASE, folder / layout.RUN, *named, *kept]:
         target = staged / path.relative_to(folder)
         target.parent.mkdir(parents=True, exist_ok=True)
         data = path.read_bytes()

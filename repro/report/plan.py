@@ -20,7 +20,7 @@ def plan_data(plan: Plan) -> dict[str, Any]:
             "gpus_per_node": each.variant.gpus_per_node,
             "env": each.variant.env,
             "cannot_run": each.obstacle,
-            "jobs": {launch.name: plain(launch.job) for launch in each.launches},
+            "jobs": {launch.name: plain(launch.job) | {"files": list(launch.job.files)} for launch in each.launches},
         }
         for each in plan.variants
     }

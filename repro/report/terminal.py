@@ -34,6 +34,15 @@ def report_text(judged: Judged, program: str) -> str:
     return text.getvalue()
 
 
+def unexpected_pass(verdict: Verdict) -> str | None:
+    if verdict.status != "not_reproduced" or verdict.as_expected:
+        return None
+    return (
+        "UNEXPECTED PASS: the bug is gone where it is known to show. If these versions fix it, name them under "
+        "fixed_in; if not, the case no longer triggers it."
+    )
+
+
 def _lines(judged: Judged, program: str, width: int) -> Iterator[Text]:
     verdict, about = judged.verdict, judged.description
     status = verdict.status.replace("_", " ").upper()
@@ -41,6 +50,8 @@ def _lines(judged: Judged, program: str, width: int) -> Iterator[Text]:
     colour = {0: "green", 1: "red", 3: "yellow"}[verdict.exit_code]
     yield _wrapped(Text(), f"{verdict.case}: {about.title}", width)
     yield _wrapped(Text(status, f"bold {colour}"), f"{expectation}: {verdict.reason}", width, hanging=False)
+    if warning := unexpected_pass(verdict):
+        yield Text(textwrap.fill(warning, width), "bold red")
 
     yield Text()
     in_matrix = verdict.findings[0].cell is not None
@@ -61,7 +72,7 @@ def _lines(judged: Judged, program: str, width: int) -> Iterator[Text]:
     for label, texts in rows:
         yield from (_wrapped(Text(label.ljust(_LABEL), "bold"), text, width) for text in texts)
     for label, text in (("Records", str(judged.folder)), ("Rerun", f"{program} {about.rerun}")):
-        yield Text.assemble((label.ljust(_LABEL), "bold"), _printable(text))  # Never wrapped: they are for copying.
+        yield Text.assemble((label.ljust(_LABEL), "bold"), printable(text))  # Never wrapped: they are for copying.
 
 
 def _image(image: records.Image) -> str:
@@ -118,7 +129,7 @@ def _where(variant: str, failure: Failure) -> Iterator[str]:
 def _wrapped(lead: Text, text: str, width: int, hanging: bool = True) -> Text:
     indent = " " * len(lead)
     body = textwrap.fill(
-        _printable(text),
+        printable(text),
         width,
         initial_indent=indent,
         subsequent_indent=indent if hanging else "",
@@ -128,6 +139,6 @@ def _wrapped(lead: Text, text: str, width: int, hanging: bool = True) -> Text:
     return Text.assemble(lead, body[len(indent) :])
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Titles and errors are other people's text, and must not steer the terminal."""
     return "".join(each if each.isprintable() else " " for each in text)

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from repro.base.errors import BadInput
 from repro.base.paths import cache_folder
+from repro.case.files import copies_folder
 from repro.contract.files import write_text
 from repro.report.bundle import CHECKSUMS, TOP
 from repro.run import folder as layout
@@ -50,6 +51,7 @@ def options_from(path: Path, options: Options) -> Options:
         run = layout.read_run(folder)
         try:
             text = (folder / layout.CASE).read_text(encoding="utf-8")
+            files = {each.name: each.read_bytes().decode() for each in copies_folder(folder / layout.CASE).glob("*")}
             locks = [_lock(each, path) for each in sorted((folder / layout.RECORDS).rglob(layout.LOCK))]
             words = shlex.split(run.description.rerun)[2:]
             stated = {name: [b for a, b in pairwise(words) if a == f"--{name}"] for name in _REPEATED}
@@ -57,8 +59,11 @@ def options_from(path: Path, options: Options) -> Options:
         except (OSError, ValueError) as error:
             raise BadInput(f"{path} cannot be run again: {error}") from None
     name = re.sub(r"[^\w.+-]", "-", run.question.case)[:100].lstrip(".") or "case"
-    source = cache_folder() / "bundled-cases" / digest(text) / f"{name}.yaml"
+    source = cache_folder() / "bundled-cases" / digest(text, *map(repr, sorted(files.items()))) / f"{name}.yaml"
     write_text(source, text)
+    copies_folder(source).mkdir(exist_ok=True)  # Even if empty: a stranger's case must name no file of ours.
+    for file, content in files.items():
+        write_text(copies_folder(source) / file, content)
     own = {each.partition("==")[0] for each in options.pins}
     return replace(
         options,

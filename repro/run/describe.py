@@ -1,5 +1,6 @@
 """A plan in the words that a report uses."""
 
+import shlex
 from dataclasses import dataclass
 from operator import attrgetter
 
@@ -35,7 +36,8 @@ class Description:
 
 def describe(plan: Plan) -> Description:
     jobs = [launch.job for each in plan.variants for launch in each.launches]
-    most = {job.backend: max(each.ranks for each in jobs if each.backend == job.backend) for job in jobs}
+    backends = ["script" if job.model.kind == "script" else job.backend for job in jobs]
+    most = {name: max(job.ranks for job, own in zip(jobs, backends, strict=True) if own == name) for name in backends}
     scale = f"{plan.scale}: " + listing(_ranks(backend, ranks, plan.scale) for backend, ranks in most.items())
     if plan.site.has_nodes:
         scale += f" on {count(plan.most_nodes, 'node')} (runtime {plan.site.runtime}, launcher {plan.site.launcher})"
@@ -54,6 +56,8 @@ def describe(plan: Plan) -> Description:
 def _ranks(backend: str, ranks: int, scale: str) -> str:
     if backend == "fake":
         return f"rank 0 of {ranks} behind fake collectives"
+    if backend == "script":  # It picks its own.
+        return count(ranks, "rank")
     return count(ranks, f"{backend} rank") + " sharing the GPU" * (backend == "gloo" and scale != "cpu")
 
 
@@ -66,6 +70,9 @@ def _notes(planned: Planned, plan: Plan) -> list[str]:
 
 
 def _models(planned: Planned) -> list[str]:
+    source = planned.variant.source
+    if source.kind != "litgpt":
+        return [f"the {source.kind} {shlex.join([source.name, *source.arguments])}, at its own size"]
     if planned.model is None:
         return [f"{planned.variant.model}; its name and sizes are checked once the stack is installed"]
     if planned.obstacle:

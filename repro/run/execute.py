@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from repro.base.errors import BadInput, CannotRun
+from repro.case.files import copies_folder
 from repro.contract import records
 from repro.contract.files import write_json, write_text
 from repro.contract.job import FORMAT
@@ -21,6 +22,8 @@ from repro.stack.uv import Progress
 def execute(plan: Plan, folder: Path, display: Display) -> None:
     """From its first line on, the folder can be judged, wherever the run stops."""
     write_text(folder / layout.CASE, plan.loaded.document.text)
+    for name, text in plan.loaded.files.items():
+        write_text(copies_folder(folder / layout.CASE) / name, text)
     _store(plan, folder)
     install = partial(provide, plan) if plan.site.in_containers else Software.install
     try:

@@ -20,6 +20,8 @@ RUN = "run.json"
 CASE = "case.yaml"
 VERDICT = "verdict.json"
 REPORT = "report.txt"
+SUMMARY = "summary.json"
+"""In the folder of `repro all`, beside a run folder for each case."""
 RECORDS = "records"
 LOCK = "lock.txt"
 
@@ -44,14 +46,15 @@ def default_folder(case: str) -> Path:
     return Path("runs", f"{case}-{time.strftime('%Y%m%d-%H%M%S')}")
 
 
-def claim_folder(out: Path | None, case: str) -> Path:
+def claim_folder(out: Path | None, case: str, records: bool = True) -> Path:
     """A folder that no other run has used or can get: `out`, or a new one under ./runs."""
     if out is not None:
         try:
             out.mkdir(parents=True, exist_ok=True)
             if any(out.iterdir()):
                 raise FileExistsError
-            (out / RECORDS).mkdir()  # Of two runs that both found it empty, one fails here.
+            # Of two runs that both found it empty, one fails here.
+            (out / RECORDS).mkdir() if records else (out / SUMMARY).touch(exist_ok=False)
         except FileExistsError:
             raise BadInput(f"--out: {out} is in use, and results are never overwritten; name a new folder") from None
         except OSError as error:

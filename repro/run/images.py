@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Sequence
+from pathlib import Path
 
 from repro.base.errors import BadInput, CannotRun
 from repro.base.scrub import Scrubber
 from repro.base.text import listing
+from repro.case.files import copies_folder
 from repro.contract.files import write_text
 from repro.contract.records import Image
 from repro.launch.containers import engines_of
@@ -50,7 +52,7 @@ def provide(plan: Plan, software: Software, progress: Progress) -> None:
             engine.ensure_image(reference, progress)
     if site.launcher != "slurm" or not site.image:  # A login node need not have an engine.
         _look_inside(builder, local, software, progress)
-    if software.catalogue is None:
+    if software.lacks_catalogue:
         raise CannotRun("the sizes of this LitGPT's models are not known here; run `repro lock` on the case first")
     software.image = InImage(reference, software.key)
 
@@ -119,10 +121,12 @@ def _stack_stage(plan: Plan, software: Software, progress: Progress) -> StackSta
 
 def _case_stage(plan: Plan, progress: Progress) -> CaseStage:
     loaded = plan.loaded
-    text = Scrubber(loaded.document.text)(loaded.document.text)
-    if text != loaded.document.text:
+    case, scrub = Path(f"{loaded.name}.yaml"), Scrubber(loaded.document.text)
+    stated = {str(copies_folder(case) / name): text for name, text in loaded.files.items()}
+    stated[str(case)] = loaded.document.text
+    contents = {name: scrub(text) for name, text in stated.items()}
+    if contents != stated:
         progress("The image's copy of the case has its secrets and home folders removed")
-    contents = {f"{loaded.name}.yaml": text}
     for stack in (each.stack for each in loaded.variants if each.stack.name == "inline"):
         if stack.catalogue_path.exists():
             contents[stack.catalogue_path.name] = stack.catalogue_path.read_text(encoding="utf-8")
@@ -138,7 +142,7 @@ def _look_inside(engine: Engine, image: str, software: Software, progress: Progr
             raise
         raise CannotRun(f"{image} was built for another stack or other pins; build one with `repro image`") from None
     software.adopt(Installed(**json.loads(text)))
-    if software.catalogue is None and "litgpt" in software.versions:
+    if software.lacks_catalogue and "litgpt" in software.versions:
         progress("Listing LitGPT's models")
         assert software.installed is not None
         variables = [f"{name}={value}" for name, value in software.installed.environment.items()]

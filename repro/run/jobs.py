@@ -1,14 +1,14 @@
 """The launches of one variant: the pass that each invariant needs, at the size that the scale gives it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from repro.case.invariants import Scale
 from repro.case.load import LoadedCase
 from repro.case.model import SizedModel, shrunk_model
 from repro.case.shrink import CPU
 from repro.case.variant import Variant
-from repro.checks.question import MEMORY, VALUES, shallow_launch
-from repro.checks.table import MEASURED_CHECKS, NEED_A_GPU, SHAPE_CHECKS, VALUE_CHECKS
+from repro.checks.question import MEMORY, RERUN, VALUES, shallow_launch
+from repro.checks.table import MEASURED_CHECKS, NEED_A_GPU, VALUE_CHECKS
 from repro.contract.job import FORMAT, Backend, Job, Measuring, Model, Pass
 from repro.run.footprint import for_one_gpu
 
@@ -18,6 +18,10 @@ _CPU_SAMPLE, _GPU_SAMPLE = 1 << 20, 1 << 13
 _UNPOOLED_RANKS = 8
 _SAMPLE_BYTES = 20 * 10**6
 """For all the pooled snapshots of a run."""
+_POOLED_HISTORY_ROWS, _HISTORY_ROWS = 16_000, 20_000
+"""Of 1 kB each: for a whole run that pools its snapshots, and otherwise for each pass."""
+CALIBRATED_PARAMETERS = 10**8
+"""Parameters times ranks. Each takes up to 48 bytes more in the higher precision."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,12 @@ class Launch:
     job: Job
     model: SizedModel | None
     """None until the catalogue of its LitGPT is at hand."""
+
+
+def rerun_of(values: Launch) -> Launch:
+    """Its main pass again, in fresh processes."""
+    job = values.job
+    return Launch(RERUN, replace(job, passes=job.passes[:1], calibrate_up_to=0, reload=False), values.model)
 
 
 @dataclass(frozen=True)
@@ -41,6 +51,8 @@ class Jobs:
     @property
     def measures(self) -> bool:
         case = self.loaded.case
+        if any(each.source.kind == "script" for each in self.loaded.variants):
+            return False
         if self.scale == "cpu":
             return bool(self.checks & set(MEASURED_CHECKS) - set(NEED_A_GPU))
         dumps = any(each.meaning.dump_memory_snapshot for each in self.loaded.variants)
@@ -53,12 +65,14 @@ class Jobs:
         bug = self.loaded.case.bug
         crashes = bug and not bug.claims_out_of_memory and any(each.check == "completes" for each in bug.claims)
         hidden = bool(crashes) and self.scale == "one-gpu"
-        return bool(self.checks & {*SHAPE_CHECKS, *VALUE_CHECKS}) or hidden or not self.measures
+        return bool(self.checks - {"completes", *MEASURED_CHECKS}) or hidden or not self.measures
 
     def launches(self, variant: Variant, model: SizedModel | None) -> list[Launch]:
         if model and self.scale == "cpu":
             model = shrunk_model(model, variant, self._divisors(), CPU)
         launches = [self._values(variant, model)] if self.needs_values else []
+        if "repeatable" in self.checks:
+            launches.append(rerun_of(launches[0]))
         if self.measures:
             launches += self.shallow(variant, model, variant.depths or []) or [self._measuring(MEMORY, variant, model)]
         return launches
@@ -81,9 +95,21 @@ class Jobs:
             model = for_one_gpu(model, variant, peers, self._divisors(), self.gpu_bytes)
         passes = [Pass("main", case.start)]
         # Only the judge can tell whether the starts differ. By then the compiled model would be gone.
-        if case.start == "own" and self.checks & set(VALUE_CHECKS):
+        if case.start == "own" and self.checks & set(VALUE_CHECKS) and variant.source.kind == "litgpt":
             passes.append(Pass("control", "shared"))
-        return Launch(VALUES, self._job(variant, model, passes, "gloo", None), model)
+        job = self._job(variant, model, passes, "gloo", None)
+        is_reference = variant is next(each for each in self.loaded.variants if each.cell == variant.cell)
+        compares = self.checks & {*VALUE_CHECKS, "repeatable"}
+        rows = _HISTORY_ROWS
+        if job.pooled_samples:
+            rows = _POOLED_HISTORY_ROWS // (len(passes) * (len(self.loaded.variants) + 1))
+        job = replace(
+            job,
+            history_rows=rows if compares or self.checks & {"finite", "replicas"} else 0,
+            calibrate_up_to=CALIBRATED_PARAMETERS if compares and is_reference else 0,
+            reload="reload" in self.checks,
+        )
+        return Launch(VALUES, job, model)
 
     def _measuring(self, name: str, variant: Variant, model: SizedModel | None) -> Launch:
         on_gpu = self.scale != "cpu"
@@ -106,14 +132,15 @@ class Jobs:
         meaning, on_cpu = variant.meaning, self.scale == "cpu"
         name, config = (model.name, model.overrides) if model else (variant.model, variant.config)
         # Leaving the meta device gives each module new parameters, which would undo a tie.
-        on_meta = "fsdp" in meaning.sharding.kind and not variant.tie_embeddings
+        source = variant.source
+        on_meta = "fsdp" in meaning.sharding.kind and not variant.tie_embeddings and source.kind == "litgpt"
         dtypes = {each.dtype for each in self.loaded.variants}
         return Job(
             format=FORMAT,
             device="cpu" if on_cpu else "cuda",
             backend="gloo" if on_cpu else sharing if self.scale == "one-gpu" and meaning.ranks > 1 else "nccl",
             ranks=meaning.ranks,
-            model=Model(name, config, variant.tie_embeddings, variant.dtype, on_meta),
+            model=Model(name, config, variant.tie_embeddings, variant.dtype, on_meta, source.kind, source.arguments),
             sharding=meaning.sharding,
             compiler=meaning.compiler,
             training=meaning.training,
@@ -123,7 +150,9 @@ class Jobs:
             # Longer than the host waits, so that it notices a hang first and asks for stacks.
             collective_timeout=2 * self.loaded.case.timeout + 120,
             measuring=measuring,
-            pooled_samples=None if measuring else self._pooled_samples(len(passes), "float32" in dtypes),
+            pooled_samples=None if measuring else self._pooled_samples(len(passes), dtypes != {"bfloat16"}),
+            optimizer=variant.optimizer,
+            files=source.files,
         )
 
     def _pooled_samples(self, passes: int, float32: bool) -> int | None:

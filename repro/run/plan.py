@@ -2,15 +2,16 @@
 
 from dataclasses import dataclass, replace
 from itertools import groupby
+from typing import get_args
 
 from repro.base.errors import BadInput, CannotRun
-from repro.base.text import count, suggest
+from repro.base.text import count, listing, suggest
 from repro.case.invariants import Scale
 from repro.case.load import LoadedCase, find_case, load_case
 from repro.case.model import SizedModel, full_model
 from repro.case.variant import Variant
 from repro.checks.question import Question, StackMatch, Unit
-from repro.checks.table import NEED_A_GPU
+from repro.checks.table import NEED_A_GPU, OWN_CHECKS
 from repro.launch.machine import Machine
 from repro.launch.site import Site, check_image, load_site
 from repro.run.jobs import Jobs, Launch
@@ -21,6 +22,8 @@ from repro.stack.image.base import built_with_torch
 from repro.stack.installed import this_image
 from repro.stack.spec import check_each_once, check_pin, override, package_name
 
+_NOT_RUN = "not run, since"
+
 
 @dataclass
 class Planned:
@@ -28,9 +31,13 @@ class Planned:
     software: Software
     launches: list[Launch]
     model: SizedModel | None = None
-    """At full size. None until the catalogue of its LitGPT is at hand."""
+    """A LitGPT model at full size, once the catalogue of its LitGPT is at hand."""
     obstacle: str | None = None
     """Why it cannot run here."""
+
+    @property
+    def lacks_model(self) -> bool:
+        return self.model is None and self.variant.source.kind == "litgpt"
 
 
 @dataclass
@@ -53,6 +60,14 @@ class Plan:
     def cells(self) -> list[list[Planned]]:
         return [list(group) for _, group in groupby(self.variants, key=lambda each: each.variant.cell)]
 
+    @property
+    def obstacle(self) -> str | None:
+        """Why no variant can run here, if none can."""
+        obstacles = [each.obstacle for each in self.variants]
+        if not all(obstacles):
+            return None
+        return min(map(str, obstacles), key=lambda each: each.startswith(_NOT_RUN))
+
     def nodes_of(self, planned: Planned, launch: Launch) -> int:
         spread = self.site.has_nodes and self.scale != "one-gpu" and launch.job.processes > 1
         return planned.variant.nodes if spread else 1
@@ -74,7 +89,7 @@ class Plan:
         oom = ["completes"] if case.bug and case.bug.claims_out_of_memory else []
         hopeless = self.scale == "cpu" and checks and set(checks) <= {*NEED_A_GPU, *oom}
         for each in self.variants:
-            if each.model is None and (catalogue := each.software.catalogue):
+            if each.lacks_model and (catalogue := each.software.catalogue):
                 each.model = full_model(each.variant, catalogue)
                 each.launches = self.jobs.launches(each.variant, each.model)
             try:
@@ -83,13 +98,13 @@ class Plan:
                 each.software.require_support(each.variant, on_cpu=self.scale == "cpu")
             except CannotRun as error:
                 each.obstacle = each.obstacle or str(error)
-        if "completes" in checks or self.jobs.measures:
+        if {"completes", *OWN_CHECKS} & set(checks) or self.jobs.measures:
             return
         for cell in self.cells:  # One variant alone would have nothing to be compared with.
             blocked = [each.variant.name for each in cell if each.obstacle]
             if blocked and (len(cell) - len(blocked) < 2 or cell[0].obstacle):
                 for each in cell:
-                    each.obstacle = each.obstacle or f"not run, since {blocked[0]} cannot run"
+                    each.obstacle = each.obstacle or f"{_NOT_RUN} {blocked[0]} cannot run"
 
     def question(self) -> Question:
         case = self.loaded.case
@@ -125,7 +140,7 @@ class Plan:
             doubts.append("shrinking erased a difference between the variants' models")
         if case.bug is None:
             return doubts
-        if self.scale != "full" and self.scale not in case.bug.shows_at:
+        if self.scale not in (case.bug.only_at or [*case.bug.shows_at, "full"]):
             doubts.append(f"scale {self.scale} is not known to show the bug")
         if match == "different":
             doubts.append("these are not the case's versions")
@@ -152,6 +167,10 @@ def make_plan(options: Options, machine: Machine) -> Plan:
     machine, pinned_torch = node_of(site, machine), _torch_is_under_test(whole, pins)
     wanted_of_site = (loaded.variants, Jobs(loaded, "one-gpu", machine.gpu_bytes).needs_values, machine, site)
     scale, reason = (options.scale, None) if options.scale else largest_scale(*wanted_of_site)
+    if reason and (bug := loaded.case.bug) and bug.only_at and scale not in bug.only_at:
+        listed = [each for each in get_args(Scale) if each in bug.only_at]
+        scale = next((each for each in reversed(listed) if not unavailable(each, *wanted_of_site)), listed[0])
+        reason = f"the bug exists only at scale {listing(listed)}"
     jobs = Jobs(loaded, scale, machine.gpu_bytes)
     obstacle = unavailable(scale, *wanted_of_site)
     gpu_lock = scale != "cpu" and site.runtime == "venv" and not this_image()  # An image is the same at every scale.
@@ -161,6 +180,7 @@ def make_plan(options: Options, machine: Machine) -> Plan:
         wanted = override(variant.pins, pins)
         known = (each.software for each in variants if (each.software.stack, each.software.pins) == (stack, wanted))
         software = next(known, None) or Software.of(stack, wanted, site, pinned_torch, options.locks)
+        software.needs_catalogue |= variant.source.kind == "litgpt"
         variants.append(Planned(variant, software, jobs.launches(variant, None), obstacle=obstacle))
         if site.runtime == "current" and stack.spec != variants[0].software.stack.spec:
             variants[-1].obstacle = obstacle or "runtime current cannot give a variant a stack of its own"

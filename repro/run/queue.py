@@ -12,11 +12,13 @@ from typing import Protocol
 from repro.base.text import count
 from repro.checks.evidence import Launched
 from repro.checks.failure import first_failure
-from repro.checks.question import MEMORY, VALUES
+from repro.checks.question import MEMORY, RERUN, VALUES
+from repro.checks.table import VALUE_CHECKS
+from repro.checks.verdict import judge
 from repro.contract import records
 from repro.contract.files import write_json
 from repro.launch.table import launcher_of
-from repro.run.jobs import FALLBACK_DEPTHS, Launch
+from repro.run.jobs import FALLBACK_DEPTHS, Launch, rerun_of
 from repro.run.plan import Plan, Planned
 from repro.run.requests import request_for
 from repro.stack.installed import Installed
@@ -41,9 +43,8 @@ class _Observer:
 
     def entered(self, event: records.Event) -> None:
         step = f"step {event.step}, " if event.step else ""
-        self.display.status(
-            f"{self.planned.variant.label}{', control' * (event.role == 'control')}: {step}{event.phase}"
-        )
+        which = "" if event.role == "main" else f", {event.role}"
+        self.display.status(f"{self.planned.variant.label}{which}: {step}{event.phase}")
 
     def say(self, text: str) -> None:
         self.display.say(text)
@@ -62,13 +63,26 @@ class Queue:
         """Once a node is lost or a job is refused or cancelled, no further launch starts."""
 
     def run(self) -> None:
-        work = [(each, launch) for each in self.plan.variants if each.obstacle is None for launch in each.launches]
         with ThreadPoolExecutor(self.plan.options.jobs) as pool:
             try:
-                for future in [pool.submit(self._run, *each) for each in work]:
-                    future.result()
+                for work in (self._planned, self._reruns):
+                    for future in [pool.submit(self._run, *each) for each in work()]:
+                        future.result()
             finally:
                 self._stop.set()
+
+    def _planned(self) -> list[tuple[Planned, Launch]]:
+        return [(each, launch) for each in self.plan.variants if each.obstacle is None for launch in each.launches]
+
+    def _reruns(self) -> list[tuple[Planned, Launch]]:
+        """Values that went wrong from an equal start may do so by chance: only training again can tell."""
+        checks = self.plan.jobs.checks
+        if "repeatable" in checks or not checks & set(VALUE_CHECKS):
+            return []
+        findings = judge(self.plan.question(), self.folder).findings
+        wrong = {each.label for each in findings if each.check in VALUE_CHECKS and each.result == "violated"}
+        wrong -= {each.label for each in findings if each.role == "control"}
+        return [(each, rerun_of(each.launches[0])) for each in self.plan.variants if each.variant.label in wrong]
 
     def _run(self, planned: Planned, launch: Launch) -> None:
         share = self._share(planned, launch)
@@ -85,7 +99,7 @@ class Queue:
         plan, jobs = self.plan, self.plan.options.jobs
         if plan.scale == "cpu" or plan.site.launcher == "slurm":  # Slurm gives each job GPUs of its own.
             return 0.0
-        if jobs == 1 or plan.scale == "full" or launch.name == VALUES or "step_time" in plan.jobs.checks:
+        if jobs == 1 or plan.scale == "full" or launch.name in (VALUES, RERUN) or "step_time" in plan.jobs.checks:
             return _ALONE
         figures = [each.peak_memory for each in plan.loaded.case.reported if each.cell == planned.variant.cell]
         sizes = sorted(each for each in figures if isinstance(each, int))

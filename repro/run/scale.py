@@ -40,6 +40,8 @@ def unavailable(
         return f"{ranks} ranks do not fit in {gigabytes(machine.memory_bytes)} of memory" if too_many else None
     if not machine.gpus:
         return f"{_whose(site)} has no usable GPU"
+    if scale == "one-gpu" and any(each.source.kind == "script" and each.meaning.ranks > 1 for each in variants):
+        return "a script picks its own devices, so its ranks cannot share one GPU"
     if scale == "one-gpu":
         too_many = needs_values and (ranks + 1) * CONTEXT_BYTES > machine.gpu_bytes
         return f"{ranks} ranks cannot share a GPU with {gigabytes(machine.gpu_bytes)} free" if too_many else None

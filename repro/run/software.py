@@ -46,6 +46,8 @@ class Software:
     image: InImage | None = None
     installed: Installed | None = None
     """What an image really holds."""
+    needs_catalogue: bool = False
+    """It is to train a LitGPT model."""
 
     @classmethod
     def of(
@@ -90,13 +92,17 @@ class Software:
         """Outside containers. run/images.py does as much for them."""
         if self.lock and not self.interpreter:
             self.interpreter = Interpreter(ensure_venv(self.lock, self.stack.spec.python, progress), isolated=True)
-        if self.interpreter and self.catalogue is None:
+        if self.interpreter and self.lacks_catalogue:
             progress("Listing LitGPT's models")
             query_catalogue(self.interpreter, self.versions["litgpt"])
 
     @property
     def catalogue(self) -> Catalogue | None:
         return known_catalogue(self.stack, self.versions.get("litgpt"))
+
+    @property
+    def lacks_catalogue(self) -> bool:
+        return self.needs_catalogue and self.catalogue is None
 
     @property
     def _may_have_other_torch(self) -> bool:
@@ -138,7 +144,11 @@ class Software:
         where = "this interpreter" if self.site.runtime == "current" else f"stack {self.stack.name}"
         if self.site.runtime == "current" and (unmet := differences(self.pins, self.versions)):
             raise CannotRun(f"runtime current cannot apply pins: {'; '.join(unmet)}")
-        for name in ["torch", "litgpt", *["lightning-thunder"] * bool(compiler.executors)]:
+        for name in [
+            "torch",
+            *["litgpt"] * (variant.source.kind == "litgpt"),
+            *["lightning-thunder"] * bool(compiler.executors),
+        ]:
             if self.complete and name not in self.versions:
                 raise CannotRun(f"{where} has no {name}")
         if not self.complete:  # Pins may yet move the others.

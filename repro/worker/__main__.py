@@ -1,6 +1,6 @@
 """`python -m repro.worker train FOLDER [NODE NODES ADDRESS PORT]` runs FOLDER/job.json, or one node's part of it.
 
-`catalogue FILE` lists LitGPT's models.
+`catalogue FILE` lists LitGPT's models. `script FOLDER` is one rank of a job that runs a script.
 """
 
 import sys
@@ -12,6 +12,10 @@ if __name__ == "__main__":
         from repro.worker.launcher import launch
 
         launch(path, *sys.argv[3:])
+    elif command == "script":
+        from repro.worker.script import run_script
+
+        run_script(path)
     elif command == "catalogue":
         from repro.worker.catalogue import write_catalogue
 

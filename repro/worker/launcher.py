@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import faulthandler
 import importlib
 import os
 import signal
 import sys
 import threading
 import time
-import traceback
 import uuid
 from pathlib import Path
 from typing import NoReturn
@@ -17,6 +15,7 @@ from typing import NoReturn
 from repro.contract import records
 from repro.contract.files import write_json
 from repro.contract.job import Job
+from repro.worker import case_files
 from repro.worker.recorder import Recorder
 
 
@@ -26,9 +25,10 @@ def launch(folder: Path, node: str = "0", nodes: str = "1", address: str = "127.
     job = Job.from_json((folder / records.JOB).read_text(encoding="utf-8"))
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
+    case_files.unpack(job)
     # Forked ranks share one import. A process that may have touched CUDA cannot be forked.
     fork = job.device == "cpu"
-    if fork:
+    if fork and job.model.kind != "script":
         _import_stack(job)
     alone = nodes == "1"
     config = LaunchConfig(
@@ -56,6 +56,7 @@ def _end_with_host() -> None:
 
 def _import_stack(job: Job) -> None:
     importlib.import_module("repro.worker.rank")
+    importlib.import_module("repro.worker.tasks").task_class(job)
     if job.uses_thunder:
         importlib.import_module("thunder")
 
@@ -69,22 +70,25 @@ def _supervise(folder: Path, job: Job, address: str) -> None:
         signal.signal(number, signal.SIG_DFL)
     child = os.fork()
     if child == 0:
-        _be_rank(job, recorder)
+        _be_rank(folder, job, recorder)
     code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    if job.model.kind == "script" and code == 0:
+        write_json(recorder.pass_folder / records.SUMMARY, records.Summary([], 0, []))
+        recorder.finish()
     write_json(recorder.folder / records.EXIT, records.Exit(time.time(), code))
     if code or not (recorder.folder / records.OUTCOME).exists():
         os._exit(1)
 
 
-def _be_rank(job: Job, recorder: Recorder) -> NoReturn:
+def _be_rank(folder: Path, job: Job, recorder: Recorder) -> NoReturn:
     code = 1
     try:
         output = os.open(recorder.folder / records.OUTPUT, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         os.dup2(output, 1)
         os.dup2(output, 2)
-        stack = os.open(recorder.folder / records.STACK, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-        faulthandler.enable(stack, all_threads=True)
-        faulthandler.register(records.STACK_SIGNAL, stack, all_threads=True)
+        if job.model.kind == "script":  # In an interpreter that has imported nothing, as under torchrun.
+            os.execv(sys.executable, [sys.executable, "-m", "repro.worker", "script", str(folder)])
+        recorder.keep_stacks()
         recorder.enter("import")
         _import_stack(job)
         from repro.worker.rank import run_rank
@@ -94,8 +98,6 @@ def _be_rank(job: Job, recorder: Recorder) -> NoReturn:
         code = 0
     except BaseException as error:
         recorder.fail(error)
-        traceback.print_exc()
-        time.sleep(records.LINGER_SECONDS)
     finally:
         sys.stdout.flush()
         sys.stderr.flush()

@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import os
-import platform
 from datetime import timedelta
-from importlib.metadata import distributions
 
 import torch
 import torch.distributed as dist
 
 from repro.contract import records
 from repro.contract.files import write_json
-from repro.contract.job import Job
-from repro.contract.privacy import recorded_variables
+from repro.contract.job import Job, Start, precise_pass
 from repro.worker import compat
 from repro.worker.assemble import assemble
+from repro.worker.environment import environment
 from repro.worker.memory.measure import measure
+from repro.worker.probes.precise import calibrate, keep_start
+from repro.worker.probes.reload import record_reload
+from repro.worker.probes.values import record_values
 from repro.worker.recorder import Recorder
+from repro.worker.subject import Subject, local_part
+from repro.worker.train import Trainer
 from repro.worker.unsupported import Unsupported
-from repro.worker.values import record_values
 
 
 def run_rank(job: Job, recorder: Recorder) -> None:
@@ -42,19 +44,46 @@ def run_rank(job: Job, recorder: Recorder) -> None:
         write_json(recorder.folder / records.EXECUTORS_MISSING, subject.compiler.missing)
     for each in job.passes:
         recorder.role = each.role
+        start = None
         if job.measuring:
-            measure(subject, job.training, job.measuring, recorder)
+            measure(subject, job.measuring, recorder)
         else:
-            record_values(subject, job, each.start, recorder)
-        recorder.enter("record")
-        executors = subject.compiler.executors(subject.module)
-        if job.compiler.dump_traces and dist.get_rank() == 0:
-            subject.compiler.dump_traces(subject.module, recorder.folder / "traces")
-        summary = records.Summary(executors.used, executors.fusions, subject.scheme.notes)
-        write_json(recorder.pass_folder / records.SUMMARY, summary)
-        # No rank may move on, to fail in the next pass or to leave, while a peer is still in this one.
-        if job.processes > 1:
-            dist.barrier()
+            recorder.enter("record")
+            _start(subject, each.start)
+            start = keep_start(subject)
+            record_values(Trainer(subject, recorder.enter), recorder)
+        _summarize(subject, recorder)
+        _wait_for_all(job)
+        if job.reload and each.role == "main":
+            record_reload(subject, recorder)
+            _wait_for_all(job)
+        if job.calibrate_up_to:
+            recorder.role = precise_pass(each.role)
+            calibrate(subject, start, recorder)
+            _wait_for_all(job)
+
+
+def _start(subject: Subject, start: Start) -> None:
+    if start == "shared":
+        held = (subject.parameters(), subject.buffers())
+        parameters, buffers = ([(each.piece, local_part(each.tensor)) for each in kind] for kind in held)
+        subject.task.load_start(subject.model, parameters, buffers)
+
+
+def _summarize(subject: Subject, recorder: Recorder) -> None:
+    recorder.enter("record")
+    task, executors = subject.task, subject.compiler.executors(subject.module)
+    if task.job.compiler.dump_traces and dist.get_rank() == 0:
+        subject.compiler.dump_traces(subject.module, recorder.folder / "traces")
+    notes = subject.scheme.notes
+    summary = records.Summary(executors.used, executors.fusions, notes, task.loss_dtype, task.draws_random)
+    write_json(recorder.pass_folder / records.SUMMARY, summary)
+
+
+def _wait_for_all(job: Job) -> None:
+    """No rank may move on, to fail in the next pass or to leave, while a peer is still in this one."""
+    if job.processes > 1:
+        dist.barrier()
 
 
 def _claim_device(job: Job) -> torch.device:
@@ -71,15 +100,7 @@ def _claim_device(job: Job) -> torch.device:
 
 
 def _environment(device: torch.device) -> records.Environment:
-    """Rank 0 lists the packages for all, and each node's first rank its variables."""
-    variables = recorded_variables(os.environ) if os.environ["LOCAL_RANK"] == "0" else {}
-    found = list(distributions()) if dist.get_rank() == 0 else []
-    # Reversed, so that of two copies the one that is imported wins.
-    packages = dict(sorted({str(each.metadata["Name"]): each.version for each in reversed(found)}.items()))
     if device.type == "cpu":
-        return records.Environment(
-            platform.python_version(), packages, f"{platform.machine()} CPU", variables=variables
-        )
+        return environment()
     free, total = torch.cuda.mem_get_info(device)
-    name = torch.cuda.get_device_name(device)
-    return records.Environment(platform.python_version(), packages, name, total, total - free, variables)
+    return environment(torch.cuda.get_device_name(device), total, total - free)

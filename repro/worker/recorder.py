@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import faulthandler
 import os
 import time
 import traceback
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from repro.contract import records
 from repro.contract.files import append_json, write_json
-from repro.contract.job import Role
+from repro.contract.job import PassName
 from repro.worker.unsupported import Unsupported
 
 
@@ -17,11 +18,17 @@ class Recorder:
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self.folder = folder
-        self.role: Role = "main"
+        self.role: PassName = "main"
 
     @property
     def pass_folder(self) -> Path:
         return self.folder / self.role
+
+    def keep_stacks(self) -> None:
+        """At a fatal signal, and when the host asks."""
+        stack = os.open(self.folder / records.STACK, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        faulthandler.enable(stack, all_threads=True)
+        faulthandler.register(records.STACK_SIGNAL, stack, all_threads=True)
 
     def enter(self, phase: records.Phase, step: int | None = None) -> None:
         append_json(self.folder / records.EVENTS, records.Event(time.time(), os.getpid(), self.role, phase, step))
@@ -33,6 +40,7 @@ class Recorder:
         write_json(self.folder / records.OUTCOME, records.Outcome(time.time()))
 
     def fail(self, error: BaseException) -> None:
+        """Returns once the peers have had time to fail on their own."""
         unsupported = isinstance(error, Unsupported)
         outcome = records.Outcome(
             time=time.time(),
@@ -41,3 +49,5 @@ class Recorder:
             unsupported=unsupported,
         )
         write_json(self.folder / records.OUTCOME, outcome)
+        traceback.print_exception(error)
+        time.sleep(records.LINGER_SECONDS)

@@ -6,15 +6,18 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 
 import torch
 
+from repro.contract.job import Job
 from repro.contract.records import Piece, sample_stride
 from repro.worker.compilers import Compiler
-from repro.worker.model import GPT
 from repro.worker.sharding import Placement, Scheme
+from repro.worker.tasks import Task
 
 _WRAPPER_NAMES = re.compile(r"_(fsdp|checkpoint)_wrapped_module\.")
+_LEAST_SAMPLE = 256
 
 
 @dataclass(frozen=True)
@@ -26,31 +29,61 @@ class Held:
 
 
 @dataclass(frozen=True)
+class Plain:
+    """The model as it was before any wrapper saw it."""
+
+    shapes: dict[str, tuple[int, ...]]
+    """Of each parameter and buffer."""
+    modules: dict[str, torch.nn.Module]
+    parameters: int
+    """How many elements they have."""
+    sample_limit: int
+
+    @classmethod
+    def of(cls, model: torch.nn.Module, job: Job) -> Plain:
+        named = list(model.named_parameters(remove_duplicate=False))
+        shapes = {name: tuple(tensor.shape) for name, tensor in chain(named, model.named_buffers())}
+        limit = job.sample_limit
+        if job.pooled_samples:
+            limit = min(limit, max(job.pooled_samples // len(named), _LEAST_SAMPLE))
+        modules = {name: module for name, module in model.named_modules() if name}
+        return cls(shapes, modules, sum(each.numel() for each in model.parameters()), limit)
+
+
+@dataclass(frozen=True)
 class Subject:
     module: torch.nn.Module
     """What training calls: the model inside all of its wrappers."""
-    model: GPT
-    shapes: dict[str, tuple[int, ...]]
-    """The shape of each parameter and buffer before any wrapper saw it."""
+    model: torch.nn.Module
+    plain: Plain
+    task: Task
     scheme: Scheme
     compiler: Compiler
-    device: torch.device
-    sample_limit: int
+    recorded: bool = True
+    """False on a rank whose copy of the model is of no interest."""
+
+    @classmethod
+    def unwrapped(cls, model: torch.nn.Module, task: Task, recorded: bool = True) -> Subject:
+        return cls(model, model, Plain.of(model, task.job), task, Scheme(task), Compiler(task.job), recorded)
+
+    @property
+    def device(self) -> torch.device:
+        return self.task.device
 
     def parameters(self) -> Iterator[Held]:
         """Every parameter; a tied one comes under each of its names."""
-        for path, parameter in self.model.named_parameters(remove_duplicate=False):
+        for path, parameter in self.model.named_parameters(remove_duplicate=False) if self.recorded else ():
             tensor = self.compiler.parameter(self.module, path, parameter)
             yield self._held(path, tensor, self.scheme.place(tensor))
 
     def buffers(self) -> Iterator[Held]:
-        for path, buffer in self.model.named_buffers():
+        for path, buffer in self.model.named_buffers() if self.recorded else ():
             yield self._held(path, self.compiler.buffer(self.module, path, buffer), self.scheme.whole())
 
     def _held(self, path: str, tensor: torch.Tensor, placement: Placement) -> Held:
         name = _WRAPPER_NAMES.sub("", path)
         local = local_part(tensor)
-        shape = tuple(local.shape) if placement.layout == "whole" else self.shapes[name]
+        shape = tuple(local.shape) if placement.layout == "whole" else self.plain.shapes[name]
         elements = math.prod(shape)
         offset = min(placement.offset, elements)
         piece = Piece(
@@ -62,7 +95,7 @@ class Subject:
             replica=placement.replica,
             offset=offset,
             count=min(local.numel(), elements - offset),
-            stride=sample_stride(elements, self.sample_limit),
+            stride=sample_stride(elements, self.plain.sample_limit),
         )
         return Held(piece, tensor)
 

@@ -3,36 +3,39 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.nn.functional import cross_entropy
 
-from repro.contract.job import Training
 from repro.contract.records import Phase
 from repro.worker import compat
-from repro.worker.data import IGNORED_TARGET, Batch, micro_batch
 from repro.worker.subject import Subject
+from repro.worker.tasks import Batch
 
 Enter = Callable[[Phase, "int | None"], None]
-Observe = Callable[[Batch, torch.Tensor], None]
-"""Called with each micro-batch and its logits, after their backward."""
+
+
+class Observer:
+    """Used as it is, it observes nothing."""
+
+    def forward(self, step: int, index: int) -> AbstractContextManager[Any]:
+        """Around the forward of each micro-batch."""
+        return nullcontext()
+
+    def trained_on(self, batch: Batch, output: torch.Tensor) -> None:
+        """After its backward."""
 
 
 class Trainer:
-    def __init__(self, subject: Subject, training: Training, enter: Enter, observe: Observe | None = None) -> None:
-        self.subject, self.training, self.enter, self.observe = subject, training, enter, observe
+    def __init__(self, subject: Subject, enter: Enter) -> None:
+        self.subject, self.training, self.enter = subject, subject.task.job.training, enter
+        self.observer = Observer()
         enter("optimizer", None)
-        self.optimizer = torch.optim.AdamW(
-            subject.module.parameters(),
-            lr=training.learning_rate,
-            betas=tuple(training.betas),
-            weight_decay=training.weight_decay,
-            fused=subject.device.type == "cuda",
-        )
+        self.optimizer = _optimizer(subject)
         # The benchmark's logits live until its next forward returns, and that counts in its peak.
-        self.logits: torch.Tensor | None = None
+        self.output: torch.Tensor | None = None
 
     def accumulate(self, step: int) -> None:
         last = self.training.accumulation - 1
@@ -54,16 +57,25 @@ class Trainer:
             torch.cuda.synchronize()
 
     def _forward_backward(self, step: int, micro_step: int) -> None:
-        subject = self.subject
+        task, index = self.subject.task, dist.get_rank() * self.training.accumulation + micro_step
         self.enter("forward", step)
-        batch = micro_batch(self.training, subject.model.config.block_size, dist.get_rank(), step, micro_step)
-        self.logits = subject.module(batch.inputs.to(subject.device)).flatten(0, 1)
-        loss = compute_loss(self.logits, batch.targets.to(subject.device).flatten()) / self.training.accumulation
+        batch = task.batch(step, index)
+        with self.observer.forward(step, index):
+            self.output = task.forward(self.subject.module, batch)
+        loss = task.loss(self.output, batch) / self.training.accumulation
         self.enter("backward", step)
         loss.backward()
-        if self.observe:
-            self.observe(batch, self.logits.detach())
+        self.observer.trained_on(batch, self.output.detach())
 
 
-def compute_loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    return cross_entropy(logits, targets, ignore_index=IGNORED_TARGET)
+def _optimizer(subject: Subject) -> torch.optim.Optimizer:
+    spec, training = subject.task.job.optimizer, subject.task.job.training
+    how = spec.implementation or ("fused" if subject.device.type == "cuda" else "loop")
+    kind = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam, "sgd": torch.optim.SGD}[spec.name]
+    return kind(
+        subject.module.parameters(),
+        lr=training.learning_rate,
+        weight_decay=training.weight_decay,
+        **({"momentum": spec.momentum} if spec.name == "sgd" else {"betas": tuple(training.betas)}),
+        **({"fused": True} if how == "fused" else {"foreach": how == "foreach"}),
+    )

@@ -15,8 +15,9 @@ from repro.contract.job import Job
 from repro.launch.machine import Machine
 from repro.run.options import Options
 from repro.run.plan import make_plan
-from repro.worker.pool import Part, write_pooled
-from repro.worker.sketch import Trained, sums_of
+from repro.worker.probes.history_pool import Share, write_history
+from repro.worker.probes.pool import Part, write_pooled
+from repro.worker.probes.sketch import Trained, sketch_of, sums_of
 from tests.support import write_case
 
 SHAPES = {"head.weight": (9, 8), "norm.weight": (8,)}
@@ -41,6 +42,12 @@ class Training:
     data: str = "tokens"
     missing: list = field(default_factory=list)
     end_by_rank: dict = field(default_factory=dict)
+    later_gradients: dict = field(default_factory=dict)
+    """By step, in place of `gradients`."""
+    precise: "Training | None" = None
+    """Its repetition in a higher precision."""
+    traits: dict = field(default_factory=dict)
+    """Of that calibration."""
     limit: int = 10**9
     """Of a tensor's sample, where the job pools its snapshots."""
 
@@ -72,6 +79,29 @@ def part_of(name, tensor, layout, rank, ranks, limit, training=None):
     return Part(piece, sample, sums_of(np, own(tensor), piece.offset, trained))
 
 
+def history_rows(training, step, rank, ranks):
+    share = step / len(training.losses)
+    weights = {name: each + (share * training.update[name] if step else 0) for name, each in training.start.items()}
+    stages = {
+        "gradients": training.later_gradients.get(step, training.gradients) if step else {},
+        "update": training.end_by_rank.get(rank, weights) if share == 1 else weights,
+    }
+    rows = {}
+    for stage, values in stages.items():
+        for name, tensor in values.items():
+            piece, own = cut(name, tensor, training.layout, rank, ranks)
+            rows[stage, name] = Share(piece.replica, piece.count, sketch_of(np, own, piece.offset))
+    return rows
+
+
+def write_calibration(folder, training, role, ranks):
+    found = records.Calibration(None, "the model is too large")
+    if training.precise:
+        write_pass(folder, training.precise, f"{role}-precise", ranks)
+        found = records.Calibration("float32", **training.traits)
+    write_json(folder / "rank-0" / f"{role}-precise" / records.CALIBRATION, found)
+
+
 def write_pass(folder, training, role, ranks):
     end = {name: training.start[name] + training.update[name] for name in training.start}
     job, pooled = Job.from_json((folder / records.JOB).read_text()), defaultdict(list)
@@ -100,6 +130,12 @@ def write_pass(folder, training, role, ranks):
             write_json(here.parent / records.EXECUTORS_MISSING, training.missing)
     for snapshot, parts in pooled.items():
         write_pooled(records.rank_folder(folder, 0) / role, snapshot, parts)
+    steps = range(len(training.losses) + 1)
+    write_history(
+        folder / "rank-0" / role, ([history_rows(training, n, r, ranks) for r in range(ranks)] for n in steps)
+    )
+    if job.calibrate_up_to and not role.endswith("precise"):
+        write_calibration(folder, training, role, ranks)
 
 
 def prepare(options=None, machine=LAPTOP, **keys):

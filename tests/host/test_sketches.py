@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from repro.checks.sketched import MARGIN
-from repro.worker import sketch
-from repro.worker.sketch import sums_of
+from repro.worker.probes import sketch
+from repro.worker.probes.sketch import sums_of
 from tests.host.synthetic import Training, judged, part_of, prepare, verdict_of, write_pass
 from tests.support import finding, results
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from repro.case.invariants import Invariant
-from repro.checks.finding import Answer, Undecided
+from repro.checks.finding import LIMIT, Answer, Source, Undecided
 from repro.checks.subject import Subject
 from repro.contract import records
 
@@ -33,11 +33,16 @@ def memory_growth(reference: Subject, variant: Subject, invariant: Invariant) ->
         gain, rank = max((steady_gain(each), -rank) for rank, each in enumerate(series))
         phrase = _phrase(field, gain)
         if gain > limit:
-            return Answer(
-                "violated", f"rank {-rank} gains {phrase} a step (limit {_phrase(field, limit)})", gain, limit
+            source: Source = (
+                "default" if (invariant.max_objects if field == "objects" else invariant.max) is None else "case"
             )
+            summary = f"rank {-rank} gains {phrase} a step ({LIMIT[source]} {_phrase(field, limit)})"
+            return Answer("violated", summary, gain, limit, source)
         phrases.append(phrase)
-    smaller = " of a smaller model" * (trained.job.device == "cpu" or trained.launched is not variant.memory)
+    shrunk = (
+        trained.job.device == "cpu" and trained.job.model.kind == "litgpt"
+    ) or trained.launched is not variant.memory
+    smaller = " of a smaller model" * shrunk
     return Answer("held", f"over {steps} steps{smaller}, the steady gain of a step is at most {', '.join(phrases)}")
 
 

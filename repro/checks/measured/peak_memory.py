@@ -18,7 +18,9 @@ def judge_peak(peak: Peak, reference: Callable[[], Peak], reference_name: str, i
     answers = []
     if invariant.max is not None:
         summary = f"{peak} (ceiling {gigabytes(invariant.max)})"
-        answers.append(Answer(_result(peak, invariant.max, invariant.max), summary, peak.allocated, invariant.max))
+        answers.append(
+            Answer(_result(peak, invariant.max, invariant.max), summary, peak.allocated, invariant.max, "case")
+        )
     if (ratio := invariant.max_ratio) is not None:
         try:
             other = reference()
@@ -29,7 +31,7 @@ def judge_peak(peak: Peak, reference: Callable[[], Peak], reference_name: str, i
                 f"{peak}: {peak.allocated / other.allocated:.3f} times {reference_name}, {other} (limit {ratio:g})"
             )
             result = _result(peak, ratio * other.lowest, ratio * other.highest)
-            answers.append(Answer(result, summary, peak.allocated, ratio * other.allocated))
+            answers.append(Answer(result, summary, peak.allocated, ratio * other.allocated, "case"))
     return min(answers, key=lambda each: (("violated", "inconclusive", "held").index(each.result), each.limit or 0))
 
 

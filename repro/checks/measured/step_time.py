@@ -18,7 +18,7 @@ def step_time(reference: Subject, variant: Subject, invariant: Invariant) -> Ans
     noise = ratio * max(_LEAST_NOISE, 3 * math.hypot(our_error, their_error))
     result: Result = "violated" if ratio - noise > limit else "held" if ratio + noise <= limit else "inconclusive"
     summary = f"{ours * 1000:.1f} ms: {ratio:.2f} +/- {noise:.2f} times {reference.name} (limit {limit:g})"
-    return Answer(result, summary, ratio, limit)
+    return Answer(result, summary, ratio, limit, "case")
 
 
 def _median_step(subject: Subject) -> tuple[float, float]:

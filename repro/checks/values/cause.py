@@ -3,11 +3,13 @@
 from repro.base.text import listing
 from repro.case.invariants import CheckName, Invariant
 from repro.checks.finding import Cause, Finding, attempt
+from repro.checks.values.divergence import first_divergence
 from repro.checks.values.gradients import gradients
 from repro.checks.values.loss import compare_losses
 from repro.checks.values.pair import Pair
 from repro.checks.values.shapes import LAYOUTS, local_differences
 from repro.checks.values.tolerance import tolerance
+from repro.checks.values.weights import weights
 
 
 def layout_cause(pair: Pair) -> Cause:
@@ -27,39 +29,46 @@ def value_cause(pair: Pair, invariants: list[Invariant]) -> Cause:
         return layout_cause(pair)
     if cause := start_cause(pair):
         return cause
-    if step := pair.first_step_with_other_data:
-        return Cause("data", f"{ours} and {theirs} start equal, but train on different batches from step {step}.")
 
     def limits_of(check: CheckName) -> Invariant:
         return next((each for each in invariants if each.check == check), Invariant(check=check))
 
+    ended = attempt(weights, pair, limits_of("weights"))
+    found = first_divergence(pair, ended.tensor if ended.result == "violated" else None)
+    if (step := pair.first_step_with_other_data) and not (found and found.step < step):
+        summary = f"{ours} and {theirs} start equal, but train on different batches from step {step}"
+        return Cause("data", f"{summary}{_repeated_data(pair, step)}.", step)
+    if found:
+        because = _optimizer_difference(pair) * (found.kind == "update")
+        summary = f"From equal weights and batches, {ours} first departs from {theirs} {found}{because}."
+        return Cause(found.kind, summary, found.step, found.tensor)
+
+    # The records have no history, or the case's limit is finer than rounding.
     first_loss = compare_losses(pair, tolerance(pair, limits_of("loss")), steps=1)
     if first_loss.result == "violated":
-        return Cause(
-            "forward", f"From equal weights and batches, the first loss of {ours} differs: {first_loss.summary}."
-        )
+        summary = f"From equal weights and batches, the first loss of {ours} differs: {first_loss.summary}."
+        return Cause("forward", summary, 1)
     first_gradients = attempt(gradients, pair, limits_of("gradients"))
     if first_gradients.result != "held":
-        return Cause(
-            "gradients", f"The first loss agrees, but not the first gradients of {ours}: {first_gradients.summary}."
-        )
+        summary = f"The first loss agrees, but not the gradients of {ours}: {first_gradients.summary}."
+        return Cause("gradients", summary, first_gradients.step, first_gradients.tensor)
     summary = f"The start, the batches, the first loss and the first gradients agree; {ours} then updates differently"
-    return Cause("update", f"{summary}{_optimizer_difference(pair)}.")
+    return Cause("update", f"{summary}{_optimizer_difference(pair)}.", tensor=ended.tensor)
 
 
 def start_cause(pair: Pair) -> Cause | None:
-    weights, buffers = pair.different("start"), pair.different("buffers")
-    if not weights and not buffers:
+    tensors, buffers = pair.different("start"), pair.different("buffers")
+    if not tensors and not buffers:
         return None
     total = len(pair.reference.snapshot("start"))
-    what = f"{len(weights)} of {total} weights" if weights else f"the buffers {listing(buffers)}"
+    what = f"{len(tensors)} of {total} weights" if tensors else f"the buffers {listing(buffers)}"
     summary = f"{pair.variant.name} and {pair.reference.name} never started equal: {what} differ before step 1."
     jobs = (pair.variant.job, pair.reference.job)
     if jobs[0].training.seed != jobs[1].training.seed:
         summary += " Their seeds differ."
     elif jobs[0].sharding.kind != jobs[1].sharding.kind and any(job.model.on_meta for job in jobs):
         summary += " A sharding wrapper that fills in a model from the meta device draws the weights in its own way."
-    return Cause("initial_weights", summary)
+    return Cause("initial_weights", summary, 0, (pair.in_order(tensors, "update") or buffers)[0])
 
 
 def control_sentence(control: Pair, findings: list[Finding], invariants: list[Invariant]) -> str:
@@ -72,9 +81,24 @@ def control_sentence(control: Pair, findings: list[Finding], invariants: list[In
     return f"From one shared start, they agree in {listing(finding.check for finding in findings)}."
 
 
+def _repeated_data(pair: Pair, step: int) -> str:
+    sides = [[tuple(rank.samples) for rank in side.steps[step - 1]] for side in (pair.variant, pair.reference)]
+    ours, theirs = ([sample for rank in side for sample in rank] for side in sides)
+    if len(ours) != len(theirs):
+        return f": it has {len(ours)} samples, not {len(theirs)}"
+    for rank, samples in enumerate(sides[0]):
+        if samples in sides[0][:rank] and len(set(ours)) < len(set(theirs)):
+            return f": rank {rank} repeats the batch of rank {sides[0].index(samples)}"
+    return ""
+
+
 def _optimizer_difference(pair: Pair) -> str:
+    for setting in ("name", "momentum"):
+        ours, theirs = (getattr(side.job.optimizer, setting) for side in (pair.variant, pair.reference))
+        if ours != theirs:
+            return f"; its optimizer's {setting} is {ours}, not {theirs}"
     for setting in ("learning_rate", "weight_decay"):
         ours, theirs = (getattr(side.job.training, setting) for side in (pair.variant, pair.reference))
         if ours != theirs:
-            return f": its {setting} is {ours:g}, not {theirs:g}"
+            return f"; its {setting} is {ours:g}, not {theirs:g}"
     return ""

@@ -1,24 +1,56 @@
-"""`gradients`: those of the first step agree. AdamW would cancel a wrong scale before `weights` saw it."""
+"""`gradients`: each parameter gets the reference's, at its scale. AdamW would hide a wrong scale from `weights`."""
 
 import math
 from dataclasses import replace
 
 import numpy as np
 
+from repro.base.text import count
 from repro.case.invariants import Invariant
-from repro.checks.finding import Answer, Undecided
+from repro.checks.finding import LIMIT, Answer, Undecided
 from repro.checks.sketched import Sketched
 from repro.checks.tensors import Values, norm
-from repro.checks.values.errors import decide, relative_error
+from repro.checks.values.departures import compare_step
+from repro.checks.values.errors import decide, figure, relative_error
 from repro.checks.values.estimate import Estimate, from_both, worst
 from repro.checks.values.pair import Pair
-from repro.checks.values.tolerance import tolerance, within_its_reach
+from repro.checks.values.tolerance import Tolerance, tolerance, within_its_reach
+from repro.checks.values.wording import common_factor, every_gradient, factor_of, of_gradients
 from repro.contract.records import BUCKETS, Piece, Totals
 
 
 def gradients(pair: Pair, invariant: Invariant) -> Answer:
     pair.require_same_shapes()
     limits = tolerance(pair, invariant)
+    return _every_step(pair) if limits.source == "calibration" else _first_step(pair, limits)
+
+
+def _every_step(pair: Pair) -> Answer:
+    steps, held = pair.steps_compared, []
+    for step in range(1, steps + 1):
+        for name, row in pair.reference.history.at(step, "gradients").items():
+            if not row.finite:
+                raise Undecided(f"the gradient of {name} is not finite in the reference, {pair.reference.name}")
+        compared = compare_step(pair, step, "gradients")
+        if first := next((each for each in compared if each.departs), None):
+            value = first.error if math.isfinite(first.error) else None
+            figures = f" (error {figure(value)}, {LIMIT['calibration']} {first.limit:.2g})" if value else ""
+            summary = f"at step {step}, {of_gradients(compared, pair)}{figures}"
+            answer = Answer("violated", summary, value, first.limit, "calibration", step, first.name)
+            return answer if factor_of(compared) else within_its_reach(answer, pair, "gradients")
+        held += [each for each in compared if each.theirs.sketch.any()]
+    if not held:
+        raise Undecided(f"the reference, {pair.reference.name}, has no gradients")
+    if all(each.limit >= 1 for each in held):
+        raise Undecided("rounding is so large here that a variant with no gradients would pass too")
+    nearest = max(held, key=lambda each: each.error / each.limit)
+    over = f"{'the first' if steps < pair.variant.job.training.steps else 'all'} {count(steps, 'step')}"
+    bound = f"{figure(nearest.error)} times the gradient at worst ({LIMIT['calibration']} {nearest.limit:.2g})"
+    return Answer("held", f"{over} agree, to {bound}", nearest.error, nearest.limit, "calibration", None, nearest.name)
+
+
+def _first_step(pair: Pair, limits: Tolerance) -> Answer:
+    """Later steps drift apart by more than any one figure could allow for."""
     ours, theirs = pair.variant.snapshot("gradients"), pair.reference.snapshot("gradients")
     errors, broken, compared = {}, [], []
     for name, tensor in pair.reference.snapshot("start").items():
@@ -36,23 +68,20 @@ def gradients(pair: Pair, invariant: Invariant) -> Answer:
             both = zip(copies, sketched, strict=True)
             errors[name] = worst([_estimate(a - wanted, b, reference[0], tensor.first, limits.atol) for a, b in both])
             copies, wanted = [sketched[0].rows[0]], reference[0].rows[0]
-        compared.append((copies[0], wanted))
-    if not any(wanted.any() for _, wanted in compared):
+        compared.append((copies[0], wanted, limits.rtol * norm(wanted)))
+    if not any(wanted.any() for _, wanted, _ in compared):
         raise Undecided(f"the reference, {pair.reference.name}, has no gradients")
 
     answer = decide(errors, limits, "the gradient", broken, pair.basis)
-    if answer.result == "violated" and not broken and (factor := _common_factor(compared, limits.rtol)):
-        return replace(answer, summary=f"every gradient is {factor:.3g} times that of {pair.reference.name}")
-    return within_its_reach(answer, pair, limits)
+    if answer.result != "violated":
+        return answer
+    answer = replace(answer, step=1)
+    if not broken and answer.value and (factor := common_factor(compared)):
+        figures = f"(error {figure(answer.value)}, {limits} {limits.rtol:g})"
+        return replace(answer, summary=f"{every_gradient(factor, pair)} {figures}")
+    return within_its_reach(answer, pair, "gradients")
 
 
 def _estimate(difference: Values, ours: Sketched, theirs: Sketched, piece: Piece, atol: float) -> Estimate:
     all_slack = atol * math.sqrt(math.prod(piece.shape))
     return from_both(difference, atol, piece.stride, ours.distance(theirs), all_slack, theirs.length)
-
-
-def _common_factor(compared: list[tuple[Values, Values]], rtol: float) -> float | None:
-    """The one number by which all gradients are the reference's multiplied, if there is one and it is not 1."""
-    factor = float(sum(ours @ theirs for ours, theirs in compared) / sum(theirs @ theirs for _, theirs in compared))
-    fits = all(norm(ours - factor * theirs) <= rtol * norm(ours) for ours, theirs in compared)
-    return factor if fits and abs(factor - 1) > rtol else None

@@ -1,5 +1,6 @@
 """A variant beside the reference, and what differs between them before any tolerance applies."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -7,9 +8,12 @@ import numpy as np
 
 from repro.checks.evidence import Trained
 from repro.checks.finding import Undecided
+from repro.checks.history import in_order
 from repro.checks.sketched import MARGIN
 from repro.checks.tensors import Logical, epsilon, spacing
-from repro.contract.records import Snapshot
+from repro.checks.values.precision import coarsest
+from repro.checks.values.yardstick import Yardstick
+from repro.contract.records import Snapshot, Stage
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,44 @@ class Pair:
     reference: Trained
     variant: Trained
     has_experts: bool = False
+    calibration: Callable[[], Yardstick | str] = lambda: "this run was not calibrated"
+    """That of the cell's reference, or why there is none."""
+
+    @cached_property
+    def yardstick(self) -> Yardstick | None:
+        found = self.calibration()
+        alike = self.reference.dtype == self.variant.dtype
+        return found if isinstance(found, Yardstick) and alike and self.variant.dtype == found.reference.dtype else None
+
+    @property
+    def why_uncalibrated(self) -> str:
+        found = self.calibration()
+        return found if isinstance(found, str) else "the dtypes differ"
+
+    @property
+    def precision(self) -> str:
+        if self.yardstick:
+            return self.yardstick.precision
+        found = self.calibration()
+        autocast = None if isinstance(found, str) else found.record.autocast
+        return coarsest("cpu", self.reference.dtype, self.variant.dtype, autocast)
+
+    @property
+    def routes(self) -> bool:
+        """Rounding can make it pick otherwise, which changes far more than rounding does."""
+        found = self.calibration()
+        return self.has_experts or (isinstance(found, Yardstick) and found.record.routes)
+
+    @property
+    def steps_compared(self) -> int:
+        """How many have a history on both sides."""
+        steps = min(self.reference.history.steps, self.variant.history.steps)
+        return min(steps, self.yardstick.steps) if self.yardstick else steps
+
+    def in_order(self, names: Iterable[str], stage: Stage) -> list[str]:
+        found = self.calibration()
+        sides = [self.reference, self.variant, *([] if isinstance(found, str) else [found.precise])]
+        return in_order(names, stage, (each.history for each in sides))
 
     @cached_property
     def shape_problems(self) -> list[str]:
@@ -59,7 +101,7 @@ class Pair:
     def different(self, snapshot: Snapshot) -> list[str]:
         """The tensors that are not equal. Across two dtypes, the coarser one's rounding is no difference."""
         ours, theirs = self.variant.snapshot(snapshot), self.reference.snapshot(snapshot)
-        return [name for name in theirs if name in ours and not _equal(ours[name], theirs[name])]
+        return [name for name in theirs if name in ours and not equal(ours[name], theirs[name])]
 
     @cached_property
     def first_step_with_other_data(self) -> int | None:
@@ -75,7 +117,7 @@ class Pair:
         return not (self.shape_problems or self.different("start") or self.first_step_with_other_data)
 
 
-def _equal(ours: Logical, theirs: Logical) -> bool:
+def equal(ours: Logical, theirs: Logical) -> bool:
     if ours.first.shape != theirs.first.shape:
         return False
     wanted, dtypes = theirs.replicas[0], {ours.first.dtype, theirs.first.dtype}

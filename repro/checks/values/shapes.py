@@ -30,18 +30,18 @@ def local_shapes(pair: Pair, invariant: Invariant) -> Answer:
     differences, total = local_differences(pair), len(pair.reference.snapshot("end"))
     if not differences:
         pair.require_same_shapes()
-        return Answer("held", f"all {total} tensors have the same shape on each rank", 0, 0)
+        return Answer("held", f"all {total} tensors have the same shape on each rank", 0, 0, "exact")
     rank, ours, theirs = differences[0]
     summary = (
         f"{len(differences)} of {total} tensors differ; on rank {rank}, {ours.name} is {ours.local_shape}, "
         f"{LAYOUTS[ours.layout]}, and in {pair.reference.name} {theirs.local_shape}, {LAYOUTS[theirs.layout]}"
     )
-    return Answer("violated", summary, len(differences), 0)
+    return Answer("violated", summary, len(differences), 0, "exact")
 
 
 def weight_shapes(pair: Pair, invariant: Invariant) -> Answer:
     problems, total = pair.shape_problems, len(pair.reference.snapshot("end"))
     if problems:
         more = f" (and {len(problems) - 1} more)" if problems[1:] else ""
-        return Answer("violated", problems[0] + more, len(problems), 0)
-    return Answer("held", f"put together from their shards, all {total} tensors have the right shape", 0, 0)
+        return Answer("violated", problems[0] + more, len(problems), 0, "exact")
+    return Answer("held", f"put together from their shards, all {total} tensors have the right shape", 0, 0, "exact")

@@ -1,43 +1,56 @@
-"""The limits of the value checks. docs/checks.md has the measurements behind the defaults."""
+"""The limit of a value check: the case's, a calibrated one or the default; and when passing it convicts."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from repro.case.invariants import Invariant
-from repro.checks.finding import Answer
+from repro.checks.finding import LIMIT, Answer, Source
 from repro.checks.values.pair import Pair
-
-DEFAULT_RTOL = {
-    "bfloat16": {"loss": 2e-3, "gradients": 0.05, "weights": 0.1},
-    "float32": {"loss": 1e-5, "gradients": 1e-4, "weights": 1e-3},
-}
+from repro.checks.values.precision import BOUNDS, MULTIPLE, coarsest
 
 
 @dataclass(frozen=True)
 class Tolerance:
     rtol: float
     atol: float
-    stated: bool
+    source: Source
+    by_tensor: dict[str, float] = field(default_factory=dict)
+    """In place of `rtol`."""
+
+    def of(self, name: str) -> float:
+        return self.by_tensor.get(name, self.rtol)
 
     def __str__(self) -> str:
-        return "the case's limit" if self.stated else "limit"
+        return LIMIT[self.source]
+
+
+def is_stated(invariant: Invariant) -> bool:
+    return invariant.rtol is not None or invariant.atol is not None
 
 
 def tolerance(pair: Pair, invariant: Invariant) -> Tolerance:
-    if invariant.rtol is not None or invariant.atol is not None:
-        return Tolerance(invariant.rtol or 0.0, invariant.atol or 0.0, stated=True)
-    dtypes = (pair.reference.job.model.dtype, pair.variant.job.model.dtype)
-    return Tolerance(max(DEFAULT_RTOL[dtype][invariant.check] for dtype in dtypes), 0.0, stated=False)
+    """A calibrated one is the check's to fill in."""
+    if is_stated(invariant):
+        return Tolerance(invariant.rtol or 0.0, invariant.atol or 0.0, "case")
+    return Tolerance(
+        BOUNDS[pair.precision][invariant.check].default, 0.0, "calibration" if pair.yardstick else "default"
+    )
 
 
-def within_its_reach(answer: Answer, pair: Pair, limits: Tolerance) -> Answer:
-    """A default limit convicts only where healthy runs have been measured to stay under it."""
-    if answer.result != "violated" or limits.stated or not pair.began_alike or answer.value in (None, math.inf):
+def within_its_reach(answer: Answer, pair: Pair, check: str) -> Answer:
+    """A limit that the case did not state convicts only where healthy runs are known to stay under it."""
+    if answer.result != "violated" or answer.limit_from == "case" or answer.value is None or not pair.began_alike:
         return answer
-    if pair.has_experts:
-        reason = "rounding alone can send a token to another expert"
-    elif pair.variant.job.device != "cpu":
-        reason = "the default limits were measured on CPU ranks"
+    jobs, calibrated = (pair.reference.job, pair.variant.job), answer.limit_from == "calibration"
+    alike = all(job.compiler.kind == "eager" for job in jobs) and pair.reference.dtype == pair.variant.dtype
+    widest = MULTIPLE * BOUNDS[coarsest(jobs[0].device, pair.precision)][check].cap
+    gross = answer.value > widest / BOUNDS[pair.precision][check].default * (answer.limit or math.inf)
+    if pair.routes and not (calibrated and pair.precision == "float32"):
+        reason = "rounding alone can send a token to another expert, or make any other pick come out otherwise"
+    elif any(each.draws_random for each in pair.reference.summaries) and not alike:
+        reason = "the model draws random numbers, which another compiler or dtype need not draw alike"
+    elif not calibrated and not gross and (jobs[0].device != "cpu" or jobs[0].model.kind != "litgpt"):
+        reason = "the default limits were measured with LitGPT on CPU ranks"
     else:
         return answer
     return replace(answer, result="inconclusive", summary=f"{answer.summary}; but {reason}: state rtol to decide")

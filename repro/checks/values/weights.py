@@ -1,48 +1,103 @@
 """`weights`: the final weights agree, measured against how far training moved them."""
 
 import math
+from dataclasses import dataclass, replace
+from statistics import median
 
 import numpy as np
 
 from repro.case.invariants import Invariant
 from repro.checks.finding import Answer, Undecided
 from repro.checks.tensors import Values, epsilon, norm, spacing
+from repro.checks.values.departures import compare_step
 from repro.checks.values.errors import decide, relative_error
 from repro.checks.values.estimate import Estimate, from_both, worst
 from repro.checks.values.pair import Pair
+from repro.checks.values.precision import MULTIPLE
 from repro.checks.values.tolerance import Tolerance, tolerance, within_its_reach
+from repro.checks.values.yardstick import Yardstick
 from repro.contract.records import SMALL_GRADIENT
+
+_ADAM_EPSILON = 1e-8
+
+
+@dataclass(frozen=True)
+class Measured:
+    error: Estimate
+    untrained: float
+    """The error of a variant that never trained."""
 
 
 def weights(pair: Pair, invariant: Invariant) -> Answer:
     pair.require_same_shapes()
     pair.require_same_steps()
-    limits = tolerance(pair, invariant)
-    starts, ends = pair.reference.snapshot("start"), pair.reference.snapshot("end")
-    errors, broken, sees_training = {}, [], False
-    for name, tensor in pair.variant.snapshot("end").items():
-        start, end = starts[name].replicas[0], ends[name].replicas[0]
-        if not ends[name].finite(copies=1):
+    for name, tensor in pair.reference.snapshot("end").items():
+        if not tensor.finite(copies=1):
             raise Undecided(f"{name} is not finite in the reference, {pair.reference.name}")
-        if not tensor.finite():
-            broken.append(name)
-        slack = limits.atol if limits.stated else spacing(end, tensor.first.dtype, ends[name].first.dtype)
+    limits = tolerance(pair, invariant)
+    if limits.source == "calibration" and pair.yardstick:
+        limits = replace(limits, by_tensor=_calibrated(pair.yardstick))
+    measured = measure(pair, limits)
+    if not measured:
+        raise Undecided("every gradient is all rounding error, so the updates are too")
+    broken = [name for name, tensor in pair.variant.snapshot("end").items() if not tensor.finite()]
+    answer = decide({name: each.error for name, each in measured.items()}, limits, "the update", broken, pair.basis)
+    if answer.result == "held" and all(each.untrained <= limits.of(name) for name, each in measured.items()):
+        raise Undecided("the weights moved so little that a variant that never trained would pass too")
+    return within_its_reach(answer, pair, "weights")
+
+
+def own_errors(yardstick: Yardstick) -> dict[str, float]:
+    """The reference's."""
+    pair = Pair(yardstick.reference, yardstick.precise, calibration=lambda: yardstick)
+    if pair.shape_problems or not all(each.finite() for each in yardstick.precise.snapshot("end").values()):
+        return {}
+    return {name: each.error.likely for name, each in measure(pair, Tolerance(0, 0, "calibration")).items()}
+
+
+def _calibrated(yardstick: Yardstick) -> dict[str, float]:
+    errors, steps = own_errors(yardstick), yardstick.reference.job.training.steps
+    usual = median([each for each in errors.values() if each] or [0.0])
+    least, cap = max(yardstick.bounds["weights"].floor, usual, yardstick.kink(steps)), yardstick.cap("weights", steps)
+    return {name: MULTIPLE * min(cap, max(error, least)) for name, error in errors.items()}
+
+
+def measure(pair: Pair, limits: Tolerance) -> dict[str, Measured]:
+    starts, ends = pair.reference.snapshot("start"), pair.reference.snapshot("end")
+    yardstick = pair.calibration() if limits.source == "calibration" else None
+    left_out = yardstick.all_rounding if isinstance(yardstick, Yardstick) else set()
+    agreeing = {each.name for each in compare_step(pair, 1, "gradients") if not each.departs} if yardstick else set()
+    measured = {}
+    for name, tensor in pair.variant.snapshot("end").items():
+        if name in left_out:
+            continue
+        start, end = starts[name].replicas[0], ends[name].replicas[0]
+        slack = limits.atol if limits.source == "case" else spacing(end, tensor.first.dtype, ends[name].first.dtype)
+        slack += _first_update_apart(pair, name) if name in agreeing else 0.0
         weight = _reliability(pair, name, len(end))
         start, end, slack = start * weight, end * weight, slack * weight
         update = norm(end - start)
         # The reference's further replicas count too: if they disagree, the variant cannot match them all.
         copies = [copy * weight for copy in [*tensor.replicas, *ends[name].replicas[1:]]]
-        errors[name] = Estimate.exactly(max(relative_error(copy, end, slack, update) for copy in copies))
-        if tensor.sketched and ends[name].sketched and name not in broken and ends[name].finite():
-            errors[name] = _estimate([copy - end for copy in copies], slack, pair, name, limits)
-        elif not ends[name].finite():
-            errors[name] = Estimate.exactly(math.inf)
-        sees_training |= relative_error(start, end, slack, update) > limits.rtol
+        error = Estimate.exactly(max(relative_error(copy, end, slack, update) for copy in copies))
+        if not (tensor.finite() and ends[name].finite()):
+            error = Estimate.exactly(math.inf)
+        elif tensor.sketched and ends[name].sketched:
+            error = _estimate([copy - end for copy in copies], slack, pair, name, limits)
+        measured[name] = Measured(error, relative_error(start, end, slack, update))
+    return measured
 
-    answer = decide(errors, limits, "the update", broken, pair.basis)
-    if answer.result == "held" and not sees_training:
-        raise Undecided("the weights moved so little that a variant that never trained would pass too")
-    return within_its_reach(answer, pair, limits)
+
+def _first_update_apart(pair: Pair, name: str) -> Values | float:
+    """Adam's first update is the gradient's sign, which rounding decides where the gradient is near 0."""
+    job, sides = pair.reference.job, [side.snapshot("gradients") for side in (pair.reference, pair.variant)]
+    if job.optimizer.name == "sgd" or not all(name in side for side in sides):
+        return 0.0
+    decay = job.training.weight_decay * pair.reference.snapshot("start")[name].replicas[0]
+    ours, theirs = (side[name].replicas[0] + decay * (job.optimizer.name == "adam") for side in sides)
+    signs = [each / (np.abs(each) + _ADAM_EPSILON) for each in (ours, theirs)]
+    apart: Values = job.training.learning_rate * np.abs(signs[0] - signs[1])
+    return apart
 
 
 def _estimate(differences: list[Values], slack: Values, pair: Pair, name: str, limits: Tolerance) -> Estimate:
@@ -50,11 +105,13 @@ def _estimate(differences: list[Values], slack: Values, pair: Pair, name: str, l
     ours, theirs = (side.snapshot("end")[name] for side in (pair.variant, pair.reference))
     starts = [side.snapshot("start")[name].sketched[0] for side in (pair.variant, pair.reference)]
     wanted, head_start, dtypes = theirs.sketched[0], starts[0].minus(starts[1]), (ours.first.dtype, theirs.first.dtype)
-    if limits.stated:
+    if limits.source == "case":
         all_slack = limits.atol * math.sqrt(math.prod(theirs.first.shape))
     else:  # From one start, only elements that were trained can have been rounded apart.
         alike = dtypes[0] == dtypes[1] and not head_start.any()
         all_slack = epsilon(*dtypes) * (math.sqrt(wanted.totals.trained_squares) if alike else wanted.length)
+    if limits.source == "calibration":  # A few first updates outside the sample may have gone the other way.
+        all_slack += 4 * pair.reference.job.training.learning_rate * (pair.reference.job.optimizer.name != "sgd")
     copies = [(each, head_start) for each in ours.sketched] + [(each, 0 * head_start) for each in theirs.sketched[1:]]
     estimates, update = [], math.sqrt(wanted.totals.update_squares)
     for difference, (copy, ahead) in zip(differences, copies, strict=True):

@@ -97,7 +97,7 @@ class _Watch:
         self.group.send(protocol.encode(_order(self.request, self.group.addresses(), self.links[0].hello.port)))
 
     def _train(self) -> records.Launch:
-        events, stall, known_until = self.events, Stall(self.request.timeout), 0.0
+        events, stall, known_until = self.events, Stall(self.request.timeout, self.request.job), 0.0
         while True:
             self._poll()
             codes = [link.code for link in self.links]

@@ -17,6 +17,9 @@ class Executors:
 
 
 class Compiler:
+    runs_hooks = True
+    """A module's hooks run as they are, and change nothing else."""
+
     def __init__(self, job: Job) -> None:
         self.spec = job.compiler
         self.missing: list[str] = []
@@ -24,6 +27,10 @@ class Compiler:
 
     def compile(self, module: torch.nn.Module) -> torch.nn.Module:
         return module
+
+    def unwrap(self, module: torch.nn.Module) -> torch.nn.Module:
+        """What a user takes the state from: torch.compile's wrapper would put its own name before every key."""
+        return module._orig_mod if self.spec.kind in ("inductor", "thunder_fx") else module
 
     def parameter(self, module: torch.nn.Module, path: str, original: torch.Tensor) -> torch.Tensor:
         """The parameter that `module` really trains in place of the model's `original`."""

@@ -11,6 +11,8 @@ DYNAMO_CACHE_SIZE = 64
 
 
 class Inductor(Compiler):
+    runs_hooks = False
+
     def compile(self, module: torch.nn.Module) -> torch.nn.Module:
         torch._dynamo.config.cache_size_limit = DYNAMO_CACHE_SIZE
         return torch.compile(module)

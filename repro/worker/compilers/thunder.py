@@ -19,6 +19,8 @@ _OPTIONAL_DEFAULTS = ("cudnn", "nvfuser")
 
 
 class _Thunder(Compiler):
+    runs_hooks = False
+
     def __init__(self, job: Job) -> None:
         import thunder
 

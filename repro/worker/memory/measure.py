@@ -12,17 +12,17 @@ import torch
 
 from repro.contract import records
 from repro.contract.files import append_json, write_json
-from repro.contract.job import Measuring, Training
+from repro.contract.job import Measuring
 from repro.worker.memory.trace import trace_step
 from repro.worker.recorder import Recorder
 from repro.worker.subject import Subject
 from repro.worker.train import Trainer
 
 
-def measure(subject: Subject, training: Training, measuring: Measuring, recorder: Recorder) -> None:
-    on_gpu = subject.device.type == "cuda"
+def measure(subject: Subject, measuring: Measuring, recorder: Recorder) -> None:
+    on_gpu, training = subject.device.type == "cuda", subject.task.job.training
     meter = _PeakMeter(recorder)
-    trainer = Trainer(subject, training, meter.enter if on_gpu else recorder.enter)
+    trainer = Trainer(subject, meter.enter if on_gpu else recorder.enter)
     for step in range(1, training.steps + 1):
         began = time.perf_counter()
         trainer.accumulate(step)
@@ -39,7 +39,7 @@ def measure(subject: Subject, training: Training, measuring: Measuring, recorder
     for step in range(training.steps + 1, training.steps + 1 + measuring.growth_steps):
         trainer.accumulate(step)
         trainer.update(step)
-        trainer.logits = None
+        trainer.output = None
         gc.collect()
         device_bytes = torch.cuda.memory_stats()["requested_bytes.all.current"] if on_gpu else None
         growth = records.Growth(device_bytes, _resident_bytes(), len(gc.get_objects()))

@@ -12,7 +12,7 @@ import torch
 from repro.contract.records import Breakdown, MemoryKind, Phase
 from repro.worker.memory.attribution import Label, Mark, ModuleCode, attribute
 from repro.worker.subject import local_part
-from repro.worker.train import Trainer, compute_loss
+from repro.worker.train import Trainer
 
 
 def trace_step(trainer: Trainer, step: int, dump: Path | None) -> Breakdown:
@@ -34,7 +34,7 @@ def trace_step(trainer: Trainer, step: int, dump: Path | None) -> Breakdown:
     trainer.update(step)
     mark_phase("record", None)
     trainer.enter = enter
-    trainer.logits = None  # What their graph still holds was saved for backward, and is seen to go now.
+    trainer.output = None  # What their graph still holds was saved for backward, and is seen to go now.
     snapshot = torch.cuda.memory._snapshot()
     torch.cuda.memory._record_memory_history(enabled=None)
     if dump:
@@ -55,7 +55,7 @@ def _labels(trainer: Trainer, with_parameters: bool) -> dict[int, Label]:
             known = labels.get(address, Label(kind, module)).module
             labels[address] = Label(kind, _common_module(known, module))
 
-    label(trainer.logits, "temporaries", "logits")
+    label(trainer.output, "temporaries", "logits")
     for held in trainer.subject.parameters() if with_parameters else ():
         module = re.sub(r"\.\d+(?=\.|$)", ".*", held.piece.name.rpartition(".")[0])
         label(held.tensor, "parameters", module)
@@ -80,7 +80,8 @@ def _common_module(first: str | None, second: str) -> str | None:
 def _module_code(trainer: Trainer) -> list[ModuleCode]:
     """Where the source of each of the model's own classes lies, to tell a module from a stack frame."""
     classes = {base for module in trainer.subject.model.modules() for base in type(module).__mro__}
-    owners = {each.__name__: each for each in classes if each.__module__.startswith("litgpt")} | {"loss": compute_loss}
+    task = trainer.subject.task
+    owners = {each.__name__: each for each in classes if each.__module__.startswith(task.package)} | {"loss": task.loss}
     code = []
     for name, owner in owners.items():
         lines, first = inspect.getsourcelines(owner)

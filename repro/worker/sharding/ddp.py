@@ -6,7 +6,7 @@ import torch
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from repro.worker.sharding.scheme import Scheme
+from repro.worker.sharding.scheme import Exporter, Scheme
 
 
 class Ddp(Scheme):
@@ -16,3 +16,6 @@ class Ddp(Scheme):
         if self.job.backend == "fake":  # Its all-reduce gives no tensor back, which DDP cannot do without.
             wrapped.register_comm_hook(None, noop_hook)
         return wrapped
+
+    def exporter(self, module: torch.nn.Module) -> Exporter:
+        return "module.state_dict()", module.module.state_dict

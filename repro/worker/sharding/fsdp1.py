@@ -6,12 +6,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
+from torch.distributed.fsdp import FullStateDictConfig, FullyShardedDataParallel, ShardingStrategy, StateDictType
 from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy, transformer_auto_wrap_policy
 
 from repro.worker import compat
-from repro.worker.model import Block
-from repro.worker.sharding.scheme import Placement, Scheme
+from repro.worker.sharding.scheme import Exporter, Placement, Scheme
 
 _STRATEGIES = {  # by (hybrid, reshard after forward)
     (False, False): "SHARD_GRAD_OP",
@@ -39,9 +38,19 @@ class Fsdp1(Scheme):
             return self.whole()
         return Placement("flat", self.replica, self._offsets[parameter])
 
+    def exporter(self, module: torch.nn.Module) -> Exporter:
+        def export() -> Any:
+            on_gpu = self.device.type == "cuda"
+            config = FullStateDictConfig(offload_to_cpu=on_gpu, rank0_only=on_gpu)
+            with FullyShardedDataParallel.state_dict_type(module, StateDictType.FULL_STATE_DICT, config):
+                return module.state_dict()
+
+        return "the full state_dict()", export
+
     def _policy(self) -> Any:
-        if self.spec.bucketing == "block":
-            return partial(transformer_auto_wrap_policy, transformer_layer_cls={Block})
+        # A workload's modules may use each other's parameters, so only those that it names become units.
+        if self.spec.bucketing == "block" or (self.spec.bucketing == "none" and self.job.model.kind == "workload"):
+            return partial(transformer_auto_wrap_policy, transformer_layer_cls=set(self.task.blocks))
         if self.spec.bucketing == "size":
             return partial(size_based_auto_wrap_policy, min_num_params=self.spec.bucket_params)
         return lambda **_: True  # Every module is a unit.

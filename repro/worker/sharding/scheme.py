@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +11,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from repro.contract.job import Job
 from repro.contract.records import Layout
+from repro.worker.tasks import Task
+
+Exporter = tuple[str, Callable[[], dict[str, Any]]]
+"""The name of a call that gives the whole state, on rank 0 at least, and the call."""
 
 
 @dataclass(frozen=True)
@@ -24,8 +28,8 @@ class Placement:
 
 
 class Scheme:
-    def __init__(self, job: Job, device: torch.device) -> None:
-        self.job, self.spec, self.device = job, job.sharding, device
+    def __init__(self, task: Task) -> None:
+        self.task, self.job, self.spec, self.device = task, task.job, task.job.sharding, task.device
         self.replica, self.shard = divmod(dist.get_rank(), self.spec.group_size)
         self.notes: list[str] = []
         """Where this stack or machine makes the scheme differ from what the job describes."""
@@ -43,6 +47,9 @@ class Scheme:
         """Gradients stay on their rank inside this context. `module` is the outermost wrapper."""
         context: AbstractContextManager[Any] = module.no_sync()
         return context
+
+    def exporter(self, module: torch.nn.Module) -> Exporter:
+        return "state_dict()", module.state_dict
 
     def whole(self) -> Placement:
         return Placement("whole", dist.get_rank(), 0)

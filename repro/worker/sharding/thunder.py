@@ -8,7 +8,7 @@ from contextlib import contextmanager, nullcontext
 import torch
 
 from repro.worker import compat
-from repro.worker.sharding.scheme import Placement, Scheme
+from repro.worker.sharding.scheme import Exporter, Placement, Scheme
 
 
 class ThunderDdp(Scheme):
@@ -44,6 +44,11 @@ class ThunderFsdp(Scheme):
 
     def place(self, parameter: torch.Tensor) -> Placement:
         return Placement("rows", self.replica, self.shard * parameter.numel())
+
+    def exporter(self, module: torch.nn.Module) -> Exporter:
+        if hasattr(module, "original_state_dict"):
+            return "original_state_dict()", module.original_state_dict
+        return super().exporter(module)
 
     @contextmanager
     def no_sync(self, module: torch.nn.Module) -> Iterator[None]:

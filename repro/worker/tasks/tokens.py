@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -11,27 +10,20 @@ from numpy.typing import NDArray
 from torch.nn.utils.rnn import pad_sequence
 
 from repro.contract.job import TOKENS, Training
+from repro.worker.tasks.task import Batch
 
 IGNORED_TARGET = -1
 _SHORTEST = 10
 
 
-@dataclass(frozen=True)
-class Batch:
-    inputs: torch.Tensor
-    targets: torch.Tensor
-    digests: list[str]
-
-
-def micro_batch(training: Training, block_size: int, rank: int, step: int, micro_step: int) -> Batch:
-    first = (rank * training.accumulation + micro_step) * training.micro_batch_size
+def micro_batch(training: Training, block_size: int, step: int, index: int) -> Batch:
+    """Its data are the inputs and the targets."""
+    first = index * training.micro_batch_size
     samples = [_sample(training, block_size, step, first + row) for row in range(training.micro_batch_size)]
     tensors = [torch.from_numpy(sample) for sample in samples]
-    return Batch(
-        inputs=pad_sequence([each[:-1] for each in tensors], batch_first=True, padding_value=0),
-        targets=pad_sequence([each[1:] for each in tensors], batch_first=True, padding_value=IGNORED_TARGET),
-        digests=[hashlib.sha256(sample.tobytes()).hexdigest()[:12] for sample in samples],
-    )
+    inputs = pad_sequence([each[:-1] for each in tensors], batch_first=True, padding_value=0)
+    targets = pad_sequence([each[1:] for each in tensors], batch_first=True, padding_value=IGNORED_TARGET)
+    return Batch((inputs, targets), [hashlib.sha256(sample.tobytes()).hexdigest()[:12] for sample in samples])
 
 
 def _sample(training: Training, block_size: int, step: int, index: int) -> NDArray[np.int64]:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from repro.contract.files import plain
 from repro.contract.records import BUCKETS, POOLED, Piece, Pooled, Snapshot, sketch_rows
-from repro.worker.sketch import Sums
+from repro.worker.probes.sketch import Sums
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ Euclidean length, so the distance between two sketches estimates the distance be
 from __future__ import annotations
 
 from dataclasses import astuple, dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from numpy.typing import NDArray
 from repro.contract.records import BUCKETS, SMALL_GRADIENT, Totals
 
 CHUNK = 1 << 22
+_REMEMBERED = 1 << 16
 _MULTIPLIERS = (-7046029254386353131, -4658895280553007687, -7723592293110705685)
 """SplitMix64's, as signed numbers. Products wrap."""
 
@@ -60,6 +62,24 @@ def sums_of(xp: Any, values: Any, offset: int, trained: Trained | None = None) -
         sketches = np.array([_fold(xp, row * signs, offset + begin) for row in rows])
         sums += Sums(Totals(checksum, *(float((each * each).sum()) for each in squares)), sketches)
     return sums
+
+
+def sketch_of(xp: Any, values: Any, offset: int) -> NDArray[np.float64]:
+    """The first row of `sums_of` alone, cheap enough for every step."""
+    sketch = np.zeros(BUCKETS)
+    for begin in range(0, len(values), CHUNK):
+        part = xp.asarray(values[begin : begin + CHUNK], dtype=xp.float64)
+        signs = (_remembered_signs if len(part) <= _REMEMBERED else _signs)(xp, offset + begin, len(part), part.device)
+        sketch += _fold(xp, part * signs, offset + begin)
+    return sketch
+
+
+def _signs(xp: Any, first: int, count: int, device: Any) -> Any:
+    hashed = _hash(xp.arange(first, first + count, dtype=xp.int64, device=device))
+    return xp.asarray((hashed >> 63) * 2 + 1, dtype=xp.int8)
+
+
+_remembered_signs = lru_cache(1024)(_signs)
 
 
 def _hash(index: Any) -> Any:

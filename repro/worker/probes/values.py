@@ -3,50 +3,64 @@
 from __future__ import annotations
 
 import time
+from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
-import torch.distributed as dist
 
-from repro.contract.job import Job, Start
 from repro.contract.records import Step
-from repro.worker.data import Batch
+from repro.worker.probes.gather import from_all
+from repro.worker.probes.history import History
+from repro.worker.probes.sketch import Trained
+from repro.worker.probes.snapshot import Read, flat_part, pool_snapshot, snapshot_writer
 from repro.worker.recorder import Recorder
-from repro.worker.sketch import Trained
-from repro.worker.snapshot import Read, flat_part, pool_snapshot, write_snapshot
-from repro.worker.start import load_shared_start
 from repro.worker.subject import Subject, local_part
-from repro.worker.train import Trainer, compute_loss
+from repro.worker.tasks import Batch
+from repro.worker.train import Observer, Trainer
 
 
-def record_values(subject: Subject, job: Job, start: Start, recorder: Recorder) -> None:
-    folder = recorder.pass_folder
+class _Steps(Observer):
+    def __init__(self, subject: Subject, history: History) -> None:
+        self._task, self._history = subject.task, history
+        self._losses: list[float] = []
+        self._digests: list[str] = []
+
+    def forward(self, step: int, index: int) -> AbstractContextManager[Any]:
+        return self._history.outputs(step, index)
+
+    def trained_on(self, batch: Batch, output: torch.Tensor) -> None:
+        # In float32 at least: a bfloat16 loss near 5 moves in steps of 0.03.
+        self._losses.append(self._task.loss(output.to(torch.promote_types(output.dtype, torch.float32)), batch).item())
+        self._digests += batch.digests
+
+    def finish(self, step: int, seconds: float) -> Step:
+        record = Step(step, sum(self._losses) / len(self._losses), self._digests, seconds)
+        self._losses, self._digests = [], []
+        return record
+
+
+def record_values(trainer: Trainer, recorder: Recorder) -> None:
+    subject, folder = trainer.subject, recorder.pass_folder
+    job = subject.task.job
     recorder.enter("record")
-    if start == "shared":
-        load_shared_start(subject, job)
-    snapshot = pool_snapshot if job.pooled_samples else write_snapshot
+    snapshot, history = snapshot_writer(job), History(subject)
     snapshot(folder, "start", subject.parameters())
     snapshot(folder, "buffers", subject.buffers())
     sketched = [held for held in subject.parameters() if job.pooled_samples and held.piece.stride > 1]
     starts = {held.piece.name: flat_part(held.piece, held.tensor).to("cpu", copy=True) for held in sketched}
-    losses: list[float] = []
-    digests: list[str] = []
-
-    def observe(batch: Batch, logits: torch.Tensor) -> None:
-        # In float32: a bfloat16 loss near 5 moves in steps of 0.03.
-        losses.append(compute_loss(logits.float(), batch.targets.to(logits.device).flatten()).item())
-        digests.extend(batch.digests)
-
-    trainer = Trainer(subject, job.training, recorder.enter, observe)
+    history.weights(0)
+    trainer.observer = steps = _Steps(subject, history)
     for step in range(1, job.training.steps + 1):
         began = time.perf_counter()
         trainer.accumulate(step)
+        recorder.enter("record", step)
+        history.gradients(step)
         if step == 1:
-            recorder.enter("record", step)
             snapshot(folder, "gradients", subject.parameters(), lambda parameter: parameter.grad)
         trainer.update(step)
-        recorder.step(Step(step, sum(losses) / len(losses), digests, time.perf_counter() - began))
-        losses.clear()
-        digests.clear()
+        recorder.step(steps.finish(step, time.perf_counter() - began))
+        recorder.enter("record", step)
+        history.weights(step)
 
     def mean_squares(parameter: torch.Tensor) -> torch.Tensor | None:
         return trainer.optimizer.state.get(parameter, {}).get("exp_avg_sq")
@@ -59,8 +73,9 @@ def record_values(subject: Subject, job: Job, start: Start, recorder: Recorder) 
     if job.pooled_samples:
         pool_snapshot(folder, "end", subject.parameters(), trained=_trained(subject, starts, mean_squares))
     else:
-        write_snapshot(folder, "end", subject.parameters())
+        snapshot(folder, "end", subject.parameters())
     snapshot(folder, "gradient_rms", subject.parameters(), gradient_rms)
+    history.write(folder)
 
 
 def _trained(subject: Subject, starts: dict[str, torch.Tensor], mean_squares: Read) -> dict[str, Trained]:
@@ -70,9 +85,7 @@ def _trained(subject: Subject, starts: dict[str, torch.Tensor], mean_squares: Re
         name, found = held.piece.name, mean_squares(held.tensor)
         squares[name] = flat = None if found is None else flat_part(held.piece, found)
         own[name] = (0.0 if flat is None else float(flat.sum(dtype=torch.float32)), held.piece.count)
-    ranks: list[dict[str, tuple[float, int]]] = [{} for _ in range(dist.get_world_size())]
-    dist.all_gather_object(ranks, own)
-    trained = {}
+    ranks, trained = from_all(own), {}
     for name in squares:
         total, elements = map(sum, zip(*(each[name] for each in ranks if name in each), strict=True))
         trained[name] = Trained(starts[name], squares[name], total / max(elements, 1))

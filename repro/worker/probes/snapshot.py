@@ -11,12 +11,17 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 
 from repro.contract.files import write_json
+from repro.contract.job import Job
 from repro.contract.records import Piece, Snapshot
-from repro.worker.pool import Part, write_pooled
-from repro.worker.sketch import Trained, sums_of
+from repro.worker.probes.pool import Part, write_pooled
+from repro.worker.probes.sketch import Trained, sums_of
 from repro.worker.subject import Held, local_part
 
 Read = Callable[[torch.Tensor], "torch.Tensor | None"]
+
+
+def snapshot_writer(job: Job) -> Callable[..., None]:
+    return pool_snapshot if job.pooled_samples else write_snapshot
 
 
 def write_snapshot(folder: Path, name: Snapshot, tensors: Iterable[Held], read: Read = lambda tensor: tensor) -> None:
@@ -65,6 +70,6 @@ def _flat_pieces(tensors: Iterable[Held], read: Read) -> Iterator[tuple[Piece, t
 
 def _sample(piece: Piece, flat: torch.Tensor) -> NDArray[np.float32]:
     sample: NDArray[np.float32] = (
-        flat[piece.recorded.start - piece.offset :: piece.stride].to("cpu", torch.float32).numpy()
+        flat[piece.recorded.start - piece.offset :: piece.stride].to("cpu", torch.float32, copy=True).numpy()
     )
     return sample

@@ -1,0 +1,58 @@
+"""Cases whose variants all train the same thing, drawn from a seed."""
+
+import random
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from benchmarks.faults.kinds import STACK
+
+MODELS = ["Llama-3-8B", "pythia-1b", "falcon-7b", "Gemma-2-2b", "phi-2", "Qwen3-4B", "OLMo-2-1124-7B"]
+WORKLOADS = ["relu", "attention", "convolution"]
+DTYPES = ["float32", "bfloat16"]
+
+_WRAPPED: dict[str, dict[str, Any]] = {
+    "one-rank": {},
+    "ddp": {"distributed_mode": "ddp"},
+    "ddp-no-sync": {"distributed_mode": "ddp", "skip_data_sync": True},
+    "fsdp1": {"distributed_mode": "fsdp", "shard_mode": "zero3"},
+    "fsdp1-checkpointed": {"distributed_mode": "fsdp", "checkpoint_activations": True},
+    "fsdp2": {"distributed_mode": "fsdp2", "shard_mode": "zero3"},
+    "fsdp2-no-sync": {"distributed_mode": "fsdp2", "skip_data_sync": True},
+}
+_COMPILED: dict[str, dict[str, Any]] = {
+    "thunder": {"compile": "thunder_jit"},
+    "thunder-ddp": {"compile": "thunder_jit", "distributed_mode": "ddp"},
+    "thunder-fsdp": {"compile": "thunder_jit", "distributed_mode": "fsdp"},
+    "thunderfx": {"compile": "thunder_dynamo"},
+    "inductor": {"compile": "inductor"},
+}
+
+
+def healthy_cases(seed: int) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Twenty, with eight comparisons each."""
+    for name in [*MODELS, *WORKLOADS]:
+        for dtype in DTYPES:
+            yield f"{name}-{dtype}", healthy_case(name, dtype, seed)
+
+
+def healthy_case(name: str, dtype: str, seed: int, compiled: int = 2, wrapped: int = 6) -> dict[str, Any]:
+    draw = random.Random(f"{seed} {name} {dtype}")
+    variants = {}
+    for each in [*draw.sample(list(_WRAPPED), wrapped + 1), *draw.sample(list(_COMPILED), compiled)]:
+        variants[each] = {
+            "flags": (_WRAPPED | _COMPILED)[each],
+            "gpus_per_node": draw.choice([2, 2, 3, 3, 4, 6] if each in _WRAPPED else [2]),
+            "optimizer": {"implementation": draw.choice(["loop", "loop", "foreach", "fused"])},
+        }
+    flags = {"max_iters": draw.choice([1, 2, 3, 5, 10, 30]), "global_batch_size": 12, "seed": draw.randrange(2**31)}
+    workload = Path(__file__).resolve().parent / "workloads" / f"{name}.py"
+    return {
+        "title": "Healthy variants",
+        "stack": STACK,
+        **({"model": name} if name in MODELS else {"workload": str(workload)}),
+        "dtype": dtype,
+        "flags": flags,
+        "variants": variants,
+        "invariants": ["weight_shapes", "loss", "gradients", "weights", "finite", "replicas"],
+    }

@@ -1,0 +1,1 @@
+"""Checks of one variant on its own, the reference included."""

@@ -1,0 +1,31 @@
+"""`repeatable`: trained again in fresh processes, a variant gives the same values."""
+
+from repro.checks.failure import first_failure
+from repro.checks.finding import Answer, Source, Undecided
+from repro.checks.values.divergence import first_divergence
+from repro.checks.values.pair import Pair
+from repro.checks.values.tolerance import within_its_reach
+
+
+def repeatable(pair: Pair) -> Answer:
+    """The pair's reference is the first run, and its variant the rerun."""
+    if pair.reference.folders and not pair.variant.finished:
+        raise Undecided(f"its rerun did not finish: {first_failure(pair.variant.launched).summary}")
+    pair.require_same_shapes()
+    finite = all(each.finite() for each in pair.reference.snapshot("start").values())
+    if finite and (names := pair.different("start")):
+        summary = f"its rerun starts from other weights, {names[0]} first"
+        return Answer("violated", summary, len(names), 0, "exact", 0, names[0], "initial_weights")
+    if step := pair.first_step_with_other_data:
+        return Answer("violated", f"its rerun gets other batches from step {step}", 1, 0, "exact", step, None, "data")
+    if not pair.different("end") and pair.reference.losses == pair.variant.losses:
+        return Answer("held", "its rerun gives the same losses and weights, bit for bit", 0, 0, "exact")
+    source: Source = "calibration" if pair.yardstick else "default"
+    found = first_divergence(pair)
+    if found is None:
+        return Answer("held", "its rerun differs by no more than rounding", limit_from=source)
+    answer = Answer(
+        "violated", f"its rerun departs {found}", found.error, found.limit, source, found.step, found.tensor, found.kind
+    )
+    check = "weights" if found.kind == "update" else "gradients" if found.tensor else "loss"
+    return within_its_reach(answer, pair, check)

@@ -1,0 +1,57 @@
+"""`repro all`: every case that this machine can decide, and a table."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from repro.base.errors import BadInput, CannotRun
+from repro.cli.arguments import Jobs, Json, Out, Scale, Site, plan_from
+from repro.cli.running import carry_out
+
+Cases = Annotated[list[str] | None, typer.Argument(metavar="[CASE]...", help="By default every shipped case.")]
+Fixed = Annotated[bool, typer.Option("--fixed", help="Only the cases with a fixed_in, with it applied.")]
+
+
+def run_all(
+    cases: Cases = None,
+    scale: Scale = None,
+    site: Site = None,
+    fixed: Fixed = False,
+    out: Out = None,
+    jobs: Jobs = 1,
+    as_json: Json = False,
+) -> None:
+    """Run every case that this machine can decide, and print a table."""
+    from repro.base import paths
+    from repro.contract.files import plain, write_json
+    from repro.report.summary import Line, Summary, print_summary
+    from repro.run.folder import SUMMARY, claim_folder
+
+    names = cases or paths.shipped(paths.CASES)
+    plans = [plan_from(name, scale, site, jobs=jobs) for name in names]  # Bad input shows before anything runs.
+    folders = [each.loaded.name for each in plans]
+    if len(set(folders)) < len(folders):
+        raise BadInput(f"two cases are named {max(folders, key=folders.count)}; run them one at a time")
+    has_fix = [bool(each.loaded.case.bug and each.loaded.case.bug.fixed_in) for each in plans]
+    if fixed:
+        both = zip(names, plans, has_fix, strict=True)
+        plans = [plan_from(name, scale, site, fixed=True, jobs=jobs) if fix else plan for name, plan, fix in both]
+    folder, lines = claim_folder(out, "all", records=False), []
+    for plan, fix in zip(plans, has_fix, strict=True):
+        name = plan.loaded.name
+        obstacle = "it has no fixed_in" if fixed and not fix else plan.obstacle
+        try:
+            if obstacle:
+                lines.append(Line(name, plan.scale, "skipped", None, obstacle))
+            else:
+                lines.append(Line.of(carry_out(plan, claim_folder(folder / name, name))))
+        except (BadInput, CannotRun) as error:
+            lines.append(Line(name, plan.scale, "inconclusive", False, str(error)))
+        write_json(folder / SUMMARY, Summary(lines))
+    summary = Summary(lines)
+    if as_json:
+        print(json.dumps(plain(summary), indent=2))
+    else:
+        print_summary(summary, folder)
+    raise typer.Exit(summary.exit_code)

@@ -1,0 +1,1 @@
+"""What a job that records values writes down."""
