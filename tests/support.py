@@ -13,6 +13,29 @@ ROOT = Path(__file__).parent.parent
 REPRO = [sys.executable, "-m", "repro"]
 CASE_866 = (ROOT / "cases" / "thunder-866.yaml").read_text()
 OLDEST, NEWEST = "2024-07", "2026-07"
+WORKLOAD = """
+import os
+import torch
+
+MODE = os.environ.get("MODE")
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = torch.nn.Linear(16, 32), torch.nn.Linear(32, 4)
+
+    def forward(self, inputs, targets):
+        return ((self.second(change(self.first(inputs)).tanh()) - targets) ** 2).mean()
+
+def change(hidden):
+    return hidden
+
+def build_model():
+    return Model()
+
+def make_batch(generator):
+    return torch.randn(8, 16, generator=generator), torch.randn(8, 4, generator=generator)
+"""
 
 
 def repro(*arguments, **environment):
@@ -34,6 +57,11 @@ def write_case(name="case.yaml", **keys):
     stated = {key: value for key, value in (case | keys).items() if value is not None}
     Path(name).write_text(yaml.safe_dump(stated, sort_keys=False))
     return Path(name)
+
+
+def write_workload_case(source=WORKLOAD, **keys):
+    Path("bug.py").write_text(source)
+    return write_case(**{"model": None, "workload": "bug.py", "flags": {"max_iters": 3}} | keys)
 
 
 def write_site(name="site.yaml", **keys):

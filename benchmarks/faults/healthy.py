@@ -10,6 +10,8 @@ from benchmarks.faults.kinds import STACK
 MODELS = ["Llama-3-8B", "pythia-1b", "falcon-7b", "Gemma-2-2b", "phi-2", "Qwen3-4B", "OLMo-2-1124-7B"]
 WORKLOADS = ["relu", "attention", "convolution"]
 DTYPES = ["float32", "bfloat16"]
+_RANKS = {4: [2, 2, 4], 6: [2, 2, 3, 3, 3, 6]}
+"""By global batch."""
 
 _WRAPPED: dict[str, dict[str, Any]] = {
     "one-rank": {},
@@ -18,6 +20,7 @@ _WRAPPED: dict[str, dict[str, Any]] = {
     "fsdp1": {"distributed_mode": "fsdp", "shard_mode": "zero3"},
     "fsdp1-checkpointed": {"distributed_mode": "fsdp", "checkpoint_activations": True},
     "fsdp2": {"distributed_mode": "fsdp2", "shard_mode": "zero3"},
+    "fsdp2-checkpointed": {"distributed_mode": "fsdp2", "checkpoint_activations": True},
     "fsdp2-no-sync": {"distributed_mode": "fsdp2", "skip_data_sync": True},
 }
 _COMPILED: dict[str, dict[str, Any]] = {
@@ -31,21 +34,22 @@ _COMPILED: dict[str, dict[str, Any]] = {
 
 def healthy_cases(seed: int) -> Iterator[tuple[str, dict[str, Any]]]:
     """Twenty, with eight comparisons each."""
-    for name in [*MODELS, *WORKLOADS]:
+    for name in [*WORKLOADS, *MODELS]:
         for dtype in DTYPES:
-            yield f"{name}-{dtype}", healthy_case(name, dtype, seed)
+            compiled = 1 if name in MODELS else 3  # Compiling LitGPT is most of the time.
+            yield f"{name}-{dtype}", healthy_case(name, dtype, seed, compiled, 8 - compiled)
 
 
-def healthy_case(name: str, dtype: str, seed: int, compiled: int = 2, wrapped: int = 6) -> dict[str, Any]:
+def healthy_case(name: str, dtype: str, seed: int, compiled: int, wrapped: int) -> dict[str, Any]:
     draw = random.Random(f"{seed} {name} {dtype}")
-    variants = {}
+    variants, batch = {}, draw.choice(list(_RANKS))
     for each in [*draw.sample(list(_WRAPPED), wrapped + 1), *draw.sample(list(_COMPILED), compiled)]:
         variants[each] = {
             "flags": (_WRAPPED | _COMPILED)[each],
-            "gpus_per_node": draw.choice([2, 2, 3, 3, 4, 6] if each in _WRAPPED else [2]),
+            "gpus_per_node": draw.choice(_RANKS[batch] if each in _WRAPPED else [2]),
             "optimizer": {"implementation": draw.choice(["loop", "loop", "foreach", "fused"])},
         }
-    flags = {"max_iters": draw.choice([1, 2, 3, 5, 10, 30]), "global_batch_size": 12, "seed": draw.randrange(2**31)}
+    flags = {"max_iters": draw.choice([1, 2, 3, 5, 10, 30]), "global_batch_size": batch, "seed": draw.randrange(2**31)}
     workload = Path(__file__).resolve().parent / "workloads" / f"{name}.py"
     return {
         "title": "Healthy variants",

@@ -110,6 +110,12 @@ def thunderfx_functions(backend: Any) -> list[Any]:
     return list(getattr(backend, "thunder_fns", []))
 
 
+def thunder_buffer(module: Any, path: str) -> torch.Tensor:
+    """Some builds file the buffers that they materialize among the parameters, and leave the model's on meta."""
+    buffer = module.get_buffer(path)
+    return getattr(module, "_overrides_parameters", {}).get(path, buffer) if buffer.is_meta else buffer
+
+
 def thunder_wraps_after_jit(wrapper: Any, wanted: bool) -> bool:
     """Whether to apply Thunder's `ddp` or `fsdp` to a jitted module: as wanted, if this Thunder can do both."""
     try:

@@ -17,7 +17,7 @@ from repro.report import unbundle
 from repro.run import folder as layout
 from repro.run.describe import describe
 from tests.host.synthetic import Training, prepare, write_pass
-from tests.support import ROOT, repro
+from tests.support import ROOT, WORKLOAD, repro
 
 PIN = "litgpt==0.4.11"
 
@@ -213,3 +213,15 @@ def test_names_in_a_run_cannot_lead_out_of_its_folder(files):
     result = repro("judge", repack(files | {"run.json": json.dumps(run).encode()}))
 
     assert (result.returncode, result.stderr.startswith("altered.tar.gz/run.json is damaged")) == (2, True)
+
+
+def test_a_workload_travels_in_the_bundle_and_no_other_file_is_read():
+    Path("bug.py").write_text(WORKLOAD)
+    run = make_run(model=None, workload=str(Path("bug.py").resolve()), flags={"max_iters": 3}, gpus_per_node=1)
+    write_text(run / "case.files" / "bug.py", WORKLOAD + "TOKEN = 'in-the-shell'")
+    assert repro("bundle", run, HF_TOKEN="in-the-shell").returncode == 0
+
+    assert plan_from("run.tar.gz", ScaleName.cpu).loaded.files == {"bug.py": WORKLOAD + "TOKEN = 'REMOVED'"}
+    repack({name: data for name, data in contents("run.tar.gz").items() if not name.startswith("case.files")})
+    with pytest.raises(BadInput, match=r"bug\.py cannot be read"):
+        plan_from("altered.tar.gz", ScaleName.cpu)

@@ -39,8 +39,8 @@ def test_another_layout_changes_only_the_local_shapes(layout):
         ({"update": times(1.3, tensors(2, 0.005))}, ["weights"], "update"),
         ({"update": times(0, tensors(2, 0.005))}, ["weights"], "update"),
         ({"update": times(math.nan, tensors(2, 0.005))}, ["weights"], "update"),
-        ({"losses": [5.5, 5.4, 5.32]}, ["loss"], "update"),
-        ({"losses": [5.5, math.nan, math.inf]}, ["loss"], "update"),
+        ({"losses": [5.5, 5.4, 5.32]}, ["loss"], "forward"),
+        ({"losses": [5.5, math.nan, math.inf]}, ["loss"], "forward"),
     ],
 )
 def test_each_difference_trips_its_check_and_is_named(change, violated, cause):
@@ -105,7 +105,7 @@ def test_a_default_limit_does_not_convict_where_it_was_never_measured(keys, inva
 def test_wrong_gradients_are_mentioned_though_no_invariant_asks():
     verdict = judged(Training(gradients=times(8, tensors(3, 1))), invariants=["weights"])
     assert verdict["status"] == "not_reproduced"
-    assert "every gradient is 8 times" in verdict["notes"][0]
+    assert "every gradient is 8.0 times" in verdict["notes"][-1]
 
 
 def test_the_control_explains_and_never_sets_the_status():

@@ -5,9 +5,10 @@ from typing import get_args
 import pytest
 
 from repro.case.flags import Flags
-from repro.case.invariants import Bug, CheckName, Invariant
-from repro.case.schema import Case
+from repro.case.invariants import Bug, CheckName, Claim, Invariant
+from repro.case.schema import Case, OptimizerChoice
 from repro.checks.failure import Kind
+from repro.checks.finding import Cause, Finding
 from repro.checks.verdict import Verdict
 from repro.launch.site import Deadlines, Host, Options, Site
 from repro.stack.spec import StackSpec
@@ -19,12 +20,12 @@ DOCS = ROOT / "docs"
 @pytest.mark.parametrize(
     ("page", "names"),
     [
-        ("cases.md", [*Case.model_fields, *Bug.model_fields]),
+        ("cases.md", [*Case.model_fields, *Bug.model_fields, *Claim.model_fields, *OptimizerChoice.model_fields]),
         ("flags.md", Flags.model_fields),
         ("stacks.md", StackSpec.model_fields),
         ("sites.md", [key for each in (Site, Host, Options, Deadlines) for key in each.model_fields]),
         ("checks.md", [*get_args(CheckName), *get_args(Kind), *Invariant.model_fields.keys() - {"check"}]),
-        ("run-folder.md", Verdict.__dataclass_fields__),
+        ("run-folder.md", [key for each in (Verdict, Finding, Cause) for key in each.__dataclass_fields__]),
     ],
 )
 def test_the_reference_names_every_key(page, names):

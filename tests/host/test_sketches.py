@@ -141,7 +141,7 @@ def test_noise_within_atol_passes():
 
 def test_the_factor_of_a_wrong_scale_is_named():
     _, sketched = both_ways(replace(healthy("rows"), gradients={"w": 8 * noise(3, 1)}))
-    assert finding(sketched, "second", "gradients")["summary"] == "every gradient is 8 times that of first"
+    assert finding(sketched, "second", "gradients")["summary"].startswith("every gradient is 8.0 times that of first")
 
 
 def test_updates_from_gradients_that_are_all_rounding_raise_no_alarm():

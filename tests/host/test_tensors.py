@@ -1,12 +1,16 @@
+import json
 import math
+from pathlib import Path
 
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
 from repro.checks.tensors import reassemble, spacing
-from repro.contract.records import sample_stride
-from tests.host.synthetic import cut
+from repro.contract.records import HISTORY, sample_stride
+from repro.worker.probes.history_pool import write_history
+from repro.worker.probes.sketch import sketch_of
+from tests.host.synthetic import Training, cut, history_rows
 
 shapes = st.lists(st.integers(1, 9), min_size=1, max_size=3).map(tuple)
 
@@ -35,3 +39,15 @@ def test_a_sample_reaches_every_column():
 def test_spacing_is_that_of_the_coarser_dtype():
     assert spacing(np.array([5.0, 0.0]), "float32", "bfloat16").tolist() == [0.03125, 0.0]
     assert spacing(np.array([1.0]), "float32").tolist() == [np.finfo(np.float32).eps]
+
+
+@given(shapes, st.sampled_from(["whole", "flat", "rows", "dtensor"]), st.integers(1, 17))
+def test_every_layout_gives_the_same_history(shape, layout, ranks):
+    training = Training(layout, *({"t": np.arange(1.0, math.prod(shape) + 1).reshape(shape)} for _ in range(3)))
+
+    write_history(Path(), [[history_rows(training, 0, rank, ranks) for rank in range(ranks)]])
+
+    with np.load(HISTORY) as arrays:
+        (entry,), (sketch,) = json.loads(arrays["index"].tobytes()), arrays["sketches"]
+    assert (entry["elements"], entry["spread"]) == (math.prod(shape), 0)
+    assert sketch.tolist() == sketch_of(np, training.start["t"].reshape(-1), 0).tolist()

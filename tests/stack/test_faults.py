@@ -37,7 +37,7 @@ def test_wrong_values_are_traced_to_their_stage():
 
     assert code == 1
     assert results(verdict, "doubled")["weights"] == "held", "AdamW cancels the factor"
-    assert finding(verdict, "doubled", "gradients")["summary"] == "every gradient is 2 times that of healthy"
+    assert "every gradient is 2.0 times that of healthy" in finding(verdict, "doubled", "gradients")["summary"]
     assert verdict["cause"]["kind"] == "gradients"
     assert finding(verdict, "scaled", "loss")["summary"].startswith("at step 1 ")
 

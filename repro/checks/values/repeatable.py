@@ -18,10 +18,10 @@ def repeatable(pair: Pair) -> Answer:
         return Answer("violated", summary, len(names), 0, "exact", 0, names[0], "initial_weights")
     if step := pair.first_step_with_other_data:
         return Answer("violated", f"its rerun gets other batches from step {step}", 1, 0, "exact", step, None, "data")
-    if not pair.different("end") and pair.reference.losses == pair.variant.losses:
-        return Answer("held", "its rerun gives the same losses and weights, bit for bit", 0, 0, "exact")
     source: Source = "calibration" if pair.yardstick else "default"
     found = first_divergence(pair)
+    if found is None and not pair.different("end") and pair.reference.losses == pair.variant.losses:
+        return Answer("held", "its rerun gives the same losses and weights, bit for bit", 0, 0, "exact")
     if found is None:
         return Answer("held", "its rerun differs by no more than rounding", limit_from=source)
     answer = Answer(

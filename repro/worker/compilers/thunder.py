@@ -67,7 +67,7 @@ class ThunderJit(_Thunder):
         return module.get_parameter(path)
 
     def buffer(self, module: torch.nn.Module, path: str, original: torch.Tensor) -> torch.Tensor:
-        return module.get_buffer(path)
+        return compat.thunder_buffer(module, path)
 
     def _functions(self, module: torch.nn.Module) -> list[Any]:
         return [module]

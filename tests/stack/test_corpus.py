@@ -1,0 +1,39 @@
+"""The shipped bugs, each on its own pinned stack."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.support import repro, run
+
+pytestmark = pytest.mark.stack
+FIXED = ["pytorch-162338", "pytorch-181761", "thunder-1092", "thunder-2543"]
+
+
+@pytest.mark.parametrize(
+    ("case", "kind", "words"),
+    [
+        ("pytorch-162338", "gradients", "every gradient is 2.0 times that of ddp: the rank count"),
+        ("pytorch-181761", "memory", "In fsdp2, rank 0 gains"),
+        ("thunder-1092", "error", "TypeError: unhashable type: 'slice'"),
+        ("thunder-2543", "gradients", "In thunder, at step 1, the gradient of linear."),
+        ("thunder-895", "export", "size mismatch for lm_head.weight: (128, 64), not (256, 64)"),
+        ("thunder-tied-state-dict", "export", "transformer.wte.weight, which is tied to lm_head.weight"),
+    ],
+)
+def test_each_is_reproduced_with_its_cause(case, kind, words):
+    code, verdict = run(case)
+
+    assert (code, verdict["status"], verdict["cause"]["kind"]) == (0, "reproduced", kind)
+    assert words in verdict["cause"]["summary"]
+    assert len({each["variant"] for each in verdict["findings"] if each["result"] == "violated"}) == 1
+
+
+def test_every_known_fix_makes_its_bug_go():
+    result = repro("all", "--fixed", "--out", "out")
+
+    cases = json.loads(Path("out/summary.json").read_text())["cases"]
+    ran = {each["case"]: each["status"] for each in cases if each["status"] != "skipped"}
+    assert ran == dict.fromkeys(FIXED, "not_reproduced")
+    assert (result.returncode, "4 as expected" in result.stdout) == (0, True)
