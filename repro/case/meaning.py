@@ -12,6 +12,8 @@ EARLIEST = date(2024, 7, 1)
 FSDP2_ADDED = date(2024, 8, 19)
 JIT_BEFORE_SHARDING = date(2024, 8, 21)
 """Also the day on which `dynamo` gained its meaning and `cudnn` lost its own."""
+JIT_ON_META = date(2024, 9, 15)
+"""The first weekly build that builds on the meta device again where thunder.jit comes before sharding."""
 FSDP2_OUTER_MODULES = date(2024, 9, 26)
 THUNDER_CHECKPOINTS = date(2024, 9, 29)
 """The first weekly build that honours checkpoint_activations under Thunder."""
@@ -40,6 +42,7 @@ class Meaning:
     training: Training
     dump_memory_snapshot: bool
     notes: list[str]
+    on_meta: bool
 
 
 def resolve_flags(flags: Flags, day: date, nodes: int, gpus_per_node: int, same_batches: bool, tied: bool) -> Meaning:
@@ -63,7 +66,8 @@ class _Reading:
         sharding = self._sharding(compiler.kind)
         training = self._training(thunder=bool(compiler.executors))
         ranks = 1 if sharding.kind == "none" else self.ranks
-        return Meaning(ranks, compiler, sharding, training, self.flags.dump_memory_snapshot, self.notes)
+        on_meta = "fsdp" in sharding.kind and not (sharding.after_compile and self.day < JIT_ON_META)
+        return Meaning(ranks, compiler, sharding, training, self.flags.dump_memory_snapshot, self.notes, on_meta)
 
     def _no_effect(self, why: str, *names: str) -> None:
         """The benchmark passes over these flags here, and so must we: but not in silence."""

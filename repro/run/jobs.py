@@ -131,9 +131,9 @@ class Jobs:
         """`sharing` is the backend with which several ranks make do with one GPU."""
         meaning, on_cpu = variant.meaning, self.scale == "cpu"
         name, config = (model.name, model.overrides) if model else (variant.model, variant.config)
-        # Leaving the meta device gives each module new parameters, which would undo a tie.
         source = variant.source
-        on_meta = "fsdp" in meaning.sharding.kind and not variant.tie_embeddings and source.kind == "litgpt"
+        # Leaving the meta device gives each module new parameters, which would undo a tie.
+        on_meta = meaning.on_meta and not variant.tie_embeddings and source.kind == "litgpt"
         dtypes = {each.dtype for each in self.loaded.variants}
         return Job(
             format=FORMAT,

@@ -87,3 +87,17 @@ def test_accumulation_and_batches():
 
 def test_hybrid_fsdp1_shards_within_a_node_by_default():
     assert meaning(nodes=2, shard_mode="hybrid_zero3").sharding.group_size == 8
+
+
+@pytest.mark.parametrize(
+    ("day", "flags", "on_meta"),
+    [
+        ("2024-08-20", {"compile": "thunder"}, True),
+        ("2024-09-01", {"compile": "thunder"}, False),
+        ("2024-09-01", {}, True),
+        ("2024-09-15", {"compile": "thunder"}, True),
+        ("2024-09-15", {"distributed_mode": "ddp"}, False),
+    ],
+)
+def test_where_the_model_is_built(day, flags, on_meta):
+    assert meaning(day, **flags).on_meta == on_meta
