@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -62,6 +63,11 @@ def write_case(name="case.yaml", **keys):
 def write_workload_case(source=WORKLOAD, **keys):
     Path("bug.py").write_text(source)
     return write_case(**{"model": None, "workload": "bug.py", "flags": {"max_iters": 3}} | keys)
+
+
+def example(page, language):
+    """The first block in that language on a page of the manual."""
+    return re.search(f"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[1]
 
 
 def write_site(name="site.yaml", **keys):

@@ -1,4 +1,3 @@
-import re
 from pathlib import Path
 from typing import get_args
 
@@ -12,7 +11,7 @@ from repro.checks.finding import Cause, Finding
 from repro.checks.verdict import Verdict
 from repro.launch.site import Deadlines, Host, Options, Site
 from repro.stack.spec import StackSpec
-from tests.support import ROOT, repro
+from tests.support import ROOT, example, repro
 
 DOCS = ROOT / "docs"
 
@@ -33,6 +32,8 @@ def test_the_reference_names_every_key(page, names):
     assert [name for name in names if f"`{name}`" not in text] == []
 
 
-def test_the_example_case_and_the_benchmarks_are_valid():
-    Path("example.yaml").write_text(re.search(r"```yaml\n(.*?)```", (DOCS / "cases.md").read_text(), re.DOTALL)[1])
-    assert repro("validate", "example.yaml", *ROOT.glob("benchmarks/**/*.yaml")).returncode == 0
+def test_the_example_cases_and_the_benchmarks_are_valid():
+    Path("example.yaml").write_text(example("cases.md", "yaml"))
+    Path("workload.yaml").write_text(example("workloads.md", "yaml"))
+    Path("bug.py").write_text(example("workloads.md", "python"))
+    assert repro("validate", "example.yaml", "workload.yaml", *ROOT.glob("benchmarks/**/*.yaml")).returncode == 0

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import NEWEST, WORKLOAD, finding, not_held, repro, results, run, write_workload_case
+from tests.support import NEWEST, WORKLOAD, example, finding, not_held, repro, results, run, write_workload_case
 
 pytestmark = pytest.mark.stack
 DDP = {"distributed_mode": "ddp"}
@@ -29,6 +29,13 @@ def test_a_new_bug_is_two_files_and_runs_again_from_its_bundle():
     assert repro("bundle", "out").returncode == 0
     Path("bug.py").unlink()
     assert json.loads(repro("run", "out.tar.gz", "--json").stdout)["findings"] == verdict["findings"]
+
+
+def test_the_example_of_the_manual_holds():
+    Path("case.yaml").write_text(example("workloads.md", "yaml"))
+    Path("bug.py").write_text(example("workloads.md", "python"))
+    code, verdict = run("case.yaml", "--jobs", 2)
+    assert (code, not_held(verdict), results(verdict, "fsdp2")["gradients"]) == (0, [], "held")
 
 
 def test_a_variant_that_differs_by_chance_does_not_match_its_rerun():
