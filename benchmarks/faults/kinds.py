@@ -75,7 +75,7 @@ def case_of(variants: dict[str, Any], dtype: str, seed: int, tied: bool = False)
         "title": "A planted fault",
         "stack": STACK,
         "model": "Llama-3-8B",
-        "config": {"tie_embeddings": tied},
+        "config": {"tie_embeddings": tied, "padded_vocab_size": 32002},
         "dtype": dtype,
         "gpus_per_node": 3,
         "flags": {"max_iters": 4, "global_batch_size": 6, "seed": seed},

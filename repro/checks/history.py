@@ -25,11 +25,11 @@ class Row:
         return not self.entry.broken_ranks and bool(np.isfinite(self.sketch).all())
 
     def distance(self, other: "Row") -> float:
-        """Of the replica that is furthest from `other`, at least."""
+        """Of the replica that is furthest from its counterpart in `other`, at least."""
         if not (self.finite and other.finite):
             return np.inf
         own = norm(self.sketch - other.sketch)
-        return max(own, self.entry.spread - own)
+        return max(own, self.entry.spread - other.entry.spread - own)
 
 
 class History:

@@ -71,6 +71,23 @@ def test_the_cause_has_the_first_step_and_the_first_tensor_of_the_backward():
     assert (cause["kind"], cause["step"], cause["tensor"]) == ("gradients", 2, "lm_head.weight")
 
 
+def test_a_small_factor_in_every_update_is_named_before_the_gradients_that_follow_from_it():
+    small = tensors(2, 0.001)
+    first = run(update=small, precise=run(update=small))
+    second = run(update={name: each * 1.01 for name, each in small.items()}, later_gradients={2: off(0.1)})
+
+    cause = judged(second, first, dtype="float32")["cause"]
+
+    assert (cause["kind"], cause["step"]) == ("update", 1)
+    assert "moves 1.01 times as far" in cause["summary"]
+
+
+def test_a_shared_start_that_differs_is_not_put_down_to_the_meta_device():
+    variants = {"first": {}, "second": {"flags": {"compile": "thunder"}}}
+    cause = judged(run(start=tensors(9, 0.02)), reference(), variants=variants)["cause"]
+    assert (cause["kind"], "meta device" in cause["summary"]) == ("initial_weights", False)
+
+
 def scaled(factor, only=None):
     return {name: each * (factor if only in (None, name) else 1) for name, each in tensors(3, 1).items()}
 

@@ -67,6 +67,14 @@ def test_a_variant_is_compared_with_its_rerun(again, result, kind):
     assert (results(verdict, "only")["repeatable"], (verdict["cause"] or {}).get("kind")) == (result, kind)
 
 
+def test_replicas_that_disagree_alike_in_a_rerun_are_no_matter_of_chance():
+    plan = prepare(variants={"only": {}}, invariants=["repeatable"])
+    for launch in ("values", "rerun"):
+        write_pass(Path("records/only", launch), Training(layout="whole", end_by_rank={1: tensors(9, 1)}), "main", 2)
+
+    assert results(verdict_of(plan), "only")["repeatable"] == "held"
+
+
 def reloaded(found, **bug):
     plan = prepare(variants={"only": {}}, invariants=["reload"], bug=bug or None)
     write_pass(Path("records/only/values"), Training(), "main", 2)

@@ -18,6 +18,7 @@ def test_a_fault_of_each_stage_is_caught_at_its_step_and_tensor():
 
     assert {name: each.cause for name, each in outcomes.items() if not each.placed} == {}
     assert "not averaged" in outcomes["missing_reduction"].cause
+    assert "chance" not in outcomes["missing_reduction"].cause
     assert "is 1.01 times" in outcomes["layer_error"].cause
     assert "not finite on rank 1" in outcomes["nan_on_one_rank"].cause
     assert "rank 1 repeats the batch of rank 0" in outcomes["repeated_data"].cause

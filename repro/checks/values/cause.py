@@ -10,6 +10,7 @@ from repro.checks.values.pair import Pair
 from repro.checks.values.shapes import LAYOUTS, local_differences
 from repro.checks.values.tolerance import tolerance
 from repro.checks.values.weights import weights
+from repro.contract.job import Job
 
 
 def layout_cause(pair: Pair) -> Cause:
@@ -66,9 +67,13 @@ def start_cause(pair: Pair) -> Cause | None:
     jobs = (pair.variant.job, pair.reference.job)
     if jobs[0].training.seed != jobs[1].training.seed:
         summary += " Their seeds differ."
-    elif jobs[0].sharding.kind != jobs[1].sharding.kind and any(job.model.on_meta for job in jobs):
+    elif jobs[0].sharding.kind != jobs[1].sharding.kind and any(map(_fills_in_its_own_start, jobs)):
         summary += " A sharding wrapper that fills in a model from the meta device draws the weights in its own way."
     return Cause("initial_weights", summary, 0, (pair.in_order(tensors, "update") or buffers)[0])
+
+
+def _fills_in_its_own_start(job: Job) -> bool:
+    return job.model.on_meta and job.passes[0].start == "own"
 
 
 def control_sentence(control: Pair, findings: list[Finding], invariants: list[Invariant]) -> str:

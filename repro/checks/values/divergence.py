@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from repro.case.invariants import Invariant
 from repro.checks.finding import CauseKind, Undecided
+from repro.checks.tensors import Values
 from repro.checks.values.departures import Compared, compare_step
 from repro.checks.values.errors import figure
 from repro.checks.values.loss import compare_losses
@@ -35,6 +36,8 @@ def first_divergence(pair: Pair, by_final_weights: str | None = None) -> Diverge
     for step in range(1, pair.steps_compared + 1):
         gradients = compare_step(pair, step, "gradients")
         first, in_loss = _first(gradients), loss is not None and loss.step == step
+        if (first or in_loss) and (weight := _in_most_updates(pair, before=step)):
+            return _found("update", weight, _of_weight(weight, pair))
         # An output only places a difference that the loss or a gradient shows.
         if (first or in_loss) and (output := _first(compare_step(pair, step, "forward"))):
             return _found("forward", output, _of_output(output, pair))
@@ -51,6 +54,16 @@ def first_divergence(pair: Pair, by_final_weights: str | None = None) -> Diverge
         compared = compare_step(pair, step, "update", forgiving=False)
         if any(each.departs and each.name == by_final_weights for each in compared) and (weight := _first(compared)):
             return _found("update", weight, _of_weight(weight, pair))
+    return None
+
+
+def _in_most_updates(pair: Pair, before: int) -> Compared | None:
+    """A few elements that went the other way excuse one tensor's update, but not a common factor in most."""
+    for step in range(1, before):
+        compared = compare_step(pair, step, "update", forgiving=False)
+        scaled = [each for each in compared if each.departs and _factor_of_update(each, pair)]
+        if 2 * len(scaled) > len(compared):
+            return scaled[0]
     return None
 
 
@@ -78,18 +91,24 @@ def _of_output(output: Compared, pair: Pair) -> str:
     return f"the output of {of_one(output, pair)}"
 
 
+def _moves(weight: Compared, pair: Pair) -> list[Values]:
+    sides = ((weight.ours, pair.variant), (weight.theirs, pair.reference))
+    return [row.sketch - side.history.row(weight.step - 1, "update", weight.name).sketch for row, side in sides]
+
+
+def _factor_of_update(weight: Compared, pair: Pair) -> float | None:
+    ours, theirs = _moves(weight, pair)
+    return common_factor([(ours, theirs, weight.limit * weight.unit)])
+
+
 def _of_weight(weight: Compared, pair: Pair) -> str:
     name, entry = weight.name, weight.ours.entry
     if not weight.ours.finite:
         return f"{name} is no longer finite{on_ranks(weight.ours, pair.variant.job.ranks)}"
     if entry.spread:
         return f"rank {entry.odd_rank} has another {name} than rank 0"
-    ours, theirs = (
-        row.sketch - side.history.row(weight.step - 1, "update", name).sketch
-        for row, side in ((weight.ours, pair.variant), (weight.theirs, pair.reference))
-    )
-    if not ours.any():
+    if not _moves(weight, pair)[0].any():
         return f"{name} does not move"
-    if factor := common_factor([(ours, theirs, weight.limit * weight.unit)]):
+    if factor := _factor_of_update(weight, pair):
         return f"{name} moves {times(factor)} as far as in {pair.reference.name}"
     return f"{name} is off by {figure(weight.error)} times its update"
