@@ -122,7 +122,7 @@ def _uv_compile(
         source.write_text("\n".join(packages), encoding="utf-8")
         if keep:  # uv prefers the versions that its output file already has.
             output.write_text(keep, encoding="utf-8")
-        common = ["--universal", f"--python-version={spec.oldest_python}", "--no-header"]
+        common = ["--universal", f"--python-version={spec.oldest_python}", "--no-header", "--no-python-downloads"]
         run_uv(["pip", "compile", source, "-o", output, *common, *options], doing, progress)
         return output.read_text(encoding="utf-8")
 
