@@ -70,7 +70,10 @@ class Document:
 
 
 def read_document(path: Path) -> Document:
-    text = _read_text(path)
+    return parse_document(path, decode(read_bytes(path, MAX_BYTES), path, MAX_BYTES))
+
+
+def parse_document(path: Path, text: str) -> Document:
     try:
         data = _Builder(path, yaml.parse(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))).document()
     except yaml.MarkedYAMLError as error:
@@ -89,14 +92,18 @@ def read_document(path: Path) -> Document:
     return Document(path, text, data)
 
 
-def _read_text(path: Path) -> str:
+def read_bytes(path: Path, limit: int) -> bytes:
+    """No more than shows that the file is past the limit."""
     try:
         with path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
+            return file.read(limit + 1)
     except OSError as error:
         raise BadInput(f"{path}: cannot be read: {error.strerror}") from None
-    if len(raw) > MAX_BYTES:
-        raise BadInput(f"{path}: larger than the limit of {MAX_BYTES // 1024} KiB")
+
+
+def decode(raw: bytes, path: Path | str, limit: int) -> str:
+    if len(raw) > limit:
+        raise BadInput(f"{path}: larger than the limit of {limit // 1024} KiB")
     encoding = next((name for marks, name in _MARKS if raw.startswith(marks)), "utf-8-sig")
     if encoding == "utf-8-sig" and 0 in raw[:2]:
         encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"

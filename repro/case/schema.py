@@ -12,7 +12,7 @@ from repro.case.invariants import Bug, Invariant, PositiveSize, Reported
 from repro.contract.job import Dtype, OptimizerName, Start
 from repro.stack.spec import Pins, StackSpec
 
-_LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
 def check_name(name: str) -> str:
@@ -24,7 +24,7 @@ def check_name(name: str) -> str:
 def _check_variable(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
         raise ValueError("not the name of an environment variable")
-    if name in _LAUNCHER_VARIABLES:
+    if name in LAUNCHER_VARIABLES:
         raise ValueError("the launcher sets this variable; use nodes and gpus_per_node")
     return name
 

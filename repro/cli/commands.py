@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 import typer
 
 from repro.base.errors import BadInput
-from repro.cli import corpus, sharing, sites
+from repro.cli import corpus, importing, sharing, sites
 from repro.cli.arguments import (
     Case,
     Cells,
@@ -152,6 +152,7 @@ def judge(
     _conclude(judge_bundle(folder) if folder.is_file() else judge_folder(folder), as_json)
 
 
+app.command("import")(importing.import_report)
 app.command("all")(corpus.run_all)
 app.command()(sharing.image)
 app.command()(sharing.bundle)

@@ -39,11 +39,15 @@ class Catalogue:
         return {**self.defaults, **self.models[model]["config"]}
 
 
-def known_catalogue(stack: Stack, litgpt: str | None) -> Catalogue | None:
+def known_catalogue(stack: Stack | None, litgpt: str | None) -> Catalogue | None:
     """The catalogue of that LitGPT release, if one was shipped, written beside the stack's lock or cached."""
     if litgpt is None:
         return None
-    candidates = [stack.catalogue_path, cache_path(litgpt), *sorted(paths.LOCKS.glob("*.models.json"))]
+    candidates = [
+        *([stack.catalogue_path] if stack else []),
+        cache_path(litgpt),
+        *sorted(paths.LOCKS.glob("*.models.json")),
+    ]
     catalogues = (Catalogue.read(path) for path in candidates if path.exists())
     return next((each for each in catalogues if each.litgpt == litgpt), None)
 

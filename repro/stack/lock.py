@@ -3,8 +3,7 @@
 import hashlib
 import json
 import re
-import tempfile
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
@@ -16,7 +15,7 @@ from repro.base.errors import BadInput
 from repro.base.paths import cache_folder
 from repro.contract.files import write_text
 from repro.stack.spec import Stack, StackSpec, override, package_name
-from repro.stack.uv import Progress, UvFailed, run_uv
+from repro.stack.uv import Progress, UvFailed, uv_compile
 
 _WORKER_NEEDS = ["numpy", "setuptools"]
 """NumPy holds the records. torch.compile and ThunderFX import setuptools without always requiring it."""
@@ -105,26 +104,15 @@ def _resolve_spec(spec: StackSpec, progress: Progress, previous: str = "") -> Lo
 def _compile(packages: list[str], spec: StackSpec, as_of: date, keep: str, progress: Progress) -> str:
     options = ["--generate-hashes", "--no-annotate", f"--exclude-newer={as_of}T23:59:59Z"]
     doing = f"resolve {', '.join(packages)} as of {as_of}"
-    return _uv_compile(override(_WORKER_NEEDS, packages), spec, "requirements.txt", keep, options, doing, progress)
+    return uv_compile(
+        override(_WORKER_NEEDS, packages), spec.oldest_python, "requirements.txt", keep, options, doing, progress
+    )
 
 
 def _release_date(pin: str, spec: StackSpec, progress: Progress) -> date:
-    text = _uv_compile([pin], spec, "pylock.toml", "", ["--no-deps"], f"find {pin}", progress)
+    text = uv_compile([pin], spec.oldest_python, "pylock.toml", "", ["--no-deps"], f"find {pin}", progress)
     days = re.findall(r"upload-time = (\d{4}-\d\d-\d\d)", text)
     return date.fromisoformat(max(days)) if days else date.today()
-
-
-def _uv_compile(
-    packages: list[str], spec: StackSpec, name: str, keep: str, options: Sequence[str], doing: str, progress: Progress
-) -> str:
-    with tempfile.TemporaryDirectory(prefix="repro-lock-") as folder:
-        source, output = Path(folder, "requirements.in"), Path(folder, name)
-        source.write_text("\n".join(packages), encoding="utf-8")
-        if keep:  # uv prefers the versions that its output file already has.
-            output.write_text(keep, encoding="utf-8")
-        common = ["--universal", f"--python-version={spec.oldest_python}", "--no-header", "--no-python-downloads"]
-        run_uv(["pip", "compile", source, "-o", output, *common, *options], doing, progress)
-        return output.read_text(encoding="utf-8")
 
 
 def _without_version(requirement: str) -> str:

@@ -54,6 +54,20 @@ def run_uv(arguments: Sequence[str | Path], doing: str, progress: Progress, keep
         raise UvFailed("\n".join([f"could not {doing}:", *lines[-12:]]))
 
 
+def uv_compile(
+    packages: list[str], python: str, name: str, keep: str, options: Sequence[str], doing: str, progress: Progress
+) -> str:
+    """The text of the lock that uv writes to a file called `name`, for that Python and later ones."""
+    with tempfile.TemporaryDirectory(prefix="repro-lock-") as folder:
+        source, output = Path(folder, "requirements.in"), Path(folder, name)
+        source.write_text("\n".join(packages), encoding="utf-8")
+        if keep:  # uv prefers the versions that its output file already has.
+            output.write_text(keep, encoding="utf-8")
+        common = ["--universal", f"--python-version={python}", "--no-header", "--no-python-downloads"]
+        run_uv(["pip", "compile", source, "-o", output, *common, *options], doing, progress)
+        return output.read_text(encoding="utf-8")
+
+
 def _environment() -> dict[str, str]:
     environment = dict(os.environ)
     if not any(name in environment for name in _INDEX_SETTINGS) and (index := _pip_index()):
