@@ -44,7 +44,7 @@ def run_uv(arguments: Sequence[str | Path], doing: str, progress: Progress, keep
         try:
             for line in process.stderr or ():
                 lines.append(line.rstrip())
-                if line.startswith(("Downloading", "Prepared", "Installed", "Bytecode")):
+                if line.startswith(("Downloading", "Prepared", "Installed")):
                     progress(line.strip())
         except BaseException:
             process.kill()

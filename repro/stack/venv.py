@@ -10,6 +10,7 @@ from packaging.specifiers import SpecifierSet
 
 from repro.base.exclusive import exclusive
 from repro.base.paths import cache_folder
+from repro.stack.bytecode import compile_bytecode
 from repro.stack.lock import Lock
 from repro.stack.uv import Progress, run_uv
 
@@ -41,7 +42,20 @@ def ensure_venv(lock: Lock, python_range: str, progress: Progress) -> Path:
         request = sys.executable if _ours_fits(python_range) else python_range
         run_uv(["venv", "--python", request, folder], f"find a Python {python_range}", progress, [descriptor])
         (folder / "lock.txt").write_text(lock.text, encoding="utf-8")
-        sync = ["pip", "sync", "--python", str(python), "--require-hashes", "--compile-bytecode"]
+        sync = ["pip", "sync", "--python", str(python), "--require-hashes"]
         run_uv([*sync, folder / "lock.txt"], "install the stack", progress, [descriptor])
+        compile_bytecode(folder, _most_alike(folder, lock), [descriptor])
         (folder / _FINISHED).touch()
     return python
+
+
+def _most_alike(folder: Path, lock: Lock) -> Path | None:
+    """The finished environment that shares most of this one's packages, torch first."""
+    ours = lock.versions()
+
+    def shared(other: Path) -> tuple[bool, int]:
+        theirs = Lock((other / "lock.txt").read_text(encoding="utf-8")).versions()
+        return theirs.get("torch") == ours.get("torch"), len(theirs.items() & ours.items())
+
+    others = (each.parent for each in folder.parent.glob(f"*/{_FINISHED}") if (each.parent / "lock.txt").exists())
+    return max(others, key=shared, default=None)
