@@ -2,11 +2,13 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import product
 
 from repro.base.text import listing
 from repro.case.invariants import CheckName, Invariant
 from repro.checks.comparisons import Comparisons
 from repro.checks.completes import completes
+from repro.checks.evidence import Trained
 from repro.checks.failure import Failure, first_failure
 from repro.checks.finding import Answer, Finding, Undecided, attempt
 from repro.checks.measured.table import MemoryRow, memory_rows
@@ -18,6 +20,7 @@ from repro.checks.values.pair import Pair
 from repro.checks.values.precision import MULTIPLE
 from repro.checks.values.tolerance import is_stated
 from repro.contract.job import Role
+from repro.contract.records import Snapshot
 
 
 @dataclass
@@ -130,6 +133,10 @@ class Cell:
         self.notes.append(
             f"calibrated limits are {MULTIPLE} times the error of {subject.name} against {found.record.dtype}"
         )
+        if (kink := found.kink(found.steps)) > found.bounds["gradients"].floor:
+            self.notes.append(
+                f"inputs within rounding of a ReLU's kink raise limits to as much as {MULTIPLE * kink:.2g}"
+            )
         if (flaw := self.comparisons.flaw("main")) and flaw.answer.result == "violated":
             self._add(flaw.check, subject, "main", flaw.answer)
 
@@ -142,6 +149,9 @@ class Cell:
         for trained in (each.passes["main"] for each in subject.planned if each.passes["main"].finished):
             summary = trained.summaries[0]
             self.notes += [f"{name}: {note}" for note in summary.notes]
+            if _repeats_batches(trained):
+                self.notes.append(f"the ranks of {name} drew equal batches, which hides a missing reduction")
+                self.doubts += [f"the ranks of {name} drew equal batches"] * bool(self.question.bug and self._compared)
             if trained.job.uses_thunder:
                 used = ", ".join(summary.executors_used) or "none"
                 self.notes.append(f"{name} ran{missing}{' (not installed),' * bool(missing)} on the executors {used}")
@@ -154,6 +164,7 @@ class Cell:
         pair, invariants = self.pair(subject, "main"), self._compared
         if not invariants or pair.shape_problems:
             return
+        self._require_whole_records(pair)
         role: Role = "main"
         if start_cause(pair) and any(each.role == "control" for each in pair.variant.job.passes):
             role = "control"
@@ -176,3 +187,22 @@ class Cell:
                     self.notes.append(f"{unasked}: {found.summary}")
                     self.doubts += [unasked] if self.question.bug else []
                     return
+
+    def _require_whole_records(self, pair: Pair) -> None:
+        """What no invariant reads may still hold the only sign of the bug."""
+        snapshots: tuple[Snapshot, ...] = ("buffers", "gradients", "gradient_rms")
+        try:
+            for side, snapshot in product((pair.reference, pair.variant), snapshots):
+                _ = side.snapshot(snapshot), side.history
+        except Undecided as reason:
+            self.doubts += [str(reason)] if self.question.bug else []
+            raise
+
+
+def _repeats_batches(trained: Trained) -> bool:
+    """Though they were meant to differ: a workload need not draw from what we seed."""
+    training = trained.job.training
+    meant = trained.job.model.kind == "workload" and training.distinct_samples > training.accumulation
+    return (
+        meant and trained.job.processes > 1 and all(each[0].samples == each[1].samples != [] for each in trained.steps)
+    )

@@ -6,7 +6,7 @@ from repro.checks.subject import Subject
 from repro.checks.table import VALUE_CHECKS
 from repro.checks.values.pair import Pair
 from repro.checks.values.repeatable import repeatable
-from repro.checks.values.soundness import Flaw, flaw_of, in_view_of
+from repro.checks.values.soundness import Flaw, flaw_of, in_view_of, other_function
 from repro.checks.values.tolerance import is_stated
 from repro.checks.values.yardstick import Yardstick, yardstick_of
 from repro.contract.job import Role
@@ -21,15 +21,19 @@ class Comparisons:
 
     def calibration(self, role: Role) -> Yardstick | str:
         if role not in self._yardsticks:
-            self._yardsticks[role] = yardstick_of(self._reference.values.passes[role], role)
+            found = yardstick_of(self._reference.values.passes[role], role)
+            if isinstance(found, Yardstick) and (flaw := self._flaw_by(found, role)):
+                found = other_function(found, flaw) or found
+            self._yardsticks[role] = found
         return self._yardsticks[role]
 
     def flaw(self, role: Role) -> Flaw | None:
+        found = self.calibration(role)
+        return None if isinstance(found, str) else self._flaw_by(found, role)
+
+    def _flaw_by(self, yardstick: Yardstick, role: Role) -> Flaw | None:
         if role not in self._flaws:
-            found = self.calibration(role)
-            self._flaws[role] = (
-                None if isinstance(found, str) else flaw_of(found, self.pair(self._reference, role).routes)
-            )
+            self._flaws[role] = flaw_of(yardstick, self._reference.unit.has_experts or yardstick.record.routes)
         return self._flaws[role]
 
     def pair(self, subject: Subject, role: Role) -> Pair:

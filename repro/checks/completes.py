@@ -49,6 +49,8 @@ def _blame(failure: Failure, launched: Launched, subject: Subject, bug: Bug | No
     matches = matches_signature(failure, bug)
     if failure.is_defect and launched.job.backend == "fake" and not matches:
         return "inconclusive", "; fake collectives may be to blame"
+    if failure.phase == "script" and failure.message.startswith("ImportError") and not matches:
+        return "inconclusive", "; the script may be for other versions"
     counts = failure.is_defect or (matches and failure.kind == "crash" and failure.phase == "build")
     return "violated" if counts else "inconclusive", ""
 

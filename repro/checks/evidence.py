@@ -17,7 +17,8 @@ from repro.contract import records
 from repro.contract.job import Job, PassName
 
 T = TypeVar("T")
-_UNREADABLE = (OSError, ValueError, KeyError, IndexError, EOFError, ZeroDivisionError, zipfile.BadZipFile, zlib.error)
+_BAD_ARCHIVE = (zipfile.BadZipFile, zlib.error, RuntimeError)  # The last for a header that asks for what zipfile lacks.
+_UNREADABLE = (OSError, ValueError, KeyError, IndexError, EOFError, ZeroDivisionError, *_BAD_ARCHIVE)
 
 
 _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)

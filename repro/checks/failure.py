@@ -205,7 +205,8 @@ def _died(rank: _Rank, launch: records.Launch) -> Failure:
     message = _signal_name(-code) if code < 0 else f"exit code {code}"
     if rank.events and rank.events[-1].phase == "script":  # It may have printed its reason, and left.
         said = _read_text(rank.folder / records.OUTPUT).strip().splitlines()[-_LAST_WORDS:]
-        message = "\n".join([f"{message}: {said[-1]}", *said[:-1]]) if said else message
+        if said:  # Only the very last can be a signature: the others may be what it prints in any run.
+            return rank.failed(kind_of("\n".join(said)), f"{message}: {said[-1]}", {rank.number: rank.stack})
     return rank.failed(kind_of(message), message, {rank.number: rank.stack})
 
 

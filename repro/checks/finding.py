@@ -35,6 +35,8 @@ class Answer:
     """The parameter or module that the figures are of."""
     kind: CauseKind | None = None
     """Where the check itself can tell."""
+    quoted: str = ""
+    """The error that the summary puts in other words. A signature may match either."""
 
 
 @dataclass(frozen=True)

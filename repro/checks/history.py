@@ -1,7 +1,7 @@
 """A pass's sketches, by step and stage."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -50,11 +50,11 @@ class History:
         return self.at(step, stage).get(name) or Row(Entry(step, stage, name, 0), np.zeros(BUCKETS))
 
 
-def in_order(names: Iterable[str], stage: Stage, histories: Iterable[History]) -> list[str]:
+def in_order(names: Iterable[str], stage: Stage, histories: Iterable[History], used: Sequence[str] = ()) -> list[str]:
     """Parameters in the order of their use, which the backward reverses.
 
-    That is the order in which their modules returned. Where none was watched it is the order of definition, except
-    that LitGPT defines its head first.
+    That is `used`, or else the order in which their modules returned. Where none was watched it is the order of
+    definition, except that LitGPT defines its head first.
     """
     returned = next(filter(None, (each.at(1, "forward") for each in histories)), {})
     places = {module: place for place, module in enumerate(returned)}
@@ -65,5 +65,6 @@ def in_order(names: Iterable[str], stage: Stage, histories: Iterable[History]) -
             owner = owner.rpartition(".")[0]
         return places.get(owner, len(places) + name.startswith("lm_head."))
 
-    ordered = sorted(names, key=place)
+    uses = {name: index for index, name in enumerate(used)}
+    ordered = sorted(names, key=lambda name: (uses.get(name, len(uses)), place(name)))
     return ordered[::-1] if stage == "gradients" else ordered

@@ -1,5 +1,6 @@
 """From findings and claims to a status."""
 
+from collections.abc import Mapping
 from typing import Literal
 
 from repro.base.text import listing
@@ -20,15 +21,24 @@ def candidates(claim: Claim, findings: list[Finding]) -> list[Finding]:
     return found
 
 
-def decide(findings: list[Finding], bug: Bug | None, with_signature: set[str], doubts: list[str]) -> tuple[Status, str]:
+def decide(
+    findings: list[Finding],
+    bug: Bug | None,
+    with_signature: set[str],
+    doubts: list[str],
+    quoted: Mapping[Finding, str] | None = None,
+) -> tuple[Status, str]:
     """The status and the reason for it.
 
     `findings` are the main ones. `with_signature` names the variants whose failure has the bug's signature.
-    `doubts` are reasons why this run might pass though the bug is there.
+    `doubts` are reasons why this run might pass though the bug is there. `quoted` has the errors behind findings.
     """
 
     def meets(finding: Finding, claim: Claim) -> bool:
-        if claim.says and claim.says.casefold() not in finding.summary.casefold():
+        if (
+            claim.says
+            and claim.says.casefold() not in f"{finding.summary}\n{(quoted or {}).get(finding, '')}".casefold()
+        ):
             return False
         if finding.result != "violated" or finding.check != "completes":
             return finding.result == "violated"

@@ -56,7 +56,8 @@ def judge(question: Question, records: Path) -> Verdict:
     unjudged = {each.check for each in question.invariants} - {each.check for each in main}
     doubts += [f"{check} had no two variants to compare" for check in sorted(unjudged)]
     with_signature = {label for label, each in failures.items() if matches_signature(each, question.bug)}
-    status, reason = decide(main, question.bug, with_signature, doubts)
+    quoted = {finding: answer.quoted for cell in cells.values() for finding, answer in cell.answers.items()}
+    status, reason = decide(main, question.bug, with_signature, doubts, quoted)
     cause = None
     if telling := _most_telling(main, question):
         try:

@@ -16,7 +16,7 @@ Phase = Literal[
 Stage = Literal["forward", "gradients", "update"]
 """Of a step. Its modules' outputs, its gradients, and the weights that it leaves."""
 Layout = Literal["whole", "flat", "rows", "dtensor"]
-Snapshot = Literal["start", "buffers", "gradients", "end", "gradient_rms", "reloaded"]
+Snapshot = Literal["start", "buffers", "gradients", "end", "gradient_rms", "reloaded", "end_buffers"]
 MemoryKind = Literal[
     "parameters",
     "gathered parameters",
@@ -199,6 +199,14 @@ class Calibration:
     """The workload picks among values, as a router of experts does."""
     kinks: dict[str, list[float]] = field(default_factory=dict)
     """By dtype and step: the largest share of a ReLU's inputs that its rounding could move across 0."""
+    order: list[str] = field(default_factory=list)
+    """A workload's parameters, by their first use in the forward."""
+    keeps_state: bool = False
+    """Training changed a buffer."""
+    plain_loss: float | None = None
+    """Of a workload at step 1, with no wrapper and in its own dtype."""
+    plain_errors: dict[str, float] = field(default_factory=dict)
+    """How far each gradient of that lies from the one in the higher precision."""
 
 
 @dataclass(frozen=True)

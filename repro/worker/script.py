@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import runpy
+import socket
 import sys
 from pathlib import Path
 
@@ -21,6 +22,8 @@ def run_script(folder: Path) -> None:
     recorder.keep_stacks()
     write_json(recorder.folder / records.ENVIRONMENT, environment("GPU" if job.device == "cuda" else None))
     recorder.enter("script")
+    if job.processes == 1:
+        _leave_the_store_to_it()
     os.chdir(FOLDER)
     sys.path[0], sys.argv = str(FOLDER), [job.model.name, *job.model.arguments]
     for name in [each for each in sys.modules if each.partition(".")[0] == "repro"]:
@@ -33,3 +36,10 @@ def run_script(folder: Path) -> None:
             raise
         recorder.fail(error)
         os._exit(1)
+
+
+def _leave_the_store_to_it() -> None:
+    """It may spawn ranks of its own, on its own port, where they would wait for the launcher's store for ever."""
+    os.environ.pop("TORCHELASTIC_USE_AGENT_STORE", None)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        os.environ["MASTER_PORT"] = str(free.getsockname()[1])

@@ -102,5 +102,5 @@ class Subject:
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's storage. DTensors are never gathered: that crashes over gloo with CUDA tensors."""
-    detached = tensor.detach()
+    detached = tensor.detach().to_dense() if tensor.is_sparse else tensor.detach()
     return detached.to_local() if hasattr(detached, "to_local") else detached

@@ -88,6 +88,32 @@ def test_a_shared_start_that_differs_is_not_put_down_to_the_meta_device():
     assert (cause["kind"], "meta device" in cause["summary"]) == ("initial_weights", False)
 
 
+def test_a_small_gradient_must_be_there_however_large_the_others_are():
+    def with_bias(gradient):
+        own = run()
+        gradients = own.gradients | ({"bias": np.full(8, gradient)} if gradient else {})
+        bias = {"bias": np.ones(8)}
+        return run(start=own.start | bias, update=own.update | bias, gradients=gradients)
+
+    verdict = judged(with_bias(0), replace(with_bias(1e-3), precise=with_bias(1e-3)), invariants=["gradients"])
+
+    assert "bias gets no gradient" in finding(verdict, "second", "gradients")["summary"]
+
+
+@pytest.mark.parametrize("name", ["buffers.npz", "gradient_rms.json", "history.npz"])
+def test_damage_to_what_no_invariant_reads_does_not_clear_a_claim(name):
+    plan = prepare(invariants=["loss"], bug={"violates": ["loss"], "shows_at": ["cpu"]})
+    write_pass(Path("records/first/values"), reference(), "main", 2)
+    write_pass(Path("records/second/values"), run(), "main", 2)
+    assert verdict_of(plan)["status"] == "not_reproduced"
+    path = Path("records/second/values/rank-0/main", name)
+    content = bytearray(path.read_bytes())
+    content[content.rfind(b"PK\x01\x02") + 10] = 99  # In an archive, a method of compression that zipfile lacks.
+    path.write_bytes(content if name.endswith("npz") else b"[")
+
+    assert verdict_of(plan)["status"] == "inconclusive"
+
+
 def scaled(factor, only=None):
     return {name: each * (factor if only in (None, name) else 1) for name, each in tensors(3, 1).items()}
 

@@ -110,6 +110,11 @@ def test_another_violation_of_the_claimed_check_is_a_different_failure(bug, foun
     assert reloaded(found, **bug)["status"] == status
 
 
+def test_a_signature_may_quote_the_refusal_as_torch_words_it():
+    refused = records.Reload("state_dict()", load_error="Missing key(s) in state_dict: 'x'", missing=["x"])
+    assert reloaded(refused, violates=["reload"], error="Missing key(s) in state_dict")["status"] == "reproduced"
+
+
 def test_a_bug_of_one_scale_gets_that_scale_and_passes_at_no_other():
     keys = {"machine": GPUS, "bug": {"violates": ["loss"], "only_at": ["cpu"]}}
 

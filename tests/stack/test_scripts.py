@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import results, run, write_case
+from tests.support import NEWEST, results, run, write_case
 
 pytestmark = pytest.mark.stack
 
@@ -30,6 +30,23 @@ if mode == "leave" and rank == 1:
     sys.exit("gave up on the reported key")
 if mode == "import":
     import not_installed
+if mode == "name":
+    from json import of_another_release
+if mode == "usage" and rank == 1:
+    print("looking for the reported key", flush=True)
+    sys.exit("usage: --data is required")
+"""
+SPAWNS = """
+import os, socket, torch, torch.distributed as dist
+
+def train(rank):
+    dist.init_process_group("gloo", rank=rank, world_size=2)
+    dist.barrier()
+
+if __name__ == "__main__":
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        os.environ["MASTER_PORT"] = str(free.getsockname()[1])
+    torch.multiprocessing.spawn(train, nprocs=2)
 """
 
 
@@ -51,13 +68,27 @@ def test_it_runs_unchanged_with_its_arguments_and_its_files():
 
 @pytest.mark.parametrize(
     ("mode", "status"),
-    [("bug", "reproduced"), ("leave", "reproduced"), ("other", "failed_differently"), ("import", "inconclusive")],
+    [
+        ("bug", "reproduced"),
+        ("leave", "reproduced"),
+        ("other", "failed_differently"),
+        ("usage", "failed_differently"),
+        ("import", "inconclusive"),
+        ("name", "inconclusive"),
+    ],
 )
 def test_its_failure_is_judged_by_the_signature(mode, status):
     _, verdict = run(script_case([mode], bug={"error": "the reported key"}))
 
     assert verdict["status"] == status
-    assert mode == "import" or verdict["failures"][mode]["rank"] == 1
+    assert status == "inconclusive" or verdict["failures"][mode]["rank"] == 1
+
+
+def test_one_that_spawns_its_own_ranks_finishes():
+    Path("train.py").write_text(SPAWNS)
+    keys = {"model": None, "flags": None, "gpus_per_node": None, "invariants": [], "timeout": 120}
+    code, verdict = run(write_case(script="train.py", variants={"only": {}}, stack=NEWEST, **keys))
+    assert (code, results(verdict, "only")) == (0, {"completes": "held"})
 
 
 def test_one_that_needs_a_gpu_is_not_reproduced_by_the_lack_of_one():

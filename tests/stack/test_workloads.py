@@ -75,6 +75,74 @@ def test_what_a_higher_precision_cannot_repeat_raises_no_alarm(body, limit_from)
     assert finding(verdict, "alone", "gradients")["limit_from"] == limit_from
 
 
+OTHER_FUNCTIONS = """
+if MODE == "eps":  # That of a norm depends on the dtype.
+    change = lambda hidden: torch.nn.functional.rms_norm(hidden / 1000, [32])
+if MODE == "state":
+    def build_model():
+        model = Model()
+        model.register_buffer("mean", torch.zeros(32))
+        def centre(module, inputs, output):
+            centred = output - model.mean
+            model.mean = output.detach().mean(0)
+            return centred
+        model.first.register_forward_hook(centre)
+        return model
+"""
+
+
+def test_a_healthy_reference_is_not_convicted_by_a_plain_run_that_computes_something_else():
+    matrix = {mode: {"env": {"MODE": mode}} for mode in ("eps", "state")}
+    case = write_workload_case(WORKLOAD + OTHER_FUNCTIONS, matrix=matrix, flags=DDP | {"max_iters": 3})
+
+    code, verdict = run(case, "--jobs", 2)
+
+    assert (code, not_held(verdict)) == (0, [])
+    assert all(any(words in each for each in verdict["notes"]) for words in ("something else", "DDP copies buffers"))
+
+
+AWKWARD = """
+import numpy as np
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.position = torch.nn.Parameter(torch.ones(16))
+        self.table = torch.nn.Embedding(9, 16, sparse=True)
+        self.first, self.second = torch.nn.Linear(16, 32), torch.nn.Linear(32, 4)
+        self.register_buffer("mask", torch.full((8, 32), -torch.inf).triu(16))
+
+    def forward(self, inputs, targets):
+        hidden = self.first(inputs + self.position + 2 * self.table(torch.arange(8)))
+        hidden = (hidden + self.mask).clamp(-1e4).relu()
+        if MODE == "off":
+            hidden.register_hook(lambda gradient: gradient * 1.01)
+        return ((self.second(hidden) - targets) ** 2).mean()
+
+def make_batch(generator):
+    return [torch.tensor(np.random.randn(8, size), dtype=torch.float32) for size in (16, 4)]
+"""
+
+
+def test_masks_sparse_gradients_and_batches_from_numpy_hide_no_fault_and_misplace_none():
+    variants = {mode: {"env": {"MODE": mode}} for mode in ("right", "off")}
+    flags = DDP | {"max_iters": 2, "weight_decay": 0}
+
+    _, verdict = run(write_workload_case(WORKLOAD + AWKWARD, variants=variants, flags=flags, optimizer="sgd"))
+
+    assert (verdict["cause"]["kind"], verdict["cause"]["tensor"]) == ("gradients", "first.bias")
+    assert not any("equal batches" in each for each in verdict["notes"])
+
+
+def test_ranks_that_draw_equal_batches_cannot_clear_a_claim():
+    source = WORKLOAD + "make_batch = lambda generator: (torch.ones(8, 16), torch.ones(8, 4))"
+    bug = {"violates": ["gradients"], "shows_at": ["cpu"]}
+
+    code, verdict = run(write_workload_case(source, flags=DDP | {"max_iters": 2}, bug=bug), "--jobs", 2)
+
+    assert (code, "drew equal batches" in verdict["reason"]) == (3, True)
+
+
 def test_every_wrapper_and_compiler_exports_what_it_trained_with_sgd():
     flags = {
         "ddp": DDP,
@@ -93,11 +161,17 @@ def test_every_wrapper_and_compiler_exports_what_it_trained_with_sgd():
 
 
 def test_a_state_that_loads_but_is_not_the_trained_one_is_caught():
-    hook = "Model.state_dict = lambda self: {k: v * 2 for k, v in torch.nn.Module.state_dict(self).items()}"
+    hook = """
+Model.state_dict = lambda self: {k: v * 2 for k, v in torch.nn.Module.state_dict(self).items()}
+def build_model():
+    model = Model()
+    model.register_buffer("scale", torch.ones(1))
+    return model
+"""
 
     _, verdict = run(write_workload_case(WORKLOAD + hook, variants={"only": {}}, invariants=["reload"]))
 
-    assert "4 of 4 tensors are not the trained ones" in finding(verdict, "only", "reload")["summary"]
+    assert "5 of 5 tensors are not the trained ones" in finding(verdict, "only", "reload")["summary"]
 
 
 def test_a_workload_that_breaks_its_contract_is_never_the_bug():

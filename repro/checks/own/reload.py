@@ -1,6 +1,7 @@
 """`reload`: the exported state loads strictly into a plain model, which then has the trained weights."""
 
 import re
+from dataclasses import replace
 
 from repro.checks.evidence import Trained
 from repro.checks.failure import first_failure, kind_of
@@ -17,10 +18,11 @@ def reload(trained: Trained) -> Answer:
     if error := found.export_error or found.load_error:
         if found.unsupported or kind_of(error) != "crash":
             raise Undecided(f"{found.method} met a limit of this stack or machine: {error}")
-        return _refused(found, trained)
+        return replace(_refused(found, trained), quoted=error)
     ended, loaded = trained.snapshot("end"), trained.snapshot("reloaded")
     if not loaded or not all(each.finite() for each in ended.values()):
         raise Undecided("the trained weights are not finite, or the loaded ones were not recorded")
+    ended = ended | {name: each for name, each in trained.snapshot("end_buffers").items() if each.finite()}
     if wrong := [name for name in ended if name in loaded and not equal(loaded[name], ended[name])]:
         summary = (
             f"{found.method} loads, but {len(wrong)} of {len(ended)} tensors are not the trained ones, {wrong[0]} first"

@@ -7,6 +7,7 @@ from repro.checks.history import Row
 from repro.checks.tensors import epsilon
 from repro.checks.values.pair import Pair
 from repro.checks.values.precision import BOUNDS, MULTIPLE
+from repro.checks.values.yardstick import Error
 from repro.contract.records import Stage
 
 _FLIPS = 4
@@ -53,6 +54,8 @@ def compare_step(pair: Pair, step: int, stage: Stage, forgiving: bool = True) ->
             if pair.yardstick and name in pair.yardstick.all_rounding:
                 continue
             limit += _rounding_of_weights(pair, wanted, step, forgiving)
+        if stage == "gradients" and name in errors and _is_absent(pair, name, step, errors[name]):
+            limit = min(limit, size / 2)
         distance = row.distance(wanted)
         if stage == "forward" and row.entry.elements != wanted.entry.elements:
             distance = math.inf
@@ -60,6 +63,13 @@ def compare_step(pair: Pair, step: int, stage: Stage, forgiving: bool = True) ->
         shares = [each / unit if unit else (math.inf if each else 0.0) for each in (distance, limit)]
         compared.append(Compared(name, step, row, wanted, shares[0], shares[1], unit))
     return compared
+
+
+def _is_absent(pair: Pair, name: str, step: int, error: Error) -> bool:
+    """However small a gradient is beside the others, it must be there if the reference has it right."""
+    ours, theirs = (side.history.row(step, "gradients", name) for side in (pair.variant, pair.reference))
+    cancelled = ours.entry.elements == 1  # One number can come to 0 by rounding.
+    return not (ours.sketch.any() or cancelled) and MULTIPLE * error.own * error.scale < theirs.length
 
 
 def inherited(pair: Pair, step: int) -> float:

@@ -57,8 +57,10 @@ class Pair:
 
     def in_order(self, names: Iterable[str], stage: Stage) -> list[str]:
         found = self.calibration()
-        sides = [self.reference, self.variant, *([] if isinstance(found, str) else [found.precise])]
-        return in_order(names, stage, (each.history for each in sides))
+        if isinstance(found, str):
+            return in_order(names, stage, [self.reference.history, self.variant.history])
+        sides = (self.reference, self.variant, found.precise)
+        return in_order(names, stage, (each.history for each in sides), found.record.order)
 
     @cached_property
     def shape_problems(self) -> list[str]:
@@ -124,10 +126,12 @@ def equal(ours: Logical, theirs: Logical) -> bool:
     if ours.sketched and theirs.sketched:
         first, rest = theirs.sketched[0], [*ours.sketched, *theirs.sketched[1:]]
         if len(dtypes) == 1:
-            return first.finite and all(each.totals.checksum == first.totals.checksum for each in rest)
+            return all(each.totals.checksum == first.totals.checksum for each in rest)
         if not all(each.distance(first) <= MARGIN * epsilon(*dtypes) * first.length for each in rest):
             return False
     if ours.first.stride != theirs.first.stride:
         raise Undecided(f"the records hold different samples of {ours.first.name}")
     slack = spacing(wanted, *dtypes) if len(dtypes) > 1 else 0.0
-    return all(np.all(np.abs(copy - wanted) <= slack) for copy in [*ours.replicas, *theirs.replicas[1:]])
+    with np.errstate(invalid="ignore"):  # A mask has infinities.
+        copies = [*ours.replicas, *theirs.replicas[1:]]
+        return all(np.all((copy == wanted) | (np.abs(copy - wanted) <= slack)) for copy in copies)

@@ -38,6 +38,26 @@ def flaw_of(yardstick: Yardstick, routes: bool) -> Flaw | None:
     return replace(flaw, answer=replace(flaw.answer, result="inconclusive")) if flaw and unmeasured else flaw
 
 
+def other_function(yardstick: Yardstick, flaw: Flaw) -> str | None:
+    """Why the flaw may be none of the reference's, but a sign that the two runs compute different things."""
+    job, record = yardstick.reference.job, yardstick.record
+    if job.model.kind != "workload" or flaw.answer.result != "violated":
+        return None
+    if record.keeps_state and job.sharding.kind.endswith("ddp") and flaw.step * job.training.accumulation > 1:
+        return "DDP copies buffers between ranks, and a plain run does not"
+    plain = (job.sharding.kind, job.compiler.kind) == ("none", "eager") and job.optimizer.implementation in (
+        None,
+        "loop",
+    )
+    if flaw.step == 1 and flaw.check == "loss" and record.plain_loss is not None:
+        plain |= 2 * abs(record.plain_loss - yardstick.precise.losses[0]) > yardstick.loss_errors[0]
+    elif flaw.step == 1 and flaw.check == "gradients":
+        errors, cap = yardstick.errors("gradients", 1), yardstick.cap("gradients", 1)
+        past = {name: each.own * each.scale for name, each in errors.items() if each.own > cap}
+        plain |= all(2 * record.plain_errors.get(name, 0.0) > distance for name, distance in past.items())
+    return "the model computes something else in a higher precision" if plain else None
+
+
 def _flaw(check: CheckName, step: int, text: str, error: float, cap: float, sudden: bool, tensor: str | None) -> Flaw:
     kinds: dict[str, CauseKind] = {"loss": "forward", "gradients": "gradients", "weights": "update"}
     value = error if math.isfinite(error) else None
@@ -70,7 +90,7 @@ def _in_gradients(yardstick: Yardstick, step: int) -> Flaw | None:
     errors, cap = yardstick.errors("gradients", step), yardstick.cap("gradients", step)
     if all(each.own <= cap for each in errors.values()):
         return None
-    pair = Pair(yardstick.precise, yardstick.reference)
+    pair = Pair(yardstick.precise, yardstick.reference, calibration=lambda: yardstick)
     compared = []
     for name in pair.in_order(errors, "gradients"):
         ours, exact = (side.history.row(step, "gradients", name) for side in (pair.variant, pair.reference))

@@ -17,6 +17,8 @@ from repro.contract.job import Role, precise_pass
 
 _FEW = 32
 """The error of a tensor with fewer elements, and its length, may both be small by chance."""
+_KINK = 0.125
+"""The most that crossed kinks are taken to explain."""
 _FAINT = 0.01
 """As a share of a typical gradient."""
 
@@ -42,7 +44,7 @@ class Yardstick:
 
     def kink(self, step: int) -> float:
         """The error of a gradient, should every ReLU input that is within rounding of 0 have crossed it so far."""
-        return math.sqrt(max(self.record.kinks.get(self.precision, [])[:step], default=0.0))
+        return min(_KINK, math.sqrt(max(self.record.kinks.get(self.precision, [])[:step], default=0.0)))
 
     def cap(self, check: str, step: int) -> float:
         return max(self.bounds[check].cap, MULTIPLE * self.kink(step) * (check != "loss"))

@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from statistics import fmean
 
 import torch
 import torch.distributed as dist
@@ -23,9 +24,9 @@ from repro.worker.probes.traits import Traits
 from repro.worker.probes.values import record_values
 from repro.worker.recorder import Recorder
 from repro.worker.subject import Subject
-from repro.worker.tasks import task_of
+from repro.worker.tasks import Batch, task_of
 from repro.worker.tasks.workload import Workload
-from repro.worker.train import Trainer
+from repro.worker.train import Observer, Trainer
 
 Start = list[tuple[records.Piece, torch.Tensor]]
 
@@ -50,19 +51,42 @@ def calibrate(subject: Subject, start: Start | None, recorder: Recorder) -> None
             raise _Skipped("the model is too large to train again in a higher precision")
         if any(from_all(subject.task.draws_random)):
             raise _Skipped("the model draws random numbers")
+        starts = from_all(start)
+        plain = _plain_step(subject, starts, recorder) if isinstance(subject.task, Workload) else None
         with _together():
-            trainer = _Precise(subject, from_all(start), recorder)
+            trainer = _Precise(subject, starts, recorder)
         record_values(trainer, recorder)
         write_json(recorder.pass_folder / records.SUMMARY, records.Summary([], 0, []))
         found = trainer.calibration()
+        if plain:
+            exact = trainer.first_gradients
+            errors = {name: float((each - exact[name]).norm()) for name, each in plain[1].items() if name in exact}
+            found = replace(found, plain_loss=plain[0], plain_errors=errors)
     except _Skipped as reason:
         found = records.Calibration(None, str(reason))
     if dist.get_rank() == 0:
         write_json(recorder.pass_folder / records.CALIBRATION, found)
 
 
+def _plain_step(like: Subject, starts: list[Start], recorder: Recorder) -> tuple[float, dict[str, torch.Tensor]]:
+    """The first loss and gradients in the workload's own dtype: it may compute something else in another."""
+    with _together():
+        trainer = _Precise(like, starts, recorder, higher=False)
+    trainer.observer = losses = _Losses()
+    trainer.accumulate(1)
+    return fmean(from_all(fmean(losses.seen))), trainer.first_gradients
+
+
+class _Losses(Observer):
+    def __init__(self) -> None:
+        self.seen: list[float] = []
+
+    def trained_on(self, batch: Batch, output: torch.Tensor) -> None:
+        self.seen.append(output.item())
+
+
 class _Precise(Trainer):
-    def __init__(self, like: Subject, starts: list[Start], recorder: Recorder) -> None:
+    def __init__(self, like: Subject, starts: list[Start], recorder: Recorder, higher: bool = True) -> None:
         job = like.task.job
         training = replace(job.training, no_sync=False, prefer_cudnn_attention=False)
         task = task_of(replace(job, training=training, optimizer=_looped(job.optimizer)), like.device)
@@ -72,9 +96,11 @@ class _Precise(Trainer):
         if 64 in bits:
             raise _Skipped("no precision is higher than float64")
         self._dtype = torch.float64 if 32 in bits else torch.float32
-        _load(model.to(self._dtype), starts)
+        _load(model.to(self._dtype) if higher else model, starts)
+        self._buffers = [each.clone() for each in model.buffers()]
+        self.first_gradients: dict[str, torch.Tensor] = {}
         self._traits: list[Traits] = []
-        if isinstance(task, Workload):
+        if isinstance(task, Workload) and higher:
             task.computes_in = self._dtype
         subject = Subject.unwrapped(model, task, recorded=dist.get_rank() == 0)
         super().__init__(subject, lambda _, step: recorder.enter("record", step))
@@ -83,11 +109,14 @@ class _Precise(Trainer):
         with _together(), ExitStack() as scope:
             scope.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
             torch.set_float32_matmul_precision("highest")
-            self._traits.append(Traits(self.subject.device))
+            self._traits.append(Traits(self.subject.device, self.subject.model))
             if isinstance(self.subject.task, Workload):
                 scope.enter_context(self._traits[-1])
             super().accumulate(step)
         self._average()
+        if step == 1 and isinstance(self.subject.task, Workload) and dist.get_rank() == 0:
+            named = self.subject.model.named_parameters(remove_duplicate=False)
+            self.first_gradients = {name: each.grad.clone() for name, each in named if each.grad is not None}
 
     def _average(self) -> None:
         parameters = list(self.subject.model.parameters())
@@ -112,6 +141,8 @@ class _Precise(Trainer):
         return records.Calibration(
             dtype=str(self._dtype).removeprefix("torch."),
             autocast=next((each[0] for step in steps for each in step if each[0]), None),
+            order=self._traits[0].order,
+            keeps_state=not all(map(torch.equal, self._buffers, self.subject.model.buffers())),
             routes=any(each[1] for step in steps for each in step),
             kinks={
                 dtype: [sum(each[2][dtype] for each in step) / len(step) for step in steps]

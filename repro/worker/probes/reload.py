@@ -27,10 +27,14 @@ def record_reload(subject: Subject, recorder: Recorder) -> None:
         found = replace(found, export_error=_text(error), unsupported=isinstance(error, Unsupported))
     found = next((each for each in from_all(found) if each.export_error), found)
     loaded: list[Held] = []
+    buffers: list[Held] = []
     if dist.get_rank() == 0 and not found.export_error:
         plain = subject.task.build(torch.device("cpu"))
         found = _load(plain, state, found)
-        loaded += Subject.unwrapped(plain, subject.task).parameters()
+        fresh, kept = Subject.unwrapped(plain, subject.task), plain.state_dict()
+        loaded += [*fresh.parameters(), *(each for each in fresh.buffers() if each.piece.name in kept)]
+        buffers += [each for each in subject.buffers() if each.piece.name in kept]
+    snapshot_writer(subject.task.job)(recorder.pass_folder, "end_buffers", buffers)
     snapshot_writer(subject.task.job)(recorder.pass_folder, "reloaded", loaded)
     if dist.get_rank() == 0:
         write_json(recorder.pass_folder / records.RELOAD, found)

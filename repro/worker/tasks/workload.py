@@ -66,6 +66,8 @@ class Workload(Task):
         # The global generators too, so that dropout does not depend on which rank has the batch.
         for each in self._generators():
             each.manual_seed(int(seeds[1]))
+        random.seed(int(seeds[1]))
+        np.random.seed(seeds[1])
         try:
             arguments = self._file.make_batch(torch.Generator().manual_seed(int(seeds[0])))
         except Exception as error:
