@@ -31,5 +31,5 @@ def case_text(case: dict[str, Any], comments: Iterable[str] = ()) -> str:
     )
     head = "".join(f"# {line}\n" for line in lines)
     return head + yaml.dump(
-        case, None, _Dumper, default_flow_style=None, sort_keys=False, allow_unicode=True, width=_WIDTH
+        case, None, _Dumper, default_flow_style=None, sort_keys=False, allow_unicode=True, width=10**6
     )

@@ -21,10 +21,14 @@ Scale = Annotated[ScaleName | None, typer.Option(help="By default the largest th
 Site = Annotated[Path | None, typer.Option(metavar="FILE", help="A site file: where things run.")]
 Nodes = Annotated[int | None, typer.Option(min=1, max=4096, help="Replace the case's node count.")]
 Ranks = Annotated[int | None, typer.Option(min=1, max=4096, help="Replace the case's gpus_per_node.")]
-Pins = Annotated[list[str] | None, typer.Option(metavar="PKG==VERSION", help="Replace a package. Repeatable.")]
+Pins = Annotated[
+    list[str] | None,
+    typer.Option(metavar="PKG==VERSION", help="Replace a package; or a checkout or a wheel. Repeatable."),
+]
 Cells = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only this cell of the matrix. Repeatable.")]
 Fixed = Annotated[bool, typer.Option("--fixed", help="Apply the case's fixed_in, and expect not_reproduced.")]
 Image = Annotated[str | None, typer.Option(metavar="REF", help="Run in this image from `repro image`; build none.")]
+Inside = Annotated[str | None, typer.Option(metavar="REF", help="Run on the packages of this image, not the stack.")]
 Out = Annotated[Path | None, typer.Option(metavar="DIR", help="A new or empty folder. By default in ./runs.")]
 Jobs = Annotated[int, typer.Option(min=1, max=64, help="How many launches may run at once.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
@@ -41,17 +45,42 @@ def plan_from(
     cells: list[str] | None = None,
     jobs: int = 1,
     image: str | None = None,
+    inside: str | None = None,
 ) -> "Plan":
     from repro.base import paths
     from repro.launch.machine import this_machine
     from repro.run.options import Options
     from repro.run.plan import make_plan
 
+    pins = _built(pins) if pins else []
     options = Options(
-        case, scale.value if scale else None, site, nodes, ranks_per_node, pins or [], fixed, cells or [], jobs, image
+        case,
+        scale.value if scale else None,
+        site,
+        nodes,
+        ranks_per_node,
+        pins,
+        fixed,
+        cells or [],
+        jobs,
+        image,
+        inside=inside,
     )
     if case not in paths.shipped(paths.CASES) and not case.endswith((".yaml", ".yml")):
         from repro.report.unbundle import is_bundle, options_from
 
         options = options_from(Path(case), options) if is_bundle(Path(case)) else options
     return make_plan(options, this_machine())
+
+
+def _built(pins: list[str]) -> list[str]:
+    from repro.report.progress import ProgressDisplay
+    from repro.stack.local import local_pin, names_a_path
+
+    with ProgressDisplay() as display:
+        return [local_pin(_path(each), display.say) if names_a_path(each) else each for each in pins]
+
+
+def _path(text: str) -> Path:
+    """A shell leaves the tilde of `--pin=~/thunder` alone."""
+    return Path(text).expanduser() if text.startswith("~/") else Path(text)

@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 import typer
 
 from repro.base.errors import BadInput
-from repro.cli import corpus, importing, sharing, sites
+from repro.cli import corpus, importing, searching, sharing, sites
 from repro.cli.arguments import (
     Case,
     Cells,
     Fixed,
     Image,
+    Inside,
     Jobs,
     Json,
     Nodes,
@@ -116,6 +117,17 @@ def lock(
     print(*written, sep="\n")
 
 
+@app.command(hidden=True)
+def releases() -> None:
+    """Print the table of releases that `import` goes by, as the index has it today."""
+    from repro.report.progress import ProgressDisplay
+    from repro.stack.releases import shipped_releases_now
+
+    with ProgressDisplay() as display:
+        table = shipped_releases_now(display.say)
+    print(table)
+
+
 @app.command()
 def run(
     case: Case,
@@ -129,13 +141,14 @@ def run(
     out: Out = None,
     jobs: Jobs = 1,
     image: Image = None,
+    inside: Inside = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the commands or batch scripts; run none.")] = False,
     as_json: Json = False,
 ) -> None:
     """Set up a case's stack, train its variants and judge them."""
     from repro.run import folder as layout
 
-    plan = plan_from(case, scale, site, nodes, ranks_per_node, pin, fixed, cell, jobs, image)
+    plan = plan_from(case, scale, site, nodes, ranks_per_node, pin, fixed, cell, jobs, image, inside)
     if dry_run:
         sites.print_commands(plan, out or layout.default_folder(plan.loaded.name), as_json)
     _conclude(carry_out(plan, layout.claim_folder(out, plan.loaded.name)), as_json)
@@ -153,6 +166,9 @@ def judge(
 
 
 app.command("import")(importing.import_report)
+app.command()(searching.bisect)
+app.command()(searching.probe)
+app.command()(searching.shrink)
 app.command("all")(corpus.run_all)
 app.command()(sharing.image)
 app.command()(sharing.bundle)

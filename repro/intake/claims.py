@@ -26,7 +26,10 @@ def checks_for(symptoms: Symptoms, has_figures: bool) -> list[CheckName]:
     checks: list[CheckName] = [each for each in symptoms.checks if each != "completes"]
     if symptoms.error:  # After a crash there is nothing else to judge.
         checks = [each for each in checks if each == "peak_memory" and symptoms.error == OUT_OF_MEMORY]
-    checks += ["weight_shapes"] * ("local_shapes" in checks) + ["peak_memory"] * has_figures  # type: ignore[list-item]
+    if "local_shapes" in checks:
+        checks.insert(1, "weight_shapes")
+    if has_figures:
+        checks.append("peak_memory")
     complains = checks or symptoms.error or symptoms.checks
     return list(dict.fromkeys(checks)) if complains else list(_USUAL)
 

@@ -51,7 +51,7 @@ class Draft:
 def draft_of(report: Report, day: date | None, known: Known) -> Draft:
     questions, lines = Questions(), lines_of(report.text)
     found = find_runs(lines, questions)
-    environment = environment_of(lines, day, report.filed, known.releases, known.stacks, questions)
+    environment = environment_of(lines, day, report.filed, known.releases, _with_the_models(known, found), questions)
 
     def own(some: list[Line]) -> list[Line]:
         """In a comment, a symptom is as likely a guess."""
@@ -64,6 +64,14 @@ def draft_of(report: Report, day: date | None, known: Known) -> Draft:
         return Draft(case | _skeleton(found, symptoms, questions), questions.listed(), False)
     body = _Body(lines, found, symptoms, environment, known, questions).keys()
     return Draft(case | body, questions.listed(), True)
+
+
+def _with_the_models(known: Known, found: Found) -> dict[str, StackSpec]:
+    """The shipped stacks up to the last whose LitGPT has the report's models: it has dropped some over time."""
+    models = {run.flags["model_name"].rpartition("/")[2].lower() for run in found.runs if "model_name" in run.flags}
+    catalogues = [known.catalogue(_litgpt(each)) for each in known.stacks.values()]
+    fitting = [index for index, each in enumerate(catalogues) if each and models <= set(map(str.lower, each.models))]
+    return dict(list(known.stacks.items())[: fitting[-1] + 1]) if fitting else known.stacks
 
 
 def _title(lines: list[Line]) -> str:
@@ -148,7 +156,7 @@ class _Body:
         figures = figures_in(self._lines, about_memory, self._questions)
         sizes: claims.Sizes = []
         for figure in islice(figures, _MOST_FIGURES):
-            run = run_of(figure, self._commands, self._models, self._questions)
+            run = run_of(figure, self._commands, self._models, self._repair.day, self._questions)
             if run is None:
                 self._questions.ask(f"which run needs {figure.size}? That figure is left out", figure.line)
                 continue

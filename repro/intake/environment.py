@@ -18,7 +18,8 @@ from repro.stack.spec import StackSpec, package_name, pinned_version
 
 _SPELLINGS = {"pytorch": "torch", "thunder": "lightning-thunder"}
 _STATED = re.compile(
-    r"(?:(?<![\w./-])|(?<=pip\.))(lightning[-_]thunder|thunder|litgpt|(?:py)?torch)(?:\.__version__| version(?: \([^)]{0,30}\))?)?"
+    r"(?:(?<![\w./-])|(?<=pip\.))(lightning[-_]thunder|thunder|litgpt|(?:py)?torch)"
+    r"(?:\.__version__| version(?: \([^)]{0,30}\))?)?"
     r"[\s=:|`*\"']{1,80}v?(\d{1,3}\.\d{1,3}(?:\.?\w{1,14}){0,3}(?:\+[\w.]{0,60}\w)?)",
     re.IGNORECASE,
 )
@@ -75,7 +76,8 @@ def environment_of(
         if python := _PYTHON.match(line.text):
             questions.ask(f"does the report's Python {python[1]} matter? If so, give the stack a `python`", line.number)
             break
-    used = [f"{name} {stated[name]}" if name in stated else f"an unknown {name}" for name in guessed]
+    used = [f"{name} {stated[name]}" for name in guessed if name in stated]
+    used += ["versions that the report does not give"] * bool(missing)
     stands_in_for = f"the private image {image}" if image else listing(used) if used else None
     days = [day, *(releases[name].get(each, day) for name, each in versions.items())]
     return Environment(day, _stack(versions, max(days), base, stands_in_for, shipped), versions)
@@ -170,7 +172,7 @@ def _day(
         "the day it was filed": filed,
         "the month of the report's NGC image": date(2000 + int(ngc[1]), int(ngc[2]), 28) if ngc else None,
         "that of the report's newest release": max(released, default=None),
-        "that of the newest shipped stack": next(reversed(shipped.values())).as_of,
+        "that of the newest shipped stack with its model": next(reversed(shipped.values())).as_of,
     }
     basis, day = next((basis, day) for basis, day in guesses.items() if day)
     questions.ask(f"which date? It decides what the flags mean; the draft has {day}, {basis}. --date sets it")

@@ -1,8 +1,10 @@
 """Which run a table's figure is of, by its labels and its caption."""
 
 import re
+from datetime import date
 from typing import Any
 
+from repro.case.meaning import THUNDERFX_DEFAULT
 from repro.intake.arguments import typed_flags
 from repro.intake.questions import Questions
 from repro.intake.runs import Run
@@ -16,7 +18,7 @@ _SEQUENCE = re.compile(
 )
 
 
-def run_of(figure: Figure, runs: list[Run], models: dict[str, str], questions: Questions) -> Run | None:
+def run_of(figure: Figure, runs: list[Run], models: dict[str, str], day: date, questions: Questions) -> Run | None:
     """`models` has LitGPT's names, by their folded spellings."""
     if not figure.labels:
         return next((each for each in reversed(runs) if each.line < figure.line), None)
@@ -35,7 +37,7 @@ def run_of(figure: Figure, runs: list[Run], models: dict[str, str], questions: Q
     wrapper = _wrapper(" ".join(labels))
     if (family or base.family) == "thunder":
         if any(map(_THUNDER_FSDP.search, labels)) or "jit" in label:
-            text = _with_only("jit", text)
+            text = _with_only("jit" * (day >= THUNDERFX_DEFAULT), text)
         elif re.search(r"fx|dynamo", label) or re.search(r"fsdp ?v?[12]", " ".join(labels)):
             text = _with_only("dynamo", text)
     run = base.but(**flags, **wrapper, compile=text)
@@ -43,11 +45,10 @@ def run_of(figure: Figure, runs: list[Run], models: dict[str, str], questions: Q
 
 
 def _with_only(frontend: str, text: str) -> str:
-    """`jit` has no effect before ThunderFX became the default, so it is right at every date."""
     words = re.split(r"[_+-]", text)
-    return (
-        text if frontend in words else "_".join([*(each for each in words if each not in ("jit", "dynamo")), frontend])
-    )
+    wanted = [each for each in words if each not in {"jit", "dynamo"} - {frontend}]
+    wanted += [frontend] * bool(frontend and frontend not in words)
+    return text if wanted == words else "_".join(wanted)
 
 
 def _wrapper(text: str) -> dict[str, str]:
@@ -60,7 +61,7 @@ def _wrapper(text: str) -> dict[str, str]:
 
 
 def _sizes(figure: Figure, models: dict[str, str], questions: Questions) -> dict[str, Any]:
-    stated = {}
+    stated: dict[str, str] = {}
     for text in (figure.caption.lower(), " ".join(figure.labels).lower()):  # The nearer one wins.
         for word in re.findall(r"[\w.-]{0,80}\w", text):
             stated |= {"model_name": models[word]} if word in models else {}

@@ -33,4 +33,4 @@ def draft_text(draft: Draft) -> str:
     if draft.runnable:
         return text
     python = "".join(f"# {line}".rstrip() + "\n" for line in _WORKLOAD.splitlines())
-    return f"{text}\n# Save this beside the case as {draft.case['workload']}, and put the report's model in it:\n#\n{python}"
+    return f"{text}\n# Save this beside the case as {draft.case['workload']}, with the report's model:\n#\n{python}"

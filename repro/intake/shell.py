@@ -33,9 +33,11 @@ class _TooMuch(Exception):
 def commands_in(statements: list[Line], questions: Questions) -> list[Command]:
     shell = _Shell(questions)
     try:
-        for shell.at in statements:
-            shell.read(_PLACEHOLDER.sub(lambda found: "$" + re.sub(r"\W", "_", found[1]), shell.at.text), [], 0)
-        for name, (text, shell.at) in list(shell.stored.items()):
+        for line in statements:
+            shell.at = line
+            shell.read(_PLACEHOLDER.sub(lambda found: "$" + re.sub(r"\W", "_", found[1]), line.text), [], 0)
+        for name, (text, line) in list(shell.stored.items()):
+            shell.at = line
             if name not in shell.used:  # A job script that keeps its command in a variable for another to run.
                 shell.read(text, [], 0)
     except _TooMuch:

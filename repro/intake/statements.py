@@ -12,7 +12,7 @@ _PROMPT = re.compile(
 )
 _OPENING = re.compile(r"(?:export\s+)?[A-Za-z_]\w{0,63}=|export\s|for \w+ in (?!.*:\s*$)|\"?\$\{?\w")
 LAUNCHER = re.compile(
-    r"(?<![\w.-])(?:torchrun|srun|sbatch|mpirun|mpiexec|docker|python[\d.]{0,5})(?=\s)|benchmark_litgpt\.py(?=\s+[-\\])"
+    r"(?<![\w.-])(?:torchrun|srun|sbatch|mpirun|mpiexec|docker|python[\d.]{0,5})(?=\s|$)|benchmark_litgpt\.py(?=\s+[-\\])"
 )
 _ASSIGNMENT = re.compile(r"(?<![^\s\"'])[A-Z_][A-Z0-9_]{0,63}=")
 _CLOSED = re.compile(r"""\\.|"(?:\\.|[^"\\])*"|'[^']*'|(?<!\S)#[^\n]*|(["'])""", re.DOTALL)

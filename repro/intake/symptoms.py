@@ -8,7 +8,10 @@ from repro.intake.lines import Line
 from repro.intake.questions import Questions, one_line
 
 OUT_OF_MEMORY = "out of memory"
-_DIFFER = r"differ|diverg|mismatch|wrong|incorrect|inconsistent|deviat|(?:not|n't) (?:the same|match|equal|agree)|too (?:large|small)"
+_DIFFER = (
+    r"differ|diverg|mismatch|wrong|incorrect|inconsistent|deviat|too (?:large|small)"
+    r"|(?:not|n't) (?:the same|match|equal|agree)"
+)
 _WORDS: dict[CheckName, tuple[str, str]] = {
     "local_shapes": (r"\bshapes?\b", _DIFFER),
     "weights": (r"\b(?:weights|weight values|parameters)\b", _DIFFER),

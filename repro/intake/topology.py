@@ -27,19 +27,14 @@ _WORDS = {"single": 1, "one": 1, "two": 2, "three": 3, "four": 4, "six": 6, "eig
 _N = rf"\b(\d{{1,4}}|{'|'.join(_WORDS)})"
 _GPU = r"(?:NVIDIA )?(?:GPU|G?[AHBV][12]00|L40S?)s?\b"
 _EACH = r"(?: GPUs)?(?: each| per node|/node| on each)"
-_PROSE: list[tuple[re.Pattern[str], tuple[Size, ...]]] = [
-    (re.compile(pattern, re.IGNORECASE), sizes)
-    for pattern, sizes in (
-        (rf"{_N} ?x ?(\d{{1,2}})(?: ?x)? ?{_GPU}", ("nodes", "gpus_per_node")),
-        (
-            rf"{_N}[ -](?:DGX |{_GPU} )?nodes?,? (?:x|of|with|each with) {_N}(?: ?x)? ?{_GPU}",
-            ("nodes", "gpus_per_node"),
-        ),
-        (rf"{_N}[ -](?:DGX |{_GPU} )?nodes?\b", ("nodes",)),
-        (rf"{_N}(?: ?x)? ?{_GPU}{_EACH}", ("gpus_per_node",)),
-        (rf"(?<!/){_N}(?: ?x ?|[ -]){_GPU}", ("ranks",)),
-    )
-]
+_NODES = rf"{_N}[ -](?:DGX |{_GPU} )?nodes?\b"
+_PROSE: dict[str, tuple[Size, ...]] = {
+    rf"{_N} ?x ?(\d{{1,2}})(?: ?x)? ?{_GPU}": ("nodes", "gpus_per_node"),
+    rf"{_NODES},? (?:x|of|with|each with) {_N}(?: ?x)? ?{_GPU}": ("nodes", "gpus_per_node"),
+    _NODES: ("nodes",),
+    rf"{_N}(?: ?x)? ?{_GPU}{_EACH}": ("gpus_per_node",),
+    rf"(?<!/){_N}(?: ?x ?|[ -]){_GPU}": ("ranks",),
+}
 
 
 @dataclass(frozen=True)
@@ -86,12 +81,12 @@ def in_headers(lines: list[Line], questions: Questions) -> list[Statement]:
 def in_prose(lines: list[Line]) -> Iterator[Statement]:
     for line in (each for each in lines if not each.is_code and not each.text.startswith(("|", "#SBATCH"))):
         text = line.text
-        for pattern, sizes in _PROSE:
-            for found in pattern.finditer(text):
+        for pattern, sizes in _PROSE.items():
+            for found in re.finditer(pattern, text, re.IGNORECASE):
                 for size, word in zip(sizes, found.groups(), strict=True):
                     if 1 <= (value := int(word) if word.isdecimal() else _WORDS.get(word.lower(), 0)) <= _MOST:
                         yield Statement(size, value, f"'{found[0]}'", line.number)
-            text = pattern.sub(" ", text)
+            text = re.sub(pattern, " ", text, flags=re.IGNORECASE)
 
 
 def settle(
@@ -115,7 +110,8 @@ def settle(
         gpus = ranks // (nodes or 1)
     if not gpus:
         gpus = _USUAL if distributed else 1
-        questions.ask(f"how many GPUs does a node have? The draft has gpus_per_node: {gpus}", line)
+        if distributed:
+            questions.ask(f"how many GPUs does a node have? The draft has gpus_per_node: {gpus}", line)
     if not nodes:
         alone = under_torchrun and all(each.source.startswith("torch") for each in stated)  # Its default is one node.
         nodes = 1 if alone and stated else max(1, ranks // gpus)

@@ -20,7 +20,7 @@ from repro.stack.image import move
 from repro.stack.image.build import build, tags
 from repro.stack.image.engine import Engine
 from repro.stack.image.reference import NAMESPACE, is_ours, split
-from repro.stack.image.stages import CaseStage, RunnerStage, StackStage, Stage
+from repro.stack.image.stages import CaseStage, OwnStackStage, RunnerStage, StackStage, Stage
 from repro.stack.installed import ROOT, Installed, stack_folder
 from repro.stack.lock import Lock
 from repro.stack.uv import Progress
@@ -102,7 +102,8 @@ def _in_registry(registry: str, tag: str) -> str:
 
 
 def _stages(plan: Plan, software: Software, progress: Progress) -> Sequence[Stage]:
-    return [_stack_stage(plan, software, progress), RunnerStage()]
+    stack = OwnStackStage(software.key) if software.as_found else _stack_stage(plan, software, progress)
+    return [stack, RunnerStage()]
 
 
 def _stack_stage(plan: Plan, software: Software, progress: Progress) -> StackStage:

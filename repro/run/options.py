@@ -25,11 +25,13 @@ class Options:
     """The case's file, where `case` is a bundle."""
     locks: list[Lock] = field(default_factory=list)
     """Those of a bundle."""
+    inside: str | None = None
+    """An image whose own packages take the place of the stack."""
 
     def arguments(self, scale: Scale) -> str:
         """The arguments of `repro` that repeat this run."""
         words = ["run", self.case, "--scale", scale]
-        for option, value in (("--site", self.site), ("--image", self.image)):
+        for option, value in (("--site", self.site), ("--image", self.image), ("--inside", self.inside)):
             words += [option, str(value)] if value else []
         return shlex.join(words + self.changes())
 

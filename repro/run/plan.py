@@ -179,9 +179,15 @@ def make_plan(options: Options, machine: Machine) -> Plan:
         stack = variant.stack.for_gpus() if gpu_lock else variant.stack
         wanted = override(variant.pins, pins)
         known = (each.software for each in variants if (each.software.stack, each.software.pins) == (stack, wanted))
-        software = next(known, None) or Software.of(stack, wanted, site, pinned_torch, options.locks)
+        software = next(known, None) or (
+            Software(stack, wanted, site, {}, False, as_found=True)
+            if options.inside
+            else Software.of(stack, wanted, site, pinned_torch, options.locks)
+        )
         software.needs_catalogue |= variant.source.kind == "litgpt"
         variants.append(Planned(variant, software, jobs.launches(variant, None), obstacle=obstacle))
+        if options.inside and (variant.own_pins or pins or stack.spec != variants[0].software.stack.spec):
+            raise BadInput("--inside installs nothing, so it takes no pins, and no variant with a stack of its own")
         if site.runtime == "current" and stack.spec != variants[0].software.stack.spec:
             variants[-1].obstacle = obstacle or "runtime current cannot give a variant a stack of its own"
     plan = Plan(loaded, options, jobs, reason, variants, site, machine)
@@ -191,15 +197,21 @@ def make_plan(options: Options, machine: Machine) -> Plan:
 
 def _site(options: Options) -> Site:
     site = load_site(options.site)
-    if options.image is not None:
-        runtime = site.runtime if options.site else "docker"
-        if runtime not in ("docker", "pyxis"):
-            raise BadInput(f"--image needs the runtime docker or pyxis, and {options.site} has {runtime}")
-        try:
-            site = site.model_copy(update={"runtime": runtime, "image": check_image(options.image, runtime)})
-        except ValueError as error:
-            raise BadInput(f"--image: {error}") from None
-    return site
+    if options.image is not None and options.inside is not None:
+        raise BadInput("--image and --inside exclude each other")
+    if options.image is None and options.inside is None:
+        return site
+    option, runtime = "--inside" if options.image is None else "--image", site.runtime if options.site else "docker"
+    if runtime not in ("docker", "pyxis"):
+        raise BadInput(f"{option} needs the runtime docker or pyxis, and {options.site} has {runtime}")
+    try:
+        if options.image is None:
+            images = {"image": None, "base_image": check_image(options.inside or "", "docker")}
+        else:
+            images = {"image": check_image(options.image, runtime)}
+    except ValueError as error:
+        raise BadInput(f"{option}: {error}") from None
+    return site.model_copy(update={"runtime": runtime, **images})
 
 
 def _torch_is_under_test(loaded: LoadedCase, pins: list[str]) -> bool:

@@ -48,6 +48,8 @@ class Software:
     """What an image really holds."""
     needs_catalogue: bool = False
     """It is to train a LitGPT model."""
+    as_found: bool = False
+    """It is whatever the site's base image has."""
 
     @classmethod
     def of(
@@ -71,8 +73,17 @@ class Software:
         return software
 
     @property
+    def is_foreign(self) -> bool:
+        """None of it is installed by us."""
+        return self.as_found or self.site.runtime == "current"
+
+    @property
+    def _where(self) -> str:
+        return str(self.site.base_image) if self.as_found else "this interpreter"
+
+    @property
     def key(self) -> str:
-        return stack_key(self.stack.spec, self.pins, self.pinned_torch)
+        return "as-found" if self.as_found else stack_key(self.stack.spec, self.pins, self.pinned_torch)
 
     def _take(self, lock: Lock, base: Lock) -> None:
         self.lock, self.versions, self.complete, self.changes = lock, lock.versions(), True, moved(base, lock)
@@ -80,11 +91,13 @@ class Software:
     def adopt(self, installed: Installed) -> None:
         self.installed, self.lock, self.complete = installed, Lock(installed.lock), True
         self.versions, self.changes = installed.versions, installed.moved
+        if self.as_found:
+            self.lock, self.changes = None, differences(override(self.stack.spec.packages, self.pins), self.versions)
 
     def resolve(self, progress: Progress) -> None:
         if this_image() and not self.interpreter:
             raise CannotRun("this image was built for another stack or other pins; build one with `repro image`")
-        if not self.complete:
+        if not self.complete and not self.as_found:
             base = base_lock(self.stack, progress)
             self._take(pinned_lock(self.stack.spec, base, self.pins, progress), base)
 
@@ -116,7 +129,7 @@ class Software:
 
     @property
     def match(self) -> StackMatch:
-        if self.site.runtime == "current" and self.changes:
+        if self.is_foreign and self.changes:
             return "different"
         if self._locked_torch and self.installed and not self.installed.own_base:
             ours, theirs = Version(self.versions["torch"]), Version(self._locked_torch)
@@ -126,9 +139,9 @@ class Software:
         return "approximate" if stands_in else "exact"
 
     def describe(self) -> str:
-        name = "this interpreter" if self.site.runtime == "current" else self.stack.name
+        name = self._where if self.is_foreign else self.stack.name
         text = f"{name} ({', '.join(f'{each} {self.versions[each]}' for each in _SHOWN if each in self.versions)})"
-        if self.site.runtime == "current" and self.changes:
+        if self.is_foreign and self.changes:
             return f"{text}, different from stack {self.stack.name}: {'; '.join(self.changes)}"
         reasons = [f"it stands in for {self.stack.spec.stands_in_for}"] if self.stack.spec.stands_in_for else []
         if self._locked_torch:
@@ -141,7 +154,7 @@ class Software:
     def require_support(self, variant: Variant, on_cpu: bool) -> None:
         """Refuse what the versions alone show to be impossible, before anything is installed."""
         compiler = variant.meaning.compiler
-        where = "this interpreter" if self.site.runtime == "current" else f"stack {self.stack.name}"
+        where = self._where if self.is_foreign else f"stack {self.stack.name}"
         if self.site.runtime == "current" and (unmet := differences(self.pins, self.versions)):
             raise CannotRun(f"runtime current cannot apply pins: {'; '.join(unmet)}")
         for name in [

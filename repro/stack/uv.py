@@ -2,6 +2,7 @@
 
 import configparser
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -11,6 +12,7 @@ from pathlib import Path
 import platformdirs
 
 from repro.base.errors import CannotRun
+from repro.base.paths import cache_folder
 
 Progress = Callable[[str], None]
 
@@ -64,8 +66,22 @@ def uv_compile(
         if keep:  # uv prefers the versions that its output file already has.
             output.write_text(keep, encoding="utf-8")
         common = ["--universal", f"--python-version={python}", "--no-header", "--no-python-downloads"]
-        run_uv(["pip", "compile", source, "-o", output, *common, *options], doing, progress)
+        run_uv(
+            ["pip", "compile", source, "-o", output, *common, *options, *links_for(" ".join(packages))], doing, progress
+        )
         return output.read_text(encoding="utf-8")
+
+
+def local_wheels(mark: str) -> Path:
+    return cache_folder() / "wheels" / mark
+
+
+def links_for(requirements: str) -> list[str]:
+    """The options that let uv find unpublished wheels. Each has a folder to itself, lest it stand in for a release."""
+    folders = {pin: local_wheels(mark) for pin, mark in re.findall(r"(\S+==\S+?(local\.[0-9a-f]{11}x))", requirements)}
+    for pin in (pin for pin, folder in folders.items() if not folder.is_dir()):
+        raise CannotRun(f"{pin} was never published, and is not in this machine's cache; pin its checkout or wheel")
+    return [f"--find-links={each}" for each in folders.values()]
 
 
 def _environment() -> dict[str, str]:

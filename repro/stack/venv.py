@@ -12,7 +12,7 @@ from repro.base.exclusive import exclusive
 from repro.base.paths import cache_folder
 from repro.stack.bytecode import compile_bytecode
 from repro.stack.lock import Lock
-from repro.stack.uv import Progress, run_uv
+from repro.stack.uv import Progress, links_for, run_uv
 
 _FINISHED = "finished"
 """Written last: a folder without it is what an interrupted install left."""
@@ -42,7 +42,7 @@ def ensure_venv(lock: Lock, python_range: str, progress: Progress) -> Path:
         request = sys.executable if _ours_fits(python_range) else python_range
         run_uv(["venv", "--python", request, folder], f"find a Python {python_range}", progress, [descriptor])
         (folder / "lock.txt").write_text(lock.text, encoding="utf-8")
-        sync = ["pip", "sync", "--python", str(python), "--require-hashes"]
+        sync = ["pip", "sync", "--python", str(python), "--require-hashes", *links_for(lock.text)]
         run_uv([*sync, folder / "lock.txt"], "install the stack", progress, [descriptor])
         compile_bytecode(folder, _most_alike(folder, lock), [descriptor])
         (folder / _FINISHED).touch()

@@ -11,7 +11,7 @@ from pathlib import Path
 from repro.base.paths import cache_folder
 from repro.stack.image.base import Base
 from repro.stack.installed import ROOT
-from repro.stack.uv import Progress, run_uv
+from repro.stack.uv import Progress, links_for, run_uv
 
 _CHUNK = 1 << 20
 
@@ -41,7 +41,11 @@ def packages(requirements: str, base: Base, name: str, progress: Progress) -> It
         lock.write_text(requirements, encoding="utf-8")
         where = [f"--python={sys.executable}", f"--python-version={base.python}", f"--python-platform={base.platform}"]
         install = ["pip", "install", *where, f"--target={target}", "--no-deps", "--require-hashes"]
-        run_uv([*install, "-r", lock], f"install packages for the image's Python {base.python}", progress)
+        run_uv(
+            [*install, *links_for(requirements), "-r", lock],
+            f"install packages for the image's Python {base.python}",
+            progress,
+        )
         (target / ".lock").unlink(missing_ok=True)
         inside = f"{name}/lib/python{base.python}/site-packages"
         files = [each for each in tree(target, inside) if not each.name.startswith(f"{inside}/bin/")]

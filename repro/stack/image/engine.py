@@ -78,6 +78,11 @@ class Engine:
                 return str(api.inspect_image(reference)["Id"])
         return None
 
+    def built_on(self, reference: str) -> str:
+        """The day, as year-month-day."""
+        with self.asked_to(f"inspect the image {reference}") as api:
+            return str(api.inspect_image(reference)["Created"])[:10]
+
     def ensure_image(self, reference: str, progress: Progress) -> str:
         """The id of the image, pulled first if the engine lacks it."""
         if found := self.image_id(reference):

@@ -83,6 +83,26 @@ class StackStage:
             yield [*files, _finish(), File(f"stacks/{self.key}/planned.json", json.dumps(plain(planned)).encode())]
 
 
+@dataclass(frozen=True)
+class OwnStackStage:
+    """Makes a stack of the base's own packages, and installs none."""
+
+    key: str
+    kind: str = field(default="stack", init=False)
+    repository: str = field(default="stack", init=False)
+
+    def identity(self) -> list[File]:
+        return [_finish(), File("own", self.key.encode())]
+
+    @contextmanager
+    def files(self, probe: Probe, progress: Progress) -> Iterator[list[File]]:
+        versions = probe().versions
+        if missing := [each for each in ("torch", "numpy") if each not in versions]:
+            raise CannotRun(f"the image's python3 has no {missing[0]}")
+        planned = Installed(self.key, "", versions, sorted(versions), False, [], {})
+        yield [_finish(), File(f"stacks/{self.key}/planned.json", json.dumps(plain(planned)).encode())]
+
+
 class RunnerStage:
     kind = repository = "runner"
 

@@ -1,0 +1,151 @@
+"""`repro bisect`, `repro probe` and `repro shrink`."""
+
+import json
+import shlex
+import sys
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from repro.base.errors import BadInput, CannotRun
+from repro.cli.arguments import Case, Cells, Jobs, Json, Nodes, Pins, Ranks, Scale, Site, plan_from
+from repro.cli.running import INTERRUPTED, carry_out
+
+if TYPE_CHECKING:
+    from repro.run.plan import Plan
+    from repro.search.probe import Prober
+
+Fresh = Annotated[bool, typer.Option("--fresh", help="Run every probe again, whatever the cache has.")]
+Images = Annotated[
+    list[str] | None, typer.Option(metavar="REF", help="In place of a package. Repeat it, the oldest first.")
+]
+_SKIP, _ABORT = 125, 128
+"""To `git bisect run`."""
+
+
+def bisect(
+    case: Case,
+    package: Annotated[str | None, typer.Option(metavar="P", help="The package whose versions are tried.")] = None,
+    oldest: Annotated[str | None, typer.Option("--from", metavar="V", help="The older end.")] = None,
+    newest: Annotated[str | None, typer.Option("--to", metavar="V", help="The newer end.")] = None,
+    image: Images = None,
+    scale: Scale = None,
+    site: Site = None,
+    nodes: Nodes = None,
+    ranks_per_node: Ranks = None,
+    pin: Pins = None,
+    cell: Cells = None,
+    jobs: Jobs = 1,
+    fresh: Fresh = False,
+    as_json: Json = False,
+) -> None:
+    """Find the two neighbouring builds between which a case broke or was fixed."""
+    from repro.contract.files import plain
+    from repro.report.searches import bisected_text
+    from repro.search.builds import over_images, over_versions
+
+    if not (bool(package) == bool(oldest) == bool(newest) != bool(image)):
+        raise BadInput("give either --package, --from and --to, or --image for each image")
+    plan = plan_from(case, scale, site, nodes, ranks_per_node, pin, False, cell, jobs)
+    try:
+        if package and oldest and newest:
+            found = over_versions(plan, package, (oldest, newest), _prober(fresh), _say)
+        else:
+            found = over_images(plan, image or [], _prober(fresh), _say)
+    except KeyboardInterrupt:
+        print("Interrupted. The same command goes on from the probes so far", file=sys.stderr)
+        raise typer.Exit(INTERRUPTED) from None
+    text = bisected_text(found, shlex.join(["repro", *(each for each in sys.argv[1:] if each != "--json")]))
+    print(json.dumps(plain(found) | {"text": text}, indent=2) if as_json else text)
+    raise typer.Exit(found.exit_code)
+
+
+def probe(
+    case: Case,
+    pin: Pins = None,
+    fix: Annotated[
+        bool, typer.Option("--fix", help="Look for the fix: exit 0 where the bug shows, 1 where not.")
+    ] = False,
+    scale: Scale = None,
+    site: Site = None,
+    nodes: Nodes = None,
+    ranks_per_node: Ranks = None,
+    cell: Cells = None,
+    jobs: Jobs = 1,
+    fresh: Fresh = False,
+) -> None:
+    """For `git bisect run`: exit 0 if the case passes, 1 if the bug shows, and 125 to skip the commit."""
+    try:
+        seen = _prober(fresh, trusts_passes=False)(
+            plan_from(case, scale, site, nodes, ranks_per_node, pin, False, cell, jobs)
+        )
+    except CannotRun as error:
+        print(f"unknown: {error}")
+        raise typer.Exit(_SKIP) from None
+    except Exception as error:  # Any lower code would mark the commit.
+        print(str(error) if isinstance(error, BadInput) else f"repro: {error!r}", file=sys.stderr)
+        raise typer.Exit(_ABORT) from None
+    print(f"{seen.outcome}: {seen.reason}")
+    raise typer.Exit(int((seen.outcome == "shows") != fix) if seen.outcome in ("shows", "passes") else _SKIP)
+
+
+def shrink(
+    case: Case,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="By default CASE-shrunk.yaml, here.")] = None,
+    budget: Annotated[float, typer.Option(min=0, metavar="SECONDS", help="Start no probe after this time.")] = 900,
+    scale: Scale = None,
+    site: Site = None,
+    nodes: Nodes = None,
+    ranks_per_node: Ranks = None,
+    pin: Pins = None,
+    cell: Cells = None,
+    jobs: Jobs = 1,
+    fresh: Fresh = False,
+    as_json: Json = False,
+) -> None:
+    """Write the smallest case that fails in the same way, and list what it needs."""
+    from repro.contract.files import plain
+    from repro.report.searches import smallest_text
+    from repro.search.smallest import NotShown, smallest
+
+    plan = plan_from(case, scale, site, nodes, ranks_per_node, pin, False, cell, jobs)
+    try:
+        found = smallest(plan, _new_case(out, plan.loaded.name), budget, _prober(fresh), _say)
+    except NotShown as reason:
+        print(reason, file=sys.stderr)
+        raise typer.Exit(1) from None
+    print(json.dumps(plain(found), indent=2) if as_json else smallest_text(found))
+
+
+def _new_case(out: Path | None, name: str) -> Path:
+    """Its files and locks lie beside it, under names that begin like its own."""
+
+    def is_free(path: Path) -> bool:
+        return not any(each.name.startswith(f"{path.stem}.") for each in path.parent.iterdir())
+
+    if out is None:
+        return next(filter(is_free, (Path(f"{name}-shrunk{f'-{n}' * (n > 1)}.yaml") for n in count(1))))
+    if out.suffix not in (".yaml", ".yml") or not out.parent.is_dir():
+        raise BadInput(f"--out: {out} must be a .yaml file in a folder that exists")
+    if not is_free(out):
+        raise BadInput(f"--out: {out.with_suffix('.*')} exists, and is never overwritten")
+    return out
+
+
+def _prober(fresh: bool, trusts_passes: bool = True) -> "Prober":
+    from repro.search.probe import Prober
+
+    return Prober(_run, _say, fresh, trusts_passes)
+
+
+def _run(plan: "Plan", folder: Path) -> None:
+    try:
+        carry_out(plan, folder)
+    except typer.Exit:
+        raise KeyboardInterrupt from None
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr)

@@ -1,0 +1,1 @@
+"""Bisect and shrink: pure searches over an injected probe, and the probe that runs a case."""

@@ -1,0 +1,100 @@
+"""Runs a plan, or takes its earlier run from the cache, and says whether the bug showed."""
+
+import re
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from pathlib import Path
+
+from repro.base import paths
+from repro.base.exclusive import exclusive
+from repro.base.text import listing
+from repro.case.invariants import Bug
+from repro.checks.verdict import Verdict, judge
+from repro.run import folder as layout
+from repro.run.plan import Plan
+from repro.search.outcome import Outcome
+from repro.stack.lock import committed_lock, digest
+from repro.stack.uv import Progress
+
+
+@dataclass(frozen=True)
+class Seen:
+    outcome: Outcome
+    reason: str
+    folder: Path | None = None
+    cached: bool = False
+    verdict: Verdict | None = field(default=None, repr=False)
+
+
+@dataclass
+class Prober:
+    """The first run in which the bug shows sets the signature. Any later one must have the same."""
+
+    run: Callable[[Plan, Path], object]
+    progress: Progress
+    fresh: bool = False
+    trusts_passes: bool = True
+    """A search sees the bug show at this scale, or else finds nothing. So it need not doubt that it could."""
+    signature: tuple[str, ...] | None = None
+    _done: set[Path] = field(default_factory=set)
+
+    def __call__(self, plan: Plan, image_id: str = "") -> Seen:
+        if plan.obstacle:
+            return Seen("unknown", plan.obstacle)
+        folder = paths.cache_folder() / "probes" / _key(plan, image_id)
+        with exclusive(folder.with_suffix(".lock"), partial(self.progress, "Waiting for another search's probe")):
+            usable = (folder / layout.VERDICT).exists() and (folder in self._done or not self.fresh)
+            verdict = self._verdict(folder) if usable else None
+            # What could not be decided may have been the machine's fault, or the network's.
+            cached = verdict is not None and (verdict.status != "inconclusive" or folder in self._done)
+            if verdict is None or not cached:
+                shutil.rmtree(folder, ignore_errors=True)
+                self.run(plan, layout.claim_folder(folder, plan.loaded.name))
+                verdict = self._verdict(folder)
+        self._done.add(folder)
+        outcome, reason = self._read(verdict, plan.loaded.case.bug)
+        if outcome == "passes" and (doubts := layout.read_run(folder).question.doubts):
+            reason += f", but {listing(doubts)}"
+        return Seen(outcome, reason, folder, cached, verdict)
+
+    def _verdict(self, folder: Path) -> Verdict:
+        question = layout.read_run(folder).question
+        return judge(replace(question, doubts=[]) if self.trusts_passes else question, folder / layout.RECORDS)
+
+    def _read(self, verdict: Verdict, bug: Bug | None) -> tuple[Outcome, str]:
+        if verdict.status == "not_reproduced":
+            return "passes", verdict.reason
+        if verdict.status == "inconclusive":
+            undecided = (each.summary for each in verdict.findings if each.result == "inconclusive")
+            return "unknown", next(undecided, verdict.reason)
+        cause = verdict.cause.summary if verdict.cause else verdict.reason
+        if bug and verdict.status != "reproduced":
+            return "differs", f"{verdict.reason}. {cause}"
+        signature = signature_of(verdict, bug)
+        self.signature = self.signature or signature
+        return "shows" if signature == self.signature else "differs", cause
+
+
+def signature_of(verdict: Verdict, bug: Bug | None) -> tuple[str, ...]:
+    """What tells one failure from another, beyond all that `bug` says."""
+    violated = [each for each in verdict.findings if each.role == "main" and each.result == "violated"]
+    failures = [verdict.failures[each.label] for each in violated if each.label in verdict.failures]
+    errors = {re.sub(r"0x\w+|\d+|/\S+", "", f"{each.kind} {each.message}".splitlines()[0]) for each in failures}
+    checks = set() if bug else {each.check for each in violated}
+    return verdict.cause.kind if verdict.cause else "", *sorted(checks), *sorted(() if bug and bug.error else errors)
+
+
+def _key(plan: Plan, image_id: str) -> str:
+    """Of all that a run's records depend on."""
+    software = [(committed_lock(each.software.stack), each.software.versions) for each in plan.variants]
+    options = replace(plan.options, case="", source=None, jobs=1, scale=plan.scale)
+    stacks = [each.software.stack.spec for each in plan.variants]
+    parts = (plan.loaded.name, plan.loaded.document.data, plan.loaded.files, options, plan.site, stacks, software)
+    return digest(*map(repr, parts), str(plan.machine.gpu_bytes), image_id, _our_code())
+
+
+@cache
+def _our_code() -> str:
+    return digest(*(each.read_text(encoding="utf-8") for each in sorted(paths.PACKAGE.rglob("*.py"))))

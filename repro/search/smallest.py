@@ -1,0 +1,132 @@
+"""Shrinks a real case, within a budget."""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from repro.base.errors import BadInput, CannotRun
+from repro.base.paths import cache_folder
+from repro.case.invariants import Bug
+from repro.contract.job import FORMAT
+from repro.run.plan import Plan, make_plan
+from repro.search.dimensions import Dimension, at, dimensions_of
+from repro.search.flat import Flat, flattened, write_flat
+from repro.search.outcome import Outcome
+from repro.search.probe import Prober, Seen, signature_of
+from repro.search.shrink import Point, Shrunk, shrink
+from repro.stack.lock import digest
+from repro.stack.uv import Progress
+
+
+@dataclass(frozen=True)
+class Kept:
+    """A dimension that did not reach its smallest choice."""
+
+    name: str
+    value: str
+    instead: str
+    """The next smaller choice."""
+    outcome: Outcome | None
+    """Of that; None if time ran out."""
+
+    def __str__(self) -> str:
+        gives = {"passes": "it passes", "differs": "it fails in another way", "unknown": "nothing is decided"}
+        instead = "without it" if self.instead == "none" else f"with {self.instead}"
+        return f"{self.value}: {instead} {gives[self.outcome]}" if self.outcome else self.value
+
+
+@dataclass(frozen=True)
+class Smallest:
+    format: int
+    case: str
+    scale: str
+    file: str
+    finished: bool
+    reduced: dict[str, str]
+    """By dimension: from what to what."""
+    necessary: list[Kept]
+    undecided: list[Kept]
+    probes: int
+
+
+class NotShown(Exception):
+    """The case passes or fails otherwise, as it stands."""
+
+
+def smallest(plan: Plan, out: Path, seconds: float, prober: Prober, progress: Progress) -> Smallest:
+    """Writes the best case so far to `out` once no probe is left, the time is up, or the user interrupts."""
+    deadline, whole = time.monotonic() + seconds, prober(plan)
+    if whole.outcome == "unknown":
+        raise CannotRun(f"there is nothing to shrink, since the case is undecided here: {whole.reason}")
+    if whole.outcome != "shows" or whole.verdict is None:
+        raise NotShown(f"there is nothing to shrink, since the case does not reproduce here: {whole.reason}")
+    plan.refresh()
+    flat, planned = flattened(plan, whole.verdict)
+    dimensions = dimensions_of(flat, planned, plan)
+    if plan.loaded.case.bug is None and prober.signature:  # Its checks are claims now.
+        prober.signature = signature_of(whole.verdict, Bug.model_validate(flat["bug"]))
+    seen: dict[str, Seen] = {}
+
+    def run(edited: Flat) -> Seen:
+        path = (
+            cache_folder()
+            / "probes"
+            / "cases"
+            / digest(repr(edited), repr(plan.loaded.files))
+            / f"{plan.loaded.name}.yaml"
+        )
+        as_written = replace(
+            plan.options, case=str(path), source=None, nodes=None, ranks_per_node=None, pins=[], cells=[]
+        )
+        try:
+            write_flat(edited, planned, path, [])
+            return prober(make_plan(replace(as_written, scale=plan.scale), plan.machine))
+        except BadInput as error:  # Such as a sharding_size that no longer divides the ranks.
+            return Seen("unknown", str(error))
+
+    def probe(point: Point) -> Outcome:
+        edited = at(point, flat, dimensions)
+        if repr(edited) not in seen:
+            changed = [each for each in dimensions if point[each.name] != best.point[each.name]]
+            seen[repr(edited)] = found = run(edited)
+            what = "".join(f"{each.name}, {each.describe(point[each.name])}" for each in changed) or "the start"
+            progress(f"{what}: {found.outcome}{' (from the cache)' * found.cached}")
+        return seen[repr(edited)].outcome
+
+    best = Shrunk({each.name: len(each.smaller) for each in dimensions}, {})
+    with suppress(KeyboardInterrupt):
+        steps = shrink(best.point, probe)
+        while time.monotonic() < deadline and (step := next(steps, None)):
+            best = step
+    # Whatever is written has been seen to show the bug, even if nothing could be made smaller.
+    if probe(best.point) != "shows":
+        reason = seen[repr(at(best.point, flat, dimensions))].reason
+        raise CannotRun(f"the bug does not show without the case's other cells, variants and invariants: {reason}")
+    result = _result(plan, out, best, dimensions, len(seen) + 1)
+    needs = [f"- {each}" for each in result.necessary]
+    write_flat(
+        at(best.point, flat, dimensions),
+        planned,
+        out,
+        [f"{plan.loaded.name}, shrunk by `repro shrink`." + " It needs:" * bool(needs), *needs],
+    )
+    return result
+
+
+def _result(plan: Plan, out: Path, best: Shrunk, dimensions: list[Dimension], probes: int) -> Smallest:
+    kept = [
+        Kept(each.name, each.describe(choice), each.describe(choice - 1), best.refused.get(each.name))
+        for each in dimensions
+        if (choice := best.point[each.name])
+    ]
+    reduced = {
+        each.name: f"{each.original} -> {each.describe(choice)}"
+        for each in dimensions
+        if (choice := best.point[each.name]) < len(each.smaller)
+    }
+    necessary = [each for each in kept if each.outcome in ("passes", "differs")]
+    undecided = [each for each in kept if each not in necessary]
+    return Smallest(
+        FORMAT, plan.loaded.name, plan.scale, str(out), not best.untried, reduced, necessary, undecided, probes
+    )
