@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterator
+from difflib import get_close_matches
 from typing import Any
 
 from pydantic import ValidationError
 
-from repro.base.text import listing, suggest
+from repro.base.text import listing
 from repro.case.flags import REFUSED, Flags
 from repro.case.schema import LAUNCHER_VARIABLES
 from repro.contract.privacy import names_a_secret
@@ -29,10 +30,11 @@ def flag_named(word: str) -> list[str]:
 
 def stated_flags(words: list[str], line: int, questions: Questions) -> dict[str, str]:
     flags: dict[str, str] = {}
-    for word, value in _pairs(words, line, questions):
+    for index, (word, value) in enumerate(_pairs(words, line, questions)):
         names = flag_named(word)
         if not names:
-            questions.ask(f"the flag {word} is unknown, and left out; {suggest(word.lstrip('-'), _NAMES)}", line)
+            near = get_close_matches(word[:60].lstrip("-"), _NAMES, 1, 0.8) if index < len(_NAMES) else []
+            questions.ask(f"the flag {word} is unknown, and left out" + "".join(f"; is it --{e}?" for e in near), line)
         elif names[1:]:
             questions.ask(f"{word} could be {listing(names).replace(' and ', ' or ')}, and is left out", line)
         else:

@@ -10,6 +10,8 @@ from repro.checks.failure import Kind
 from repro.checks.finding import Cause, Finding
 from repro.checks.verdict import Verdict
 from repro.launch.site import Deadlines, Host, Options, Site
+from repro.search.builds import Bisected, Probed
+from repro.search.smallest import Kept, Smallest
 from repro.stack.spec import StackSpec
 from tests.support import ROOT, example, repro
 
@@ -24,6 +26,7 @@ DOCS = ROOT / "docs"
         ("stacks.md", StackSpec.model_fields),
         ("sites.md", [key for each in (Site, Host, Options, Deadlines) for key in each.model_fields]),
         ("checks.md", [*get_args(CheckName), *get_args(Kind), *Invariant.model_fields.keys() - {"check"}]),
+        ("searches.md", [key for each in (Bisected, Probed, Smallest, Kept) for key in each.__dataclass_fields__]),
         ("run-folder.md", [key for each in (Verdict, Finding, Cause) for key in each.__dataclass_fields__]),
     ],
 )

@@ -1,0 +1,49 @@
+"""Bisect and shrink on real bugs and real builds."""
+
+import json
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.support import repro, run
+
+pytestmark = pytest.mark.stack
+
+
+def searched(*arguments):
+    result = repro(*arguments, "--json", "--fresh")
+    assert result.stdout, result.stderr
+    return result.returncode, json.loads(result.stdout)
+
+
+@pytest.mark.parametrize(
+    ("case", "ends", "before", "after"),
+    [
+        ("thunder-2543", ["0.2.5", "0.2.6"], "0.2.6.dev20251012", "0.2.6.dev20251019"),
+        ("thunder-1092", ["0.2.0.dev20240825", "0.2.0.dev20240908"], "0.2.0.dev20240901", "0.2.0.dev20240908"),
+    ],
+)
+def test_a_fix_is_found_between_two_weekly_builds_on_one_torch(case, ends, before, after):
+    arguments = ["bisect", case, "--package", "lightning-thunder", "--from", ends[0], "--to", ends[1], "--jobs", 2]
+    arguments += ["--ranks-per-node", 2] * (case == "thunder-1092")
+
+    code, found = searched(*arguments)
+
+    assert (code, found["kind"], found["before"], found["after"]) == (0, "fix", before, after)
+    assert found["after_date"].replace("-", "") == after[-8:] and f"`{after}`" in found["text"]
+    locks = [each.read_text() for probe in found["probes"] for each in Path(probe["folder"]).rglob("lock.txt")]
+    assert len({line for lock in locks for line in lock.splitlines() if line.startswith("torch==")}) == 1
+    again = json.loads(repro(*arguments, "--json").stdout)
+    assert (again["after"], {each["cached"] for each in again["probes"]}) == (after, {True})
+
+
+def test_a_crash_shrinks_to_one_layer_on_two_ranks_that_do_not_divide_the_vocabulary():
+    code, found = searched("shrink", "thunder-1092", "--ranks-per-node", 2, "--budget", 1100)
+
+    case = yaml.safe_load(Path(found["file"]).read_text())
+    assert (code, found["finished"], case["gpus_per_node"], case["config"]["n_layer"]) == (0, True, 2, 1)
+    necessary = {each["name"] for each in found["necessary"]}
+    assert necessary >= {"ranks", "indivisible vocabulary", "flags.compile", "flags.distributed_mode"}
+    assert "shard_mode" not in case["flags"]
+    assert run(found["file"])[1]["status"] == "reproduced"
