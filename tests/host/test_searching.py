@@ -101,6 +101,7 @@ def test_every_smaller_case_is_valid_and_the_largest_is_the_case_itself(model, m
     flags = {"distributed_mode": "fsdp", "max_iters": 3, "warmup_iters": 2, "global_batch_size": 8, "block_size": 64}
     second = {"flags": {"compile": "thunder_jit_inductor"}, "env": {"A": "1"}}
     keys = {"model": model, "flags": flags, "stack": "2026-07", "config": {"padded_vocab_size": 1001}}
+    keys["invariants"] = ["weights", {"check": "loss", "atol": 0.1}]
     plan = prepare(machine=machine, variants={"first": {}, "second": second, "third": {}}, **keys)
     for name, losses in (("first", [1, 1, 1]), ("second", [2, 2, 2]), ("third", [1, 1, 1])):
         write_pass(Path("records", name, "values"), Training(losses=losses), "main", 2)
