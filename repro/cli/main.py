@@ -22,6 +22,15 @@ _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def main() -> None:
+    try:
+        _run()
+    except SystemExit as ending:
+        if sys.argv[1:2] == ["probe"] and ending.code in (2, 3):
+            sys.exit(128)  # `git bisect run` stops at this, and would take those for a bad commit.
+        raise
+
+
+def _run() -> None:
     for each in _ENDING:
         if each != signal.SIGHUP or signal.getsignal(each) != signal.SIG_IGN:  # nohup means to outlive it.
             signal.signal(each, _interrupt)

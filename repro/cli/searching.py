@@ -21,7 +21,7 @@ Fresh = Annotated[bool, typer.Option("--fresh", help="Run every probe again, wha
 Images = Annotated[
     list[str] | None, typer.Option(metavar="REF", help="In place of a package. Repeat it, the oldest first.")
 ]
-_SKIP, _ABORT = 125, 128
+_SKIP = 125
 """To `git bisect run`."""
 
 
@@ -74,19 +74,20 @@ def probe(
     ranks_per_node: Ranks = None,
     cell: Cells = None,
     jobs: Jobs = 1,
-    fresh: Fresh = False,
 ) -> None:
     """For `git bisect run`: exit 0 if the case passes, 1 if the bug shows, and 125 to skip the commit."""
     try:
-        seen = _prober(fresh, trusts_passes=False)(
-            plan_from(case, scale, site, nodes, ranks_per_node, pin, False, cell, jobs)
-        )
+        plan = plan_from(case, scale, site, nodes, ranks_per_node, pin, False, cell, jobs)
+        bug = plan.loaded.case.bug
+        if bug is None or (not bug.error and any(each.check == "completes" for each in bug.claims)):
+            message = (
+                "to tell the bug from a commit's other failures, `probe` needs a `bug`, and for a crash its `error`"
+            )
+            raise plan.loaded.document.error(("bug",), message)
+        seen = _prober(fresh=True, trusts_passes=False)(plan)
     except CannotRun as error:
         print(f"unknown: {error}")
         raise typer.Exit(_SKIP) from None
-    except Exception as error:  # Any lower code would mark the commit.
-        print(str(error) if isinstance(error, BadInput) else f"repro: {error!r}", file=sys.stderr)
-        raise typer.Exit(_ABORT) from None
     print(f"{seen.outcome}: {seen.reason}")
     raise typer.Exit(int((seen.outcome == "shows") != fix) if seen.outcome in ("shows", "passes") else _SKIP)
 

@@ -11,7 +11,8 @@ from repro.case.invariants import CheckName
 from repro.intake.lines import Line
 from repro.intake.questions import Questions
 from repro.intake.runs import Run
-from repro.intake.symptoms import OUT_OF_MEMORY, Symptoms
+from repro.intake.signature import OUT_OF_MEMORY
+from repro.intake.symptoms import Symptoms
 
 RATIO = 1.1
 COMPARING: tuple[CheckName, ...] = ("local_shapes", "weights", "loss", "gradients", "peak_memory", "step_time")

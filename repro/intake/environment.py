@@ -18,12 +18,14 @@ from repro.stack.spec import StackSpec, package_name, pinned_version
 
 _SPELLINGS = {"pytorch": "torch", "thunder": "lightning-thunder"}
 _STATED = re.compile(
-    r"(?:(?<![\w./-])|(?<=pip\.))(lightning[-_]thunder|thunder|litgpt|(?:py)?torch)"
+    r"(?:(?<![\w./-])|(?<=pip\.)|(?<=pytorch/))(lightning[-_]thunder|thunder|litgpt|(?:py)?torch)"
     r"(?:\.__version__| version(?: \([^)]{0,30}\))?)?"
     r"[\s=:|`*\"']{1,80}v?(\d{1,3}\.\d{1,3}(?:\.?\w{1,14}){0,3}(?:\+[\w.]{0,60}\w)?)",
     re.IGNORECASE,
 )
-_DATED_IMAGE = re.compile(r"(?:(?<![\w.-])pjnl-?|(?<=[\w/]):(?:[a-z][\w.]{0,30}-)?)(20\d\d-?\d\d-?\d\d)(?!\d)")
+_DATED_IMAGE = re.compile(
+    r"(?:(?<![\w.-])pjnl-?|(?<=[\w/]):(?:[a-z][\w.]{0,30}-)?)(20\d\d-?\d\d-?\d\d)(?!\d|[ T]\d\d:)"
+)
 _NGC = re.compile(r"nvcr\.io[/#]nvidia/pytorch:(\d\d)\.(0[1-9]|1[0-2])-py3")
 _PYTHON = re.compile(r"^\W{0,4}python(?: version)?[\s:=|]{1,80}(3\.\d\d)\b", re.IGNORECASE)
 
@@ -81,6 +83,12 @@ def environment_of(
     stands_in_for = f"the private image {image}" if image else listing(used) if used else None
     days = [day, *(releases[name].get(each, day) for name, each in versions.items())]
     return Environment(day, _stack(versions, max(days), base, stands_in_for, shipped), versions)
+
+
+def ask_about_versions(comments: list[Line], questions: Questions) -> None:
+    """A comment is as likely to name the build with the fix."""
+    for name, value, line in [*_stated_versions(comments), *_images(comments)]:
+        questions.ask(f"a comment names {name} {value}; is it the reporter's? The draft does not go by it", line)
 
 
 def _stack(

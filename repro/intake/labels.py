@@ -1,6 +1,7 @@
 """Which run a table's figure is of, by its labels and its caption."""
 
 import re
+from dataclasses import replace
 from datetime import date
 from typing import Any
 
@@ -13,6 +14,12 @@ from repro.intake.tables import Figure
 _FAMILIES = {"thunder": r"thunder", "inductor": r"inductor|torch[ ._-]?compile", "eager": r"eager"}
 _SPELT = re.compile(r"(?:(?:thunder|dynamo|jit|inductor|cat|cudnn)[_+-]){1,6}(?:thunder|dynamo|jit|inductor|cat|cudnn)")
 _THUNDER_FSDP = re.compile(r"thunder(?:'s| |\.|_|distributed){1,4}fsdp(?![12])")
+_WORD = r"[\w.-]{0,80}\w"
+_UNDERSTOOD = re.compile(
+    r"(?:(?:thunder|fx|dynamo|jit|inductor|cat|cudnn|torch|py|compile|eager|mode|distributed|fsdp|v?[123]|ddp|hybrid|zero"
+    r"|s|peak|max|gpu|mem|ory|vram|used|usage|allocated|in|[gm]i?b)[._-]?){1,10}"
+)
+"""Any other word in a label may mean another run than the command's."""
 _SEQUENCE = re.compile(
     r"(?:seq\w{0,8}(?:[ _]len\w{0,3})?|block[ _]size|context(?: length)?)\W{1,4}(?:of |is )?(\d{2,6})\b"
 )
@@ -21,8 +28,19 @@ _SEQUENCE = re.compile(
 def run_of(figure: Figure, runs: list[Run], models: dict[str, str], day: date, questions: Questions) -> Run | None:
     """`models` has LitGPT's names, by their folded spellings."""
     if not figure.labels:
-        return next((each for each in reversed(runs) if each.line < figure.line), None)
+        before = [each for each in runs if each.line < figure.line]
+        families = [name for name, words in _FAMILIES.items() if re.search(words, figure.caption.lower())]
+        if len(families) == 1:
+            before = [each for each in runs if each.family == families[0]]
+        if before or len(families) != 1:
+            return before[-1] if before else None
+        figure = replace(figure, labels=families)
     labels = [each.lower() for each in figure.labels]
+    if any(
+        each not in models and not _UNDERSTOOD.fullmatch(each)
+        for each in re.findall(_WORD, _SEQUENCE.sub("", " ".join(labels)))
+    ):
+        return None
     compilers = [_THUNDER_FSDP.sub("", each) for each in labels] + labels
     named = ((name, each) for each in compilers for name, words in _FAMILIES.items() if re.search(words, each))
     family, label = next(named, (None, ""))
@@ -63,7 +81,7 @@ def _wrapper(text: str) -> dict[str, str]:
 def _sizes(figure: Figure, models: dict[str, str], questions: Questions) -> dict[str, Any]:
     stated: dict[str, str] = {}
     for text in (figure.caption.lower(), " ".join(figure.labels).lower()):  # The nearer one wins.
-        for word in re.findall(r"[\w.-]{0,80}\w", text):
+        for word in re.findall(_WORD, text):
             stated |= {"model_name": models[word]} if word in models else {}
         for length in _SEQUENCE.findall(text):
             stated["block_size"] = length

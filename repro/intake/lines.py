@@ -16,6 +16,8 @@ class Line:
     text: str
     """The cells of a Markdown table are joined by tabs."""
     is_code: bool
+    block: int | None = None
+    """The first line of its paragraph or code block."""
 
 
 def lines_of(text: str) -> list[Line]:
@@ -39,5 +41,5 @@ def lines_of(text: str) -> list[Line]:
                 own = [token.info if " " in token.info.strip() else "", *own]
             is_code = token.type != "inline"
             for number, each in enumerate(own, first):
-                lines.append(Line(number, (each if is_code else _TAGS.sub("", each))[:LONGEST], is_code))
+                lines.append(Line(number, (each if is_code else _TAGS.sub("", each))[:LONGEST], is_code, first))
     return [each for each in lines if each.text.strip()]

@@ -125,6 +125,8 @@ def _runs(
     env = kept_variables(command.env | _variables(launcher), line, questions)
     # Of several job scripts, the one that the command stands in.
     own = [each for each in reversed(headers) if each.line <= line] or headers
+    if own and own[0].block != command.at.block and "srun" not in launcher:
+        questions.ask("do the #SBATCH headers go with this command? The draft takes it that they do", line)
     nearest = {each.source: each for each in reversed(own)}
     sizes = topology.in_options(launcher, line, questions) + list(nearest.values())
     choices = [value[1:-1].split(",") if re.fullmatch(r"\{.*,.*\}", value) else [value] for value in stated.values()]

@@ -80,6 +80,9 @@ class _Shell:
             self._variables[name] = value
             if LAUNCHER.search(value):
                 self.stored[name] = value, self.at
+        elif node.type == "unset_command":
+            for each in children:
+                self._variables.pop(_text(each), None)
         elif node.type == "for_statement":
             self._loop(node, outer, depth)
         else:

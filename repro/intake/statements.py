@@ -10,7 +10,9 @@ from repro.intake.lines import LONGEST, Line
 _PROMPT = re.compile(
     r"\s*(?:(?:\(\S{1,40}\) ?)?(?:\[[^\]]{1,200}\][$#]|[^\s=]{1,200}[$#%]|[$%>\u276f])\s+|[!$](?=[a-z]{4}))?"
 )
-_OPENING = re.compile(r"(?:export\s+)?[A-Za-z_]\w{0,63}=|export\s|for \w+ in (?!.*:\s*$)|\"?\$\{?\w")
+_OPENING = re.compile(
+    r"(?:export\s+)?[A-Za-z_]\w{0,63}=|export\s|unset\s|cd \S+ ?(?:&&|;)|for \w+ in (?!.*:\s*$)|\"?\$\{?\w"
+)
 LAUNCHER = re.compile(
     r"(?<![\w.-])(?:torchrun|srun|sbatch|mpirun|mpiexec|docker|python[\d.]{0,5})(?=\s|$)|benchmark_litgpt\.py(?=\s+[-\\])"
 )
@@ -28,13 +30,13 @@ def statements_in(lines: list[Line], root_prompts: bool = False) -> Iterator[Lin
         text = line.text.strip()
         text = text.removeprefix("# ") if root_prompts else text
         if not text.startswith("#") and (start := _start(text)) is not None:
-            yield replace(line, text=_completed(text[start:], rest))
+            yield replace(line, text=_completed(text[start:], line.block, rest))
 
 
 def _parts(line: Line) -> list[Line]:
     """In prose, code spans and the cells of a table stand apart from the words around them."""
     texts = [line.text] if line.is_code else re.split(r"`+|\t(?!\s*-)", line.text)
-    return [replace(line, text=each) for each in texts if each.strip()]
+    return [replace(line, text=each, block=None if texts[1:] else line.block) for each in texts if each.strip()]
 
 
 def _start(text: str) -> int | None:
@@ -48,7 +50,7 @@ def _start(text: str) -> int | None:
     return found.start() if found else None
 
 
-def _completed(text: str, rest: deque[Line]) -> str:
+def _completed(text: str, block: int | None, rest: deque[Line]) -> str:
     for _ in range(_MOST_LINES):
         following = re.sub(r"^> ", "", rest[0].text.strip()) if rest else ""
         quote = next((each.start() for each in _CLOSED.finditer(text) if each[1]), None)
@@ -57,10 +59,14 @@ def _completed(text: str, rest: deque[Line]) -> str:
         if not rest or len(text) + len(following) > LONGEST:
             break
         head, newline, last = text.rpartition("\n")
-        if continued := _CONTINUED.search(last):
+        together = block is not None and rest[0].block == block
+        goes_on = together and re.match(r"(# ?)?--[a-z]", following)
+        if goes_on and following.startswith("#"):  # A flag that is commented out.
+            pass
+        elif continued := _CONTINUED.search(last):
             text = f"{head}{newline}{last[: continued.start()]} {following}"
-        elif re.match(r"--[a-z]", following):  # Its backslashes were lost.
-            text += f" {following}"
+        elif goes_on:  # Its backslashes were lost.
+            text = f"{head}{newline}{last.partition(' #')[0]} {following}"
         elif quote is not None or _is_open(text):
             text += f"\n{following}"
         else:

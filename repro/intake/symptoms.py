@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from repro.case.invariants import CheckName
 from repro.intake.lines import Line
-from repro.intake.questions import Questions, one_line
+from repro.intake.questions import Questions
+from repro.intake.signature import OUT_OF_MEMORY, RAISED, quoted_signature
 
-OUT_OF_MEMORY = "out of memory"
 _DIFFER = (
     r"differ|diverg|mismatch|wrong|incorrect|inconsistent|deviat|too (?:large|small)"
     r"|(?:not|n't) (?:the same|match|equal|agree)"
@@ -27,14 +27,8 @@ _WORDS: dict[CheckName, tuple[str, str]] = {
 """A clause must have both."""
 _OOM = r"\booms?\b|out[ -]?of[ -]?memory"
 _CLAUSES = re.compile(r"[.!?;](?:\s|$)|\b(?:but|while|whereas|although|though)\b")
-_DENIED = re.compile(r"(?:\bno|\bnot|n't|\bwithout|\bnever)(?: \w+){0,2} $")
-_RAISED = re.compile(r"\b([A-Z]\w{0,60}(?:Error|Exception)|Exception|Unsupported)(?:: +(\S.*)|\s*$)")
-_SIGNAL = re.compile(r"\b(SIGSEGV|SIGABRT|SIGBUS|SIGFPE|SIGILL)\b|Segmentation fault")
-_OF_PEERS = re.compile(
-    r"ChildFailed|SignalException|ProcessRaised|CalledProcess|Dist\w+Error|Rendezvous|by peer|NCCL|Watchdog"
-)
-_OF_ONE_RUN = re.compile(r"""[\s(\['"]{1,3}(?:-?\d|/|[a-z]{1,2}\d+\b|<)|\.\.\.|`$""")
-"""Sizes, addresses, paths and a trace's own names: a smaller model has others."""
+_DENIED = re.compile(r"(?:\bno|\bnot|n't|\bwithout|\bnever|\bavoids?|\bprevents?)(?: \w+){0,2} $")
+_BESIDE_OOM = {"peak_memory", "completes"}
 
 
 @dataclass(frozen=True)
@@ -43,45 +37,31 @@ class Symptoms:
     """With the line that suggests each."""
     error: str | None
     """The signature."""
-    error_line: int | None
 
 
 def symptoms_of(lines: list[Line], prose: list[Line], questions: Questions) -> Symptoms:
     checks: dict[CheckName, int] = {}
-    errors: dict[str, int] = {}
-    for line in lines:
-        if signature := _signature(line):
-            errors.setdefault(signature, line.number)
-    for line in (each for each in prose if not _RAISED.search(each.text) and not each.text.startswith(("|", "["))):
+    error, oom = quoted_signature(lines, questions), None
+    for line in (each for each in prose if not RAISED.search(each.text) and not each.text.startswith(("|", "["))):
         for clause in _CLAUSES.split(line.text.lower()):
             for check, (subject, predicate) in _WORDS.items():
                 if _affirms(subject, clause) and (not predicate or _affirms(predicate, clause)):
                     checks.setdefault(check, line.number)
-            if _affirms(_OOM, clause):
-                errors.setdefault(OUT_OF_MEMORY, line.number)
-    error = next(iter(errors), None)
-    for other in list(errors)[1:4]:
-        questions.ask(f"which failure is the bug? The draft has the first, and not '{other}'", errors[other])
-    return Symptoms(checks, error, errors.get(error or ""))
+            oom = oom or (line.number if _affirms(_OOM, clause) else None)
+    if oom and error != OUT_OF_MEMORY:
+        if error is None and checks.keys() <= _BESIDE_OOM:
+            error = OUT_OF_MEMORY
+        verb = "counts that" if error == OUT_OF_MEMORY else "does not count that"
+        questions.ask(f"the text speaks of running out of memory; the draft {verb} as a symptom", oom)
+    expected = _BESIDE_OOM if error == OUT_OF_MEMORY else {"completes"}
+    for check in (each for each in checks if error and each not in expected):
+        questions.ask(
+            f"is the bug rather in {check}? The draft claims only the failure, which ends the run", checks[check]
+        )
+    return Symptoms(checks, error)
 
 
 def _affirms(pattern: str, clause: str) -> bool:
     return any(
         not _DENIED.search(clause[max(0, each.start() - 40) : each.start()]) for each in re.finditer(pattern, clause)
     )
-
-
-def _signature(line: Line) -> str | None:
-    raised = _RAISED.search(line.text)
-    if re.search(r"OutOfMemoryError|CUDA out of memory", line.text):
-        return OUT_OF_MEMORY
-    if (
-        raised is None
-        or _OF_PEERS.search(line.text)
-        or re.search(r"\b(raise|except|class|import) ", line.text[: raised.start()])
-    ):
-        signal = _SIGNAL.search(line.text)
-        return (signal[1] or "SIGSEGV") if signal else None
-    message = (raised[2] or "") if line.is_code else (raised[2] or "").partition("`")[0]
-    stable = one_line(_OF_ONE_RUN.split(f" {message}")[0], 400)[:120].rstrip(" .,:")
-    return f"{raised[1]}: {stable}" if stable else raised[1]

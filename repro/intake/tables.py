@@ -10,12 +10,13 @@ from repro.intake.questions import Questions
 
 _MOST_COLUMNS, _CAPTION_LINES = 30, 4
 _RULE = re.compile(r"[\s|+:=-]+")
-_FIGURE = re.compile(r"~?(\d{1,6}(?:[.,]\d{1,6})?) ?([GM]i?B)?|(OOM)", re.IGNORECASE)
+_FIGURE = re.compile(r"~?(\d{1,3},\d{3}\.\d{1,6}|\d{1,6}(?:[.,]\d{1,6})?) ?([GM]i?B)?|(OOM)", re.IGNORECASE)
 _NONE = re.compile(r"#?n/?a|-+|\?|none|", re.IGNORECASE)
 _UNIT = re.compile(r"\b[GM]i?B\b")
 _MEMORY = re.compile(r"mem|vram|\b[GM]i?B\b", re.IGNORECASE)
 _OTHER = re.compile(r"diff|delta|ratio|%|time|\bms\b|/s|through|token|flop|loss|speed|reserved|latency", re.IGNORECASE)
 _SIZES = {"block_size": r"seq|block.size|context", "micro_batch_size": r"micro|mbs|batch", "n_layers": r"layers"}
+_RANKS = re.compile(r"#? ?(nodes|gpus|ranks|world.size)", re.IGNORECASE)
 _USED = re.compile(r"Memory used: (\d{1,4}(?:\.\d{1,6})?) GB")
 
 
@@ -35,6 +36,7 @@ def figures_in(lines: list[Line], about_memory: bool, questions: Questions) -> I
     """With `about_memory`, a number is memory unless its labels say otherwise."""
     rows: list[tuple[int, list[str]]] = []
     before: list[Line] = []
+    prose = Line(-9, "", False)
     for line in [*lines, Line(0, "end", False)]:
         if _RULE.fullmatch(line.text):
             continue
@@ -47,7 +49,9 @@ def figures_in(lines: list[Line], about_memory: bool, questions: Questions) -> I
         else:
             before = [*before[1 - _CAPTION_LINES :], line]
         if (used := _USED.search(line.text)) and float(used[1]):
-            yield Figure(f"{used[1]} GB", [], {}, "", line.number)
+            heading = line.text[: used.start()] + (" " + prose.text) * (line.number - prose.number <= 3)
+            yield Figure(f"{used[1]} GB", [], {}, heading, line.number)
+        prose = prose if line.is_code else line
 
 
 def _cells(text: str) -> list[str]:
@@ -78,9 +82,10 @@ def _table(
         words = [
             cell for title, cell in columns if not (_flag(title) or _FIGURE.fullmatch(cell) or _NONE.fullmatch(cell))
         ]
+        words += [f"{title} {cell}" for title, cell in columns if _RANKS.fullmatch(title)]
         for title, cell in columns:
             found, own = _FIGURE.fullmatch(cell), " ".join([title, *words])
-            if not found or _flag(title) or _OTHER.search(own):
+            if not found or _flag(title) or _RANKS.fullmatch(title) or _OTHER.search(own):
                 continue
             around = f"{own} {header[0]} {caption}"
             unit = found[2] or next(iter(_UNIT.findall(around)), None)
@@ -93,11 +98,13 @@ def _table(
                     and (_MEMORY.search(caption) or (about_memory and not _OTHER.search(caption)))
                 )
             )
-            if not is_memory or not (found[3] or float(found[1].replace(",", ".")) >= 0.001):
+            number = found[1] or ""
+            in_thousands = "." in number or (unit or "G")[0] in "Mm"
+            number = (re.sub(r",(?=\d{3}\b)", "", number) if in_thousands else number).replace(",", ".")
+            if not is_memory or not (found[3] or float(number) >= 0.001):
                 continue
             if not found[3] and not unit:
                 questions.ask("are the table's figures in GB, as the benchmark prints them?", rows[0][0])
-            number = re.sub(r",(?=\d{3}$)", "", found[1] or "").replace(",", ".")
             yield Figure("OOM" if found[3] else f"{number} {unit or 'GB'}", [title, *words], flags, caption, line)
 
 

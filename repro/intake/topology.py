@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 from typing import Literal
 
@@ -45,6 +45,7 @@ class Statement:
     line: int
     counts_tasks: bool = False
     """Under torchrun, a task is a whole node."""
+    block: int | None = None
 
 
 def in_options(words: list[str], line: int, questions: Questions) -> list[Statement]:
@@ -75,7 +76,8 @@ def in_options(words: list[str], line: int, questions: Questions) -> list[Statem
 
 def in_headers(lines: list[Line], questions: Questions) -> list[Statement]:
     headers = (each for each in lines if each.text.lstrip().startswith("#SBATCH"))
-    return [one for each in headers for one in in_options(each.text.split(" #")[0].split(), each.number, questions)]
+    found = ((each, in_options(each.text.split(" #")[0].split(), each.number, questions)) for each in headers)
+    return [replace(each, block=line.block) for line, stated in found for each in stated]
 
 
 def in_prose(lines: list[Line]) -> Iterator[Statement]:
@@ -104,8 +106,10 @@ def settle(
         return 1, 1
     # One GPU is what reporters compare a distributed run with.
     known = [*stated, *(each for each in elsewhere if (each.size, each.value) != ("ranks", 1))]
-    first = {each.size: each for each in reversed(known)}
+    first = {each.size: each for each in sorted(known[::-1], key=lambda each: each.counts_tasks)}
     nodes, gpus, ranks = (first[size].value if size in first else 0 for size in ("nodes", "gpus_per_node", "ranks"))
+    if nodes and ranks and first["ranks"].counts_tasks and not (gpus and first["gpus_per_node"].counts_tasks):
+        gpus = 0  # Each task is a rank, however many GPUs the job holds.
     if not gpus and ranks and not ranks % (nodes or 1) and (nodes or ranks <= _USUAL):
         gpus = ranks // (nodes or 1)
     if not gpus:
@@ -119,8 +123,8 @@ def settle(
             questions.ask("how many nodes? The draft has nodes: 1", line)
     chosen: dict[Size, int] = {"nodes": nodes, "gpus_per_node": gpus, "ranks": nodes * gpus}
     for each in known:
-        if each.value != chosen[each.size] and (each.size, each.value) != ("ranks", gpus):
-            basis = f", from {first[each.size].source}" if first[each.size].value != each.value else ""
+        if each.value != chosen[each.size] and (each in stated or (each.size, each.value) != ("ranks", gpus)):
+            basis = f", from {first[each.size].source}" if first[each.size].value == chosen[each.size] else ""
             what = {"nodes": "node count", "gpus_per_node": "GPUs per node", "ranks": "GPU count"}[each.size]
             questions.ask(
                 f"which {what}? {each.source} says {each.value}; the draft has {chosen[each.size]}{basis}", each.line

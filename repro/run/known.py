@@ -1,9 +1,9 @@
-"""What the importer may take as published."""
+"""Reads the shipped stacks, catalogues and releases for the importer, which reads no file."""
 
 from functools import cache, partial
 
 from repro.base import paths
-from repro.intake.draft import Known
+from repro.intake.known import Known
 from repro.stack.catalogue import known_catalogue
 from repro.stack.releases import shipped_releases
 from repro.stack.spec import shipped_stack

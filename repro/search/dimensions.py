@@ -1,5 +1,6 @@
 """The ways in which a case can be made smaller."""
 
+import os
 from collections.abc import Callable, Iterator
 from copy import deepcopy
 from dataclasses import dataclass
@@ -159,6 +160,8 @@ def _of_settings(flat: Flat, planned: list[Planned]) -> Iterator[Dimension]:
     for section, keys in (("flags", None), ("env", None), ("config", (TIE,))):
         stated = [each for variant in flat["variants"].values() for each in variant[section].items()]
         for key in (each for each in dict(stated) if each not in _OF_STEPS and each in (keys or (each,))):
+            if section == "env" and key in os.environ:  # The ranks would inherit it, and it would seem needless.
+                continue
             values = ", ".join(dict.fromkeys(str(value) for name, value in stated if name == key))
             yield optional(f"{section}.{key}", f"{key}: {values}", partial(_each(partial(remove, section)), key))
     for key in (each for each in ("start", "batches") if each in flat):

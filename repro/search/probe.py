@@ -1,5 +1,6 @@
 """Runs a plan, or takes its earlier run from the cache, and says whether the bug showed."""
 
+import os
 import re
 import shutil
 from collections.abc import Callable
@@ -17,6 +18,11 @@ from repro.run.plan import Plan
 from repro.search.outcome import Outcome
 from repro.stack.lock import committed_lock, digest
 from repro.stack.uv import Progress
+
+_OF_THE_TERMINAL = re.compile(
+    r"_|(OLD)?PWD|SHLVL|COLUMNS|LINES|DISPLAY|STY|WINDOW.*|.*(TERM|TMUX|SSH_|SESSION|VSCODE).*"
+)
+"""Variables that change from one shell to the next. Any other may steer a rank."""
 
 
 @dataclass(frozen=True)
@@ -43,9 +49,10 @@ class Prober:
     def __call__(self, plan: Plan, image_id: str = "") -> Seen:
         if plan.obstacle:
             return Seen("unknown", plan.obstacle)
+        fresh = self.fresh or plan.site.runtime == "current"  # A package there may change and keep its version.
         folder = paths.cache_folder() / "probes" / _key(plan, image_id)
         with exclusive(folder.with_suffix(".lock"), partial(self.progress, "Waiting for another search's probe")):
-            usable = (folder / layout.VERDICT).exists() and (folder in self._done or not self.fresh)
+            usable = (folder / layout.VERDICT).exists() and (folder in self._done or not fresh)
             verdict = self._verdict(folder) if usable else None
             # What could not be decided may have been the machine's fault, or the network's.
             cached = verdict is not None and (verdict.status != "inconclusive" or folder in self._done)
@@ -92,7 +99,8 @@ def _key(plan: Plan, image_id: str) -> str:
     options = replace(plan.options, case="", source=None, jobs=1, scale=plan.scale)
     stacks = [each.software.stack.spec for each in plan.variants]
     parts = (plan.loaded.name, plan.loaded.document.data, plan.loaded.files, options, plan.site, stacks, software)
-    return digest(*map(repr, parts), str(plan.machine.gpu_bytes), image_id, _our_code())
+    inherited = sorted(each for each in os.environ.items() if not _OF_THE_TERMINAL.fullmatch(each[0]))
+    return digest(*map(repr, parts), repr(inherited), str(plan.machine.gpu_bytes), image_id, _our_code())
 
 
 @cache

@@ -69,13 +69,8 @@ def smallest(plan: Plan, out: Path, seconds: float, prober: Prober, progress: Pr
     seen: dict[str, Seen] = {}
 
     def run(edited: Flat) -> Seen:
-        path = (
-            cache_folder()
-            / "probes"
-            / "cases"
-            / digest(repr(edited), repr(plan.loaded.files))
-            / f"{plan.loaded.name}.yaml"
-        )
+        folder = cache_folder() / "probes" / "cases" / digest(repr(edited), repr(plan.loaded.files))
+        path = folder / f"{plan.loaded.name}.yaml"
         as_written = replace(
             plan.options, case=str(path), source=None, nodes=None, ranks_per_node=None, pins=[], cells=[]
         )
@@ -95,14 +90,12 @@ def smallest(plan: Plan, out: Path, seconds: float, prober: Prober, progress: Pr
         return seen[repr(edited)].outcome
 
     best = Shrunk({each.name: len(each.smaller) for each in dimensions}, {})
+    if len(planned) < len(plan.variants) and probe(best.point) != "shows":
+        raise CannotRun(f"the bug does not show without the case's other variants: {next(iter(seen.values())).reason}")
     with suppress(KeyboardInterrupt):
         steps = shrink(best.point, probe)
         while time.monotonic() < deadline and (step := next(steps, None)):
             best = step
-    # Whatever is written has been seen to show the bug, even if nothing could be made smaller.
-    if probe(best.point) != "shows":
-        reason = seen[repr(at(best.point, flat, dimensions))].reason
-        raise CannotRun(f"the bug does not show without the case's other cells, variants and invariants: {reason}")
     result = _result(plan, out, best, dimensions, len(seen) + 1)
     needs = [f"- {each}" for each in result.necessary]
     write_flat(

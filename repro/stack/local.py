@@ -50,8 +50,10 @@ def _copy_checkout(checkout: Path, copy: Path) -> None:
         return
     for name in set(listed.split("\0")) - {""}:
         (copy / name).parent.mkdir(parents=True, exist_ok=True)
-        if (checkout / name).is_dir():  # A submodule.
+        if (checkout / name / ".git").exists():
             _copy_checkout(checkout / name, copy / name)
+        elif (checkout / name).is_dir():  # A link, or a submodule that was never fetched.
+            shutil.copytree(checkout / name, copy / name, symlinks=True, dirs_exist_ok=True)
         elif (checkout / name).exists():
             shutil.copy2(checkout / name, copy / name)
     if (checkout / ".git").exists():  # Some builds ask git for their version.

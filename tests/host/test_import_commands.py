@@ -25,6 +25,10 @@ SAME = {
     "continued, CRLF": f"```\n{BROKEN}\n```".replace("\n", "\r\n"),
     "spaces after backslashes": BROKEN.replace("\\\n", "\\  \n"),
     "lost backslashes": BROKEN.replace("\\", ""),
+    "a flag commented out": f"```\n{BROKEN}\n```".replace("    --dist", "    # --n_layers 2 \\\n    --dist"),
+    "remarks for backslashes": f"```\n{BROKEN}\n```".replace("\\", "# a remark"),
+    "flags in the next words": f"Run `{COMMAND}`\n\n`--n_layers 2` cures it.\n\n- --seed 1 too",
+    "a variable that is unset": f"cd x && export A=1\nunset A\n{COMMAND}",
     "no-break spaces": COMMAND.replace(" ", "\u00a0"),
     "curly quotes": COMMAND.replace("phi-2", "\u201cphi-2\u201d").replace("fsdp", "\u2018fsdp\u2019"),
     "typeset dashes": COMMAND.replace("--", "\u2014"),
@@ -65,6 +69,8 @@ BARE = f"python {SCRIPT} {FLAGS}"
         (f"srun -N 2 --ntasks-per-node 1 torchrun --nproc-per-node 4 {SCRIPT} {FLAGS}", 2, 4, None),
         (f"srun --nodes=4 --ntasks=8 {BARE}", 4, 2, None),
         (f"#SBATCH --nodes=3\n#SBATCH --gres=gpu:h100:4\nsrun {BARE}", 3, 4, None),
+        (f"#SBATCH -N 2\n#SBATCH -n 8\n#SBATCH --gres=gpu:8\nsrun {BARE}", 2, 4, "which GPUs per node"),
+        (f"    #SBATCH -N 2 --gpus-per-node 2\n\nAt home:\n\n{BARE}", 2, 2, "headers go with this command"),
         (f"mpirun -np 4 {BARE}", 1, 4, None),
         (f"On two nodes of 4 A100s:\n\n{BARE}", 2, 4, None),
         (f"3 nodes, 2 GPUs per node.\n\n{BARE}", 3, 2, None),
@@ -134,6 +140,22 @@ def test_what_a_case_cannot_take_is_left_out_and_asked(more, question):
 
     assert draft.case == plain.case
     assert asks(draft, question) if question else draft.questions == plain.questions
+
+
+@pytest.mark.parametrize(
+    ("text", "question"),
+    [
+        (f"{COMMAND}\n\nAdding `--checkpoint_activations True` breaks it.", "need --checkpoint_activations True"),
+        (f"{COMMAND}\n\nThat is with NVFUSER_DISABLE=fma set.", "need NVFUSER_DISABLE=fma"),
+        (f"A workaround:\n\n    export NCCL_ALGO=Tree\n\nThen:\n\n    {COMMAND}", "NCCL_ALGO is set apart"),
+        (f"```\nif true; then\nA=1\nfi\n{COMMAND}\n```", "conditions are not evaluated"),
+        (f"```\n$ {COMMAND}\n# {COMMAND}_cudnn\n```", "commented out, or after a root prompt"),
+        (f"The loss differs.\n\n{COMMAND} --seed 1\n{COMMAND.replace('thunder', 'eager')}", "in its seed"),
+        (f"{COMMAND}\n{COMMAND.replace('thunder', 'eager')}\n\n    KeyError: 'x'", "which command fails"),
+    ],
+)
+def test_what_may_or_may_not_belong_to_the_run_is_asked(text, question):
+    assert asks(imported(text), question)
 
 
 def test_nothing_is_executed_and_no_variable_can_load_code_or_leak():

@@ -74,6 +74,14 @@ def test_with_no_date_the_stack_is_the_last_that_has_the_model():
             {"error": "RuntimeError: shape is invalid for input of size"},
         ),
         ("    raise ValueError(text)\n    ValueError: no such proxy t123 here", {"error": "ValueError: no such proxy"}),
+        ("With two layers to avoid OOM, the loss differs.", {"violates": ["loss"]}),
+        (
+            "The loss differs.\n\n    AssertionError: Tensor-likes are not close!\n    # no KeyError: x",
+            {"violates": ["loss"]},
+        ),
+        ("We see KeyError: 'wte' with FSDP.\n\n    KeyError: 'wte'", {"error": "KeyError: 'wte'"}),
+        ("    RuntimeError: 3 is not a dimension of this tensor", {"error": "is not a dimension of this tensor"}),
+        ("    TypeError: no such dtype in NCCL", {"error": "TypeError: no such dtype in NCCL"}),
         ("Thanks for the project!", None),
     ],
 )
@@ -88,6 +96,7 @@ def test_symptoms_suggest_the_claims(text, bug):
         "Peak memory:\n\n\tThunder\ttorch.compile\tEager\tDiff\nFSDP\t52\t40,5\t#N/A\t11.5",
         "```\nmetric     thunder   inductor\n------\ntokens/s   9000   8000\nmemory     52 GB     40.5 GB\n```",
         f"```\nMemory used: 52 GB\n$ {COMMAND.replace('thunder', 'inductor')}\nMemory used: 40.5 GB\n```",
+        "Inductor:\n\n    Memory used: 40.5 GB\n\nThunder:\n\n    Memory used: 52 GB",
     ],
 )
 def test_results_become_reported_figures(table):
@@ -98,6 +107,18 @@ def test_results_become_reported_figures(table):
         "thunder": "52 GB",
     }
     assert case["bug"] == {"violates": [{"check": "peak_memory", "variant": "thunder"}]}
+
+
+@pytest.mark.parametrize("first", ["Model | Mistral 7B", "Nodes | 4", "Setup | with checkpointing"])
+def test_a_figure_of_a_run_that_is_not_understood_is_left_out_and_asked(first):
+    title, cell = first.split(" | ")
+    draft = imported(f"{COMMAND}\n\n| {title} | Thunder |\n|-|-|\n| {cell} | 61,440.5 MiB |")
+    assert "reported" not in draft.case and asks(draft, "which run needs 61440.5 MiB")
+
+
+def test_a_time_in_a_log_is_no_image_and_a_release_in_a_tag_is_a_version():
+    stack = imported(f"{COMMAND}\n\nnode1:2025-03-01 12:00:01 in pytorch/pytorch:2.5.1-cuda12.4").case["stack"]
+    assert (stack["packages"][0], "image" in stack["stands_in_for"]) == ("torch==2.5.1", False)
 
 
 def test_tables_at_other_sizes_become_cells():
@@ -133,7 +154,7 @@ def test_the_json_of_gh_comes_in_on_standard_input():
         "title: The loss differs",
         "issue: https://example.org/issues/1",
         "date: 2025-03-04",
-        "litgpt==0.5.6",
+        "a comment names litgpt 0.5.6",
         "violates: [loss]",
     ):
         assert words in result.stdout

@@ -43,6 +43,8 @@ def _own_cache(tmp_path, monkeypatch):
         (["shrink", "thunder-2543", "--out", ROOT / "cases" / "thunder-866.yaml"], 2, "never overwritten"),
         (["probe", "thunder-1176"], 125, "CPU ranks cannot decide"),
         (["probe", "no-such-case"], 128, "no case"),
+        (["probe", "thunder-2543", "--scale", "large"], 128, "Invalid value"),
+        (["probe", "thunderfx-fsdp2-memory"], 128, "needs a `bug`"),
         (["run", "thunder-2543", "--pin", "."], 2, "no pyproject.toml"),
         (["run", "thunder-2543", "--pin", "a-1-py3-none-any.whl"], 2, "there is no"),
         (["run", "thunder-2543", "--pin", ROOT / "README.md"], 2, "neither a folder nor a valid wheel"),
@@ -83,7 +85,7 @@ def runner(outcomes):
     return run
 
 
-def test_a_probe_is_cached_once_it_is_decided_and_another_cause_is_another_failure():
+def test_a_probe_is_cached_once_it_is_decided_and_another_cause_is_another_failure(monkeypatch):
     prepare(bug={"violates": ["loss"]})
     wrong = [9.0, 9.0, 9.0]
     outcomes = [Training(losses=wrong), Training(losses=wrong, start=tensors(7, 0.02)), Training(), None, Training()]
@@ -93,6 +95,8 @@ def test_a_probe_is_cached_once_it_is_decided_and_another_cause_is_another_failu
 
     assert searches[0] == [("shows", False), ("differs", False), ("passes", False), ("unknown", False)]
     assert searches[1] == [("shows", True), ("differs", True), ("passes", True), ("passes", False)]
+    monkeypatch.setenv("NCCL_ALGO", "Tree")
+    assert Prober(runner([Training()]), print)(plans[0]).outcome == "passes"
 
 
 @pytest.mark.parametrize("machine", [LAPTOP, GPUS])

@@ -47,6 +47,8 @@ def test_git_bisect_finds_the_guilty_commit_past_those_that_do_not_build_or_fail
     assert git("status", "--short", "--ignored") == "", "nothing was built in the checkout"
 
     Path("gate/gate.py").write_text("FACTOR = 3")
+    Path("gate/never-fetched").mkdir()
+    git("update-index", "--add", "--cacheinfo", f"160000,{'1' * 40},never-fetched")
     _, verdict = run(case, "--pin", "./gate")
     assert verdict["status"] == "not_reproduced", "a change that is not committed counts"
     assert "gate absent -> 1.0+local." in " ".join(Path("out/report.txt").read_text().split())
