@@ -106,7 +106,8 @@ def settle(
         return 1, 1
     # One GPU is what reporters compare a distributed run with.
     known = [*stated, *(each for each in elsewhere if (each.size, each.value) != ("ranks", 1))]
-    first = {each.size: each for each in sorted(known[::-1], key=lambda each: each.counts_tasks)}
+    by_weight = sorted(known, key=lambda each: not each.counts_tasks)
+    first = {each.size: each for each in reversed(by_weight)}
     nodes, gpus, ranks = (first[size].value if size in first else 0 for size in ("nodes", "gpus_per_node", "ranks"))
     if nodes and ranks and first["ranks"].counts_tasks and not (gpus and first["gpus_per_node"].counts_tasks):
         gpus = 0  # Each task is a rank, however many GPUs the job holds.
