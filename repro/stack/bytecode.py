@@ -19,7 +19,7 @@ def compile_bytecode(environment: Path, like: Path | None, keep_open: Sequence[i
                     ours.mkdir(exist_ok=True)
                     os.link(compiled, ours / compiled.name)
     # It fails on the templates and Python 2 files that some packages ship, which nothing imports.
-    command = [
+    command: list[str | Path] = [
         environment / "bin" / "python",
         "-I",
         "-W",

@@ -200,6 +200,12 @@ def test_on_a_gpu_a_default_limit_convicts_only_past_any_calibrated_one(error, r
     assert results(judged(run(gradients=off(error)), run(), machine=GPUS), "second")["gradients"] == result
 
 
+@pytest.mark.parametrize(("error", "result"), [(0.05, "held"), (0.15, "inconclusive"), (0.3, "violated")])
+def test_the_default_limit_of_weights_convicts_only_well_past_it(error, result):
+    second = run(update=off(error, values=tensors(2, 0.05)))
+    assert results(judged(second, run(update=tensors(2, 0.05))), "second")["weights"] == result
+
+
 def test_a_calibration_on_other_batches_is_not_used():
     verdict = judged(run(), run(precise=run(data="other", gradients=scaled(3))))
     assert (verdict["status"], finding(verdict, "second", "loss")["limit_from"]) == ("not_reproduced", "default")

@@ -119,7 +119,7 @@ def test_the_verdict_is_that_of_the_exact_comparison(second, violated):
     [
         ({"check": "weights", "atol": 1e-3}, changed("update", np.s_[:12], lambda each: each + 5e-3), "violated"),
         ({"check": "weights", "atol": 1e-3}, changed("update", UNSAMPLED, lambda each: each + 0.01), "inconclusive"),
-        ({"check": "weights"}, changed("update", np.s_[:16], lambda each: each * 0), "inconclusive"),
+        ({"check": "weights"}, changed("update", np.s_[:48], lambda each: each * 0), "violated"),
         ({"check": "weights", "rtol": 0.055}, changed("update", np.s_[:4], lambda each: each * 0), "inconclusive"),
         (
             {"check": "gradients", "atol": 0.1, "rtol": 0.01},

@@ -51,6 +51,10 @@ def within_its_reach(answer: Answer, pair: Pair, check: str) -> Answer:
         reason = "the model draws random numbers, which another compiler or dtype need not draw alike"
     elif not calibrated and not gross and (jobs[0].device != "cpu" or jobs[0].model.kind != "litgpt"):
         reason = "the default limits were measured with LitGPT on CPU ranks"
+    elif (
+        not calibrated and (check, pair.precision) == ("weights", "bfloat16") and answer.value < 2 * (answer.limit or 0)
+    ):
+        reason = "healthy runs have come close to this default limit"
     else:
         return answer
     return replace(answer, result="inconclusive", summary=f"{answer.summary}; but {reason}: state rtol to decide")
