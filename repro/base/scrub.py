@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import yaml
@@ -27,19 +28,25 @@ class Scrubber:
 
     def __init__(self, case: str) -> None:
         """The secrets are those of our own environment, and of every `env` in the text of `case`."""
-        named = _secrets([*os.environ.items(), *_stated_variables(case)])
-        meaning = json.dumps(_meaning(_load(case)))
-        for name, value in named:
-            if value != REMOVED and value in meaning:
-                raise BadInput(f"{name} looks like a secret, and its value is a word that the case needs; unset it")
-        secrets = {value for _, value in named}
+        self._case, self._named = case, _secrets(os.environ.items())
+        with suppress(BadInput):
+            self._named += _secrets(_stated_variables(case))
+        secrets = {value for _, value in self._named}
         spellings = {form for each in secrets for form in (each, json.dumps(each)[1:-1], each.replace("'", "''"))}
         self._secrets = sorted(spellings, key=len, reverse=True)
         own = {re.escape(str(each)) for each in (Path.home(), Path.home().resolve()) if each != Path("/")}
         self._homes = re.compile(rf"(?:{'|'.join([*sorted(own, key=len, reverse=True), _HOMES])})(?![\w.@-])")
-        for name, value in _secrets(_stated_variables(self(case))):
+
+    def fit_for_its_case(self) -> "Scrubber":
+        """Raises BadInput unless it leaves the case with all of its meaning and none of its secrets."""
+        meaning = json.dumps(_meaning(_load(self._case)))
+        for name, value in self._named:
+            if value != REMOVED and value in meaning:
+                raise BadInput(f"{name} looks like a secret, and its value is a word that the case needs; unset it")
+        for name, value in _secrets(_stated_variables(self(self._case))):
             if value != REMOVED:
                 raise BadInput(f"the case's {name} looks like a secret and could not be removed; take it out yourself")
+        return self
 
     def __call__(self, text: str) -> str:
         for secret in self._secrets:
@@ -56,7 +63,7 @@ def _load(text: str) -> object:
     """Loosely, since an old case may name a stack that this version lacks."""
     try:
         return yaml.load(text, yaml.BaseLoader)
-    except yaml.YAMLError:
+    except (yaml.YAMLError, RecursionError):
         raise BadInput("the case cannot be searched for secrets, since it is not valid YAML") from None
 
 

@@ -31,5 +31,10 @@ def label(cell: str | None, variant: str) -> str:
     return f"{cell}/{variant}" if cell else variant
 
 
+def printable(text: str) -> str:
+    """Titles and errors are other people's text, and must not steer a terminal."""
+    return "".join(each if each.isprintable() else " " for each in text)
+
+
 def gigabytes(size: float) -> str:
     return f"{size / 1e9:.2f} GB"

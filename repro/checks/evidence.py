@@ -62,7 +62,7 @@ class Launched:
         found = self.read_optional(records.Launch, self.folder / records.LAUNCH)
         return found or records.Launch("interrupted")
 
-    @property
+    @cached_property
     def rank_folders(self) -> list[Path]:
         return [records.rank_folder(self.folder, rank) for rank in range(self.job.processes)]
 
@@ -112,7 +112,7 @@ class Trained:
                 raise self.launched.damaged(folder / records.STEPS)
         return [list(step) for step in zip(*by_rank, strict=True)]
 
-    @property
+    @cached_property
     def losses(self) -> list[float]:
         """The loss of each step's global batch."""
         return [sum(each.loss for each in step) / len(step) for step in self.steps]

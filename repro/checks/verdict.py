@@ -44,6 +44,11 @@ class Verdict:
 
 
 def judge(question: Question, records: Path) -> Verdict:
+    return examine(question, records)[0]
+
+
+def examine(question: Question, records: Path) -> tuple[Verdict, list[Cell]]:
+    """The verdict, and all that it was worked out from."""
     subjects = [Subject(unit, records, question.gpu_memory) for unit in question.units]
     by_cell = groupby(subjects, key=lambda each: each.unit.cell)
     cells = {name: Cell(question, list(group)).judge() for name, group in by_cell}
@@ -64,7 +69,7 @@ def judge(question: Question, records: Path) -> Verdict:
             cause = cause_of(cells[telling.cell], telling)
         except Undecided as error:
             notes.append(f"the cause could not be found: {error}")
-    return Verdict(
+    verdict = Verdict(
         format=FORMAT,
         case=question.case,
         scale=question.scale,
@@ -80,6 +85,7 @@ def judge(question: Question, records: Path) -> Verdict:
         notes=notes,
         images=_images(subjects),
     )
+    return verdict, list(cells.values())
 
 
 def _most_telling(findings: list[Finding], question: Question) -> Finding | None:

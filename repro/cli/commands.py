@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 import typer
 
 from repro.base.errors import BadInput
-from repro.cli import corpus, importing, searching, sharing, sites
+from repro.cli import corpus, importing, reporting, searching, sharing, sites
 from repro.cli.arguments import (
     Case,
     Cells,
@@ -159,10 +159,9 @@ def judge(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder, or a bundle.")], as_json: Json = False
 ) -> None:
     """Judge a run's records again. Needs no torch, and changes nothing."""
-    from repro.report.unbundle import judge_bundle
-    from repro.run.folder import judge_folder
+    from repro.report.unbundle import judge_folder_or_bundle
 
-    _conclude(judge_bundle(folder) if folder.is_file() else judge_folder(folder), as_json)
+    _conclude(judge_folder_or_bundle(folder), as_json)
 
 
 app.command("import")(importing.import_report)
@@ -170,6 +169,7 @@ app.command()(searching.bisect)
 app.command()(searching.probe)
 app.command()(searching.shrink)
 app.command("all")(corpus.run_all)
+app.command()(reporting.report)
 app.command()(sharing.image)
 app.command()(sharing.bundle)
 app.command()(sites.doctor)
@@ -178,7 +178,8 @@ app.command(hidden=True)(sites.node)
 
 def _conclude(judged: "Judged", as_json: bool) -> NoReturn:
     from repro.contract.files import plain
-    from repro.report.terminal import print_report, unexpected_pass
+    from repro.report.sheet import unexpected_pass
+    from repro.report.terminal import print_report
 
     if as_json:
         print(json.dumps(plain(judged.verdict), indent=2))

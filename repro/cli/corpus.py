@@ -25,7 +25,8 @@ def run_all(
     """Run every case that this machine can decide, and print a table."""
     from repro.base import paths
     from repro.contract.files import plain, write_json
-    from repro.report.summary import Line, Summary, print_summary
+    from repro.report.formats import write_overview
+    from repro.report.summary import Line, Overview, Summary, print_summary
     from repro.run.folder import SUMMARY, claim_folder
 
     names = cases or paths.shipped(paths.CASES)
@@ -37,7 +38,7 @@ def run_all(
     if fixed:
         both = zip(names, plans, has_fix, strict=True)
         plans = [plan_from(name, scale, site, fixed=True, jobs=jobs) if fix else plan for name, plan, fix in both]
-    folder, lines = claim_folder(out, "all", records=False), []
+    folder, lines, runs = claim_folder(out, "all", records=False), [], {}
     for plan, fix in zip(plans, has_fix, strict=True):
         name = plan.loaded.name
         obstacle = "it has no fixed_in" if fixed and not fix else plan.obstacle
@@ -45,10 +46,12 @@ def run_all(
             if obstacle:
                 lines.append(Line(name, plan.scale, "skipped", None, obstacle))
             else:
-                lines.append(Line.of(carry_out(plan, claim_folder(folder / name, name))))
+                runs[name] = carry_out(plan, claim_folder(folder / name, name))
+                lines.append(Line.of(runs[name]))
         except (BadInput, CannotRun) as error:
             lines.append(Line(name, plan.scale, "inconclusive", False, str(error)))
         write_json(folder / SUMMARY, Summary(lines))
+        write_overview(Overview(Summary(lines), runs), folder)
     summary = Summary(lines)
     if as_json:
         print(json.dumps(plain(summary), indent=2))

@@ -14,9 +14,8 @@ INTERRUPTED = 130
 
 
 def carry_out(plan: "Plan", folder: Path) -> "Judged":
-    from repro.contract.files import write_json, write_text
+    from repro.report.formats import write_reports, write_verdict
     from repro.report.progress import ProgressDisplay
-    from repro.report.terminal import report_text
     from repro.run import folder as layout
     from repro.run.execute import execute
 
@@ -27,7 +26,10 @@ def carry_out(plan: "Plan", folder: Path) -> "Judged":
     except KeyboardInterrupt:
         print(f"Interrupted. The records so far are in {folder}", file=sys.stderr)
         raise typer.Exit(INTERRUPTED) from None
-    judged = layout.judge_folder(folder)
-    write_json(folder / layout.VERDICT, judged.verdict)
-    write_text(folder / layout.REPORT, report_text(judged, "repro"))
+    judged = layout.judge_folder(folder, detailed=True)
+    write_verdict(judged, folder)
+    try:
+        write_reports(judged, folder)
+    except Exception as error:  # The verdict stands without them.
+        print(f"repro: not every report was written: {error!r}; `repro report` tries again", file=sys.stderr)
     return judged

@@ -1,1 +1,1 @@
-"""Shows verdicts, plans and progress."""
+"""Shows verdicts, plans and progress, and packs runs for other people."""

@@ -11,8 +11,8 @@ from repro.base import paths
 from repro.base.errors import BadInput, CannotRun
 from repro.base.scrub import Scrubber
 from repro.case.files import copies_folder
-from repro.contract.files import replacing, write_json, write_text
-from repro.report.terminal import report_text
+from repro.contract.files import replacing, write_text
+from repro.report.formats import write_reports, write_verdict
 from repro.run import folder as layout
 
 CHECKSUMS = "SHA256SUMS"
@@ -39,11 +39,11 @@ def write_bundle(folder: Path, out: Path | None) -> Path:
     with tempfile.TemporaryDirectory(prefix="repro-bundle-") as name:
         staged = Path(name)
         _copy_scrubbed(folder, staged)
-        again = layout.judge_folder(staged)
+        again = layout.judge_folder(staged, detailed=True)
         if _results(again) != _results(judged):
             raise CannotRun("removing secrets from the records would change the verdict, so no bundle was written")
-        write_json(staged / layout.VERDICT, again.verdict)
-        write_text(staged / layout.REPORT, report_text(replace(again, folder=Path(out.name)), "repro"))
+        write_verdict(replace(again, folder=Path(out.name)), staged)
+        write_reports(again, staged)
         write_text(staged / "Dockerfile", (paths.DOCKER / "Dockerfile").read_text(encoding="utf-8"))
         write_text(staged / "README.txt", _HOW_TO)
         _pack(staged, out)
@@ -55,7 +55,7 @@ def _results(judged: layout.Judged) -> list[str]:
 
 
 def _copy_scrubbed(folder: Path, staged: Path) -> None:
-    scrub = Scrubber((folder / layout.CASE).read_text(encoding="utf-8", errors="replace"))
+    scrub = Scrubber((folder / layout.CASE).read_text(encoding="utf-8", errors="replace")).fit_for_its_case()
     found = [path for path in (folder / layout.RECORDS).rglob("*") if path.is_file() and not path.is_symlink()]
     kept = [path for path in found if path.suffix in (*_TEXT, _ARRAYS) and not path.name.startswith(".")]
     named = [path for path in copies_folder(folder / layout.CASE).glob("[!.]*") if not path.is_symlink()]

@@ -4,13 +4,14 @@ import signal
 import time
 from types import TracebackType
 
-from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from repro.report.console import PlainConsole
 
 _LOG_SECONDS = 15
 
 
-class _Console(Console):
+class _Console(PlainConsole):
     def on_broken_pipe(self) -> None:
         """Nobody reads the progress, which is no reason to leave ranks or containers behind."""
         self.quiet = True
@@ -20,7 +21,7 @@ class ProgressDisplay:
     """While it is open, a closed pipe or socket is an error that its writer handles, not the end of the program."""
 
     def __init__(self) -> None:
-        self._console = _Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+        self._console = _Console(stderr=True)
         columns = (SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
         self._live = Progress(*columns, console=self._console, transient=True, redirect_stdout=False)
         self._task = self._live.add_task("")
@@ -41,7 +42,7 @@ class ProgressDisplay:
         if text.startswith("Downloading") and self._console.is_interactive:
             self.status(text)
             return
-        self._console.print(text, style="dim")
+        self._console.print(text, style="dim", soft_wrap=True)
         self._live.update(self._task, description="")
         self._last_line = time.monotonic()
 

@@ -1,7 +1,7 @@
 """What bisect and shrink found, in words."""
 
-from repro.base.text import count, listing
-from repro.report.terminal import printable
+from repro.base.text import count, listing, printable
+from repro.report.markdown import code, table
 from repro.search.builds import Bisected, Probed
 from repro.search.smallest import Smallest
 
@@ -27,10 +27,11 @@ def bisected_text(found: Bisected, command: str) -> str:
         )
     else:
         answer = "Nothing was bisected: each end must either pass or show the bug."
-    lines = [answer, "", "| Build | Date | Result |", "| --- | --- | --- |"]
+    rows = []
     for each in found.probes:
         why = f": {_code(each.reason)}" * (each.outcome in ("differs", "unknown") or found.kind == "no_change")
-        lines.append(f"| {_code(each.build)} | {each.date or ''} | {_OUTCOMES[each.outcome]}{why.replace('|', '/')} |")
+        rows.append([_code(each.build), str(each.date or ""), _OUTCOMES[each.outcome] + why])
+    lines = [answer, "", table(["Build", "Date", "Result"], rows)]
     if cause := next((each.reason for each in found.probes if each.outcome == "shows"), None):
         lines += ["", f"Where it shows: {_code(cause)}"]
     return "\n".join([*lines, "", f"At scale {found.scale}, by {_code(command)}"])
@@ -41,9 +42,8 @@ def _dated(probed: Probed) -> str:
 
 
 def _code(text: str) -> str:
-    """Text, whatever it holds."""
-    line = printable(" ".join(text.split())).replace("`", "'")
-    return f"`{line if len(line) <= 400 else line[:400] + '...'}`"
+    line = printable(" ".join(text.split()))
+    return code(line if len(line) <= 400 else f"{line[:400]}...")
 
 
 def smallest_text(found: Smallest) -> str:

@@ -1,18 +1,22 @@
 """The verdicts of several cases, a line each."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from rich.console import Console
+from pydantic import TypeAdapter, ValidationError
 from rich.table import Table
 from rich.text import Text
 
+from repro.base.errors import BadInput
+from repro.base.scrub import Scrubber
+from repro.base.text import printable
 from repro.checks.status import Status
 from repro.contract.job import FORMAT
-from repro.report.terminal import WIDTH, printable, unexpected_pass
-from repro.run.folder import Judged
+from repro.report.console import PlainConsole
+from repro.report.sheet import unexpected_pass
+from repro.run.folder import RUN, SUMMARY, Judged, judge_folder
 
 _STYLES = {"as expected": "green", "not as expected": "bold red", "undecided": "yellow", "skipped": "dim"}
 
@@ -51,10 +55,44 @@ class Summary:
         outcomes = {each.outcome for each in self.cases}
         return 1 if "not as expected" in outcomes else 3 if "undecided" in outcomes or outcomes == {"skipped"} else 0
 
+    @property
+    def total(self) -> str:
+        counts = Counter(each.outcome for each in self.cases)
+        return ", ".join(f"{counts[each]} {each}" for each in _STYLES if counts[each])
+
+
+@dataclass(frozen=True)
+class Overview:
+    summary: Summary
+    runs: dict[str, Judged]
+    """By case, in detail."""
+
+    def scrub(self, text: str) -> str:
+        for case in [each.case for each in self.runs.values()] or [""]:
+            text = Scrubber(case)(text)
+        return text
+
+
+def read_overview(folder: Path) -> Overview:
+    """Of the folder of `repro all`, with each run judged afresh."""
+    try:
+        stored = TypeAdapter(Summary).validate_json((folder / SUMMARY).read_bytes())
+    except ValidationError:
+        raise BadInput(f"{folder / SUMMARY} is damaged, or no case has ended yet") from None
+    if stored.format != FORMAT:
+        raise BadInput(f"{folder / SUMMARY}: format {stored.format} is not one that this version reads; upgrade it")
+    present = {each.parent.name for each in folder.glob(f"*/{RUN}")}
+    ran = [each.case for each in stored.cases if each.folder]
+    for name in (name for name in ran if name not in present):
+        raise BadInput(f"{folder} has lost the run folder of {name!r:.100}")
+    runs = {name: judge_folder(folder / name, detailed=True) for name in ran}
+    lines = [replace(Line.of(runs[each.case]), case=each.case) if each.folder else each for each in stored.cases]
+    return Overview(Summary(lines), runs)
+
 
 def print_summary(summary: Summary, folder: Path) -> None:
-    console = Console()
-    console.width = max(60, min(console.width, WIDTH)) if console.is_terminal else WIDTH
+    console = PlainConsole()
+    console.width = console.report_width
     table = Table(box=None, pad_edge=False)
     for heading in ("Case", "Scale", "Status", "Why"):
         table.add_column(heading, no_wrap=heading != "Why", overflow="fold")
@@ -62,7 +100,5 @@ def print_summary(summary: Summary, folder: Path) -> None:
         status = line.status.replace("_", " ")
         shown = Text(status.upper() if line.outcome == "not as expected" else status, _STYLES[line.outcome])
         table.add_row(Text(printable(line.case)), line.scale, shown, Text(printable(line.reason)))
-    counts = Counter(each.outcome for each in summary.cases)
     console.print(table)
-    total = ", ".join(f"{counts[each]} {each}" for each in _STYLES if counts[each])
-    console.print(Text(f"\n{total}. Records are in {printable(str(folder))}"), soft_wrap=True)
+    console.print(Text(f"\n{summary.total}. Records are in {printable(str(folder))}"), soft_wrap=True)

@@ -1,129 +1,70 @@
 """The verdict on one screen."""
 
 import io
-import re
 import textwrap
 from collections.abc import Iterator
-from itertools import groupby
 
-from rich.console import Console
 from rich.text import Text
 
-from repro.base.text import count
-from repro.checks.failure import Failure, innermost_frame
-from repro.checks.finding import Finding
-from repro.checks.verdict import Verdict
-from repro.contract import records
-from repro.report.memory import STYLES, memory_table
-from repro.run.folder import RECORDS, Judged
+from repro.base.text import printable
+from repro.report.console import PlainConsole
+from repro.report.memory import Table
+from repro.report.sheet import Group, sheet_of
+from repro.run.folder import Judged
 
-WIDTH = 110
+_STYLES = {"held": "green", "violated": "red", "inconclusive": "yellow"}
 _LABEL = 9
 
 
-def print_report(judged: Judged, program: str, console: Console | None = None) -> None:
-    console = console or Console()
-    width = max(60, min(console.width, WIDTH)) if console.is_terminal else WIDTH
-    for line in _lines(judged, program, width):
+def print_report(judged: Judged, program: str, console: PlainConsole | None = None) -> None:
+    console = console or PlainConsole()
+    for line in _lines(judged, program, console.report_width):
         console.print(line, soft_wrap=True)
 
 
-def report_text(judged: Judged, program: str) -> str:
+def report_text(judged: Judged) -> str:
     text = io.StringIO()
-    print_report(judged, program, Console(file=text, force_terminal=False, color_system=None))
+    print_report(judged, "repro", PlainConsole(text))
     return text.getvalue()
 
 
-def unexpected_pass(verdict: Verdict) -> str | None:
-    if verdict.status != "not_reproduced" or verdict.as_expected:
-        return None
-    return (
-        "UNEXPECTED PASS: the bug is gone where it is known to show. If these versions fix it, name them under "
-        "fixed_in; if not, the case no longer triggers it."
-    )
-
-
 def _lines(judged: Judged, program: str, width: int) -> Iterator[Text]:
-    verdict, about = judged.verdict, judged.description
-    status = verdict.status.replace("_", " ").upper()
-    expectation = {0: ", as the case expects", 1: ", which the case does not expect", 3: ""}[verdict.exit_code]
-    colour = {0: "green", 1: "red", 3: "yellow"}[verdict.exit_code]
-    yield _wrapped(Text(), f"{verdict.case}: {about.title}", width)
-    yield _wrapped(Text(status, f"bold {colour}"), f"{expectation}: {verdict.reason}", width, hanging=False)
-    if warning := unexpected_pass(verdict):
-        yield Text(textwrap.fill(warning, width), "bold red")
-
+    sheet, colour = sheet_of(judged), {0: "green", 1: "red", 3: "yellow"}[judged.verdict.exit_code]
+    yield _wrapped(Text(), sheet.title, width)
+    yield _wrapped(Text(sheet.status.upper(), f"bold {colour}"), sheet.answer, width, hanging=False)
+    if sheet.warning:
+        yield Text(textwrap.fill(sheet.warning, width), "bold red")
     yield Text()
-    in_matrix = verdict.findings[0].cell is not None
-    for block in (_matrix_findings if in_matrix else _findings)(verdict, width), memory_table(verdict):
-        if lines := list(block):
-            yield from [*lines, Text()]
-
-    rows = [("Cause", [verdict.cause.summary] if verdict.cause else [])]
-    rows += [("Where", [line for name, each in verdict.failures.items() for line in _where(name, each)])]
-    rows += [
-        ("Scale", [about.scale]),
-        ("GPU", verdict.devices * (verdict.scale != "cpu")),
-        ("Model", about.models),
-        ("Stack", about.stacks),
-        ("Image", [_image(each) for each in verdict.images]),
-    ]
-    rows += [("Note", about.notes + verdict.notes)]
-    for label, texts in rows:
-        yield from (_wrapped(Text(label.ljust(_LABEL), "bold"), text, width) for text in texts)
-    for label, text in (("Records", str(judged.folder)), ("Rerun", f"{program} {about.rerun}")):
+    for block in _findings(sheet.groups, width), *map(_table, sheet.tables):
+        yield from [*block, Text()]
+    rows = [*([("Cause", sheet.cause)] if sheet.cause else []), *(("Where", each) for each in sheet.where)]
+    for label, text in rows + sheet.evidence:
+        yield _wrapped(Text(label.ljust(_LABEL), "bold"), text, width)
+    for label, text in (("Records", str(judged.folder)), ("Rerun", f"{program} {judged.description.rerun}")):
         yield Text.assemble((label.ljust(_LABEL), "bold"), printable(text))  # Never wrapped: they are for copying.
 
 
-def _image(image: records.Image) -> str:
-    short = f" ({image.id.removeprefix('sha256:')[:12]})" if image.id else ""
-    base = re.sub(r"([0-9a-f]{12})[0-9a-f]{52}", r"\1", image.base)
-    return f"{image.reference or image.tag}{short} on {base}"
+def _findings(groups: list[Group], width: int) -> Iterator[Text]:
+    rows = [row for group in groups for row in group.rows]
+    results, checks = max(len(each.result) for each in rows) + 2, max(len(each.check) for each in rows) + 2
+    for group in groups:
+        if group.heading:
+            yield Text(group.heading, "bold")
+        for row in group.rows:
+            lead = Text.assemble("  ", (row.result.ljust(results), _STYLES[row.result]), row.check.ljust(checks))
+            yield _wrapped(lead, row.text, width)
 
 
-def _findings(verdict: Verdict, width: int) -> Iterator[Text]:
-    reference = verdict.findings[0].variant
-    for (variant, role), group in groupby(verdict.findings, key=lambda each: (each.variant, each.role)):
-        heading = f"{variant} (the reference)" if variant == reference else f"{variant} against {reference}"
-        yield Text(heading + ", again from one shared start (the control)" * (role == "control"), "bold")
-        yield from (_finding(each, each.summary, verdict, width) for each in group)
-
-
-def _matrix_findings(verdict: Verdict, width: int) -> Iterator[Text]:
-    """A matrix has too many findings to list. Those that held are counted, and those that say the same are joined."""
-    alike: dict[tuple[str, ...], list[Finding]] = {}
-    for each in verdict.findings:
-        summary = "" if each.result == "held" else each.summary
-        alike.setdefault((each.result, each.check, each.role, summary), []).append(each)
-    for (_, _, role, summary), found in alike.items():
-        who = (found[0].label if len(found) == 1 else count(len(found), "variant")) + " (control)" * (role == "control")
-        yield _finding(found[0], f"{who}: {summary}" if summary else who, verdict, width)
-
-
-def _finding(finding: Finding, text: str, verdict: Verdict, width: int) -> Text:
-    result = finding.result.ljust(max(len(each.result) for each in verdict.findings) + 2)
-    check = finding.check.ljust(max(len(each.check) for each in verdict.findings) + 2)
-    return _wrapped(Text.assemble("  ", (result, STYLES[finding.result]), check), text, width)
-
-
-def _where(variant: str, failure: Failure) -> Iterator[str]:
-    """Where in the run folder to read on, and for a stall where each rank stands."""
-    if failure.kind in ("not_run", "would_not_fit"):
-        return
-    folder = f"{RECORDS}/{variant}/{failure.launch}"
-    if failure.rank is None:
-        yield f"{folder}/{'*.log' if failure.node else records.LAUNCH_LOG}"
-    elif len(failure.stacks) > 1 or failure.kind in ("hang", "timeout"):
-        places: dict[str, list[str]] = {}
-        for rank, stack in failure.stacks.items():
-            places.setdefault(innermost_frame(stack), []).append(str(rank))
-        for place, ranks in places.items():
-            who = count(len(ranks), "rank") if len(ranks) > 8 else f"rank{'s' * (len(ranks) > 1)} {', '.join(ranks)}"
-            yield f"{variant}, {who}: {place}"
-        yield f"every rank's stack is in {folder}/rank-*/{records.STACK}"
-    else:
-        raised = failure.stacks.get(failure.rank, "Traceback").startswith("Traceback")
-        yield f"{folder}/rank-{failure.rank}/{records.OUTPUT if raised else records.STACK}"
+def _table(table: Table) -> Iterator[Text]:
+    rows = [table.headings, *([f"  {name}", *cells] for name, *cells in table.rows)]
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    for number, (name, *cells) in enumerate(rows):
+        figures = [(cell.rjust(width + 2), _STYLES.get(cell, "")) for cell, width in zip(cells, widths, strict=True)]
+        line = Text.assemble(name.ljust(first), *figures, style="" if number else "bold")
+        line.rstrip()
+        yield line
+    if table.note:
+        yield Text(f"  {table.note}")
 
 
 def _wrapped(lead: Text, text: str, width: int, hanging: bool = True) -> Text:
@@ -137,8 +78,3 @@ def _wrapped(lead: Text, text: str, width: int, hanging: bool = True) -> Text:
         break_on_hyphens=False,
     )
     return Text.assemble(lead, body[len(indent) :])
-
-
-def printable(text: str) -> str:
-    """Titles and errors are other people's text, and must not steer the terminal."""
-    return "".join(each if each.isprintable() else " " for each in text)

@@ -38,11 +38,13 @@ def is_bundle(path: Path) -> bool:
         return False
 
 
-def judge_bundle(path: Path) -> layout.Judged:
+def judge_folder_or_bundle(path: Path, detailed: bool = False) -> layout.Judged:
+    if not path.is_file():
+        return layout.judge_folder(path, detailed)
     with _unpacked(path) as folder:
-        judged = layout.judge_folder(folder)
+        judged = layout.judge_folder(folder, detailed)
     rerun = shlex.join(["run", str(path), "--scale", judged.verdict.scale])  # Not the sender's line: it gets pasted.
-    return layout.Judged(path, replace(judged.description, rerun=rerun), judged.verdict)
+    return replace(judged, folder=path, description=replace(judged.description, rerun=rerun))
 
 
 def options_from(path: Path, options: Options) -> Options:

@@ -32,6 +32,7 @@ class Description:
     notes: list[str]
     rerun: str
     """The arguments of `repro`."""
+    issue: str | None = None
 
 
 def describe(plan: Plan) -> Description:
@@ -50,6 +51,7 @@ def describe(plan: Plan) -> Description:
         stacks=_by_owner(plan, [[each.software.describe()] for each in plan.variants]),
         notes=_by_owner(plan, [_notes(each, plan) for each in plan.variants]),
         rerun=plan.options.arguments(plan.scale),
+        issue=plan.loaded.case.issue,
     )
 
 

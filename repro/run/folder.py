@@ -2,7 +2,7 @@
 
 import json
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 
@@ -10,8 +10,9 @@ from pydantic import TypeAdapter, ValidationError
 
 from repro.base.errors import BadInput
 from repro.case.schema import check_name
+from repro.checks.details import Details, details_of
 from repro.checks.question import Question
-from repro.checks.verdict import Verdict, judge
+from repro.checks.verdict import Verdict, examine
 from repro.contract.files import write_text
 from repro.contract.job import FORMAT
 from repro.run.describe import Description
@@ -19,7 +20,6 @@ from repro.run.describe import Description
 RUN = "run.json"
 CASE = "case.yaml"
 VERDICT = "verdict.json"
-REPORT = "report.txt"
 SUMMARY = "summary.json"
 """In the folder of `repro all`, beside a run folder for each case."""
 RECORDS = "records"
@@ -40,6 +40,9 @@ class Judged:
     folder: Path
     description: Description
     verdict: Verdict
+    details: Details = field(default_factory=Details)
+    case: str = ""
+    """Its text."""
 
 
 def default_folder(case: str) -> Path:
@@ -76,10 +79,14 @@ def write_run(folder: Path, run: Run) -> None:
     write_text(folder / RUN, TypeAdapter(Run).dump_json(run, indent=2).decode() + "\n")
 
 
-def judge_folder(folder: Path) -> Judged:
-    """Judge the records afresh. Writes nothing."""
-    run = read_run(folder)
-    return Judged(folder, run.description, judge(run.question, folder / RECORDS))
+def judge_folder(folder: Path, detailed: bool = False) -> Judged:
+    """Judge the records afresh. Writes nothing. Only a `detailed` one has `details` and `case`."""
+    run, case = read_run(folder), folder / CASE
+    verdict, cells = examine(run.question, folder / RECORDS)
+    if not detailed:
+        return Judged(folder, run.description, verdict)
+    text = case.read_text(encoding="utf-8", errors="replace") if case.is_file() and not case.is_symlink() else ""
+    return Judged(folder, run.description, verdict, details_of(cells), text)
 
 
 def read_run(folder: Path) -> Run:

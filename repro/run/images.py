@@ -122,7 +122,7 @@ def _stack_stage(plan: Plan, software: Software, progress: Progress) -> StackSta
 
 def _case_stage(plan: Plan, progress: Progress) -> CaseStage:
     loaded = plan.loaded
-    case, scrub = Path(f"{loaded.name}.yaml"), Scrubber(loaded.document.text)
+    case, scrub = Path(f"{loaded.name}.yaml"), Scrubber(loaded.document.text).fit_for_its_case()
     stated = {str(copies_folder(case) / name): text for name, text in loaded.files.items()}
     stated[str(case)] = loaded.document.text
     contents = {name: scrub(text) for name, text in stated.items()}

@@ -33,7 +33,7 @@ class Kept:
     def __str__(self) -> str:
         gives = {"passes": "it passes", "differs": "it fails in another way", "unknown": "nothing is decided"}
         instead = "without it" if self.instead == "none" else f"with {self.instead}"
-        return f"{self.value}: {instead} {gives[self.outcome]}" if self.outcome else self.value
+        return f"{self.value}: {gives[self.outcome]} {instead}" if self.outcome else self.value
 
 
 @dataclass(frozen=True)

@@ -178,7 +178,7 @@ def test_an_altered_or_cut_bundle_is_refused(files):
 def test_a_bundle_that_unpacks_to_too_much_is_refused(files, monkeypatch):
     monkeypatch.setattr(unbundle, "MOST_BYTES", 10**6)
     with pytest.raises(BadInput, match="too large"):
-        unbundle.judge_bundle(repack(files | {"records/zeros.log": bytes(10**6)}))
+        unbundle.judge_folder_or_bundle(repack(files | {"records/zeros.log": bytes(10**6)}))
 
 
 class Payload:

@@ -91,9 +91,10 @@ def _repeated_data(pair: Pair, step: int) -> str:
     ours, theirs = ([sample for rank in side for sample in rank] for side in sides)
     if len(ours) != len(theirs):
         return f": it has {len(ours)} samples, not {len(theirs)}"
-    for rank, samples in enumerate(sides[0]):
-        if samples in sides[0][:rank] and len(set(ours)) < len(set(theirs)):
-            return f": rank {rank} repeats the batch of rank {sides[0].index(samples)}"
+    first_with: dict[tuple[str, ...], int] = {}
+    for rank, samples in enumerate(sides[0] if len(set(ours)) < len(set(theirs)) else ()):
+        if first_with.setdefault(samples, rank) != rank:
+            return f": rank {rank} repeats the batch of rank {first_with[samples]}"
     return ""
 
 

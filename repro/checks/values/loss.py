@@ -25,7 +25,7 @@ def compare_losses(pair: Pair, limits: Tolerance, steps: int) -> Answer:
         both = f"at step {step} it is {ours:.6g}, and {theirs:.6g} in {pair.reference.name}"
         if not math.isfinite(ours):
             return Answer("violated", both, step=step)
-        difference, limit = abs(ours - theirs), _limit(pair, limits, step, theirs)
+        difference, limit = abs(ours - theirs), loss_limit(pair, limits, step, theirs)
         if difference > limit:
             summary = f"{both}: {difference:.2g} apart ({limits} {limit:.2g})"
             return Answer("violated", summary, difference, limit, limits.source, step)
@@ -35,11 +35,11 @@ def compare_losses(pair: Pair, limits: Tolerance, steps: int) -> Answer:
     return Answer("held", summary, difference, limit, limits.source)
 
 
-def _limit(pair: Pair, limits: Tolerance, step: int, theirs: float) -> float:
+def loss_limit(pair: Pair, limits: Tolerance, step: int, theirs: float) -> float:
     yardstick = pair.yardstick if limits.source == "calibration" else None
     if yardstick is None:
         return limits.atol + limits.rtol * abs(theirs)
     floor, cap = yardstick.loss_bounds(step)
     # One number's error is often small by chance, so the next steps count too.
-    own = max(each for each in [0.0, *yardstick.loss_errors[: step + 3]] if each <= cap)
+    own = yardstick.largest_loss_error(step + 3, cap)
     return MULTIPLE * min(cap, max(own, floor, inherited(pair, step) * yardstick.sensitivity))

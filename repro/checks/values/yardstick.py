@@ -1,11 +1,11 @@
 """The reference's own rounding error, measured against its repetition in a higher precision."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from statistics import median
-
-import numpy as np
 
 from repro.checks.evidence import Trained
 from repro.checks.failure import first_failure
@@ -40,11 +40,12 @@ class Yardstick:
         self.precision = coarsest(reference.job.device, reference.dtype, record.autocast)
         self.bounds = BOUNDS[self.precision]
         self.steps = min(reference.history.steps, precise.history.steps)
+        self._kinks = _largest_so_far(record.kinks.get(self.precision, []))
         self._errors: dict[records.Stage, list[dict[str, Error]]] = {}
 
     def kink(self, step: int) -> float:
         """The error of a gradient, should every ReLU input that is within rounding of 0 have crossed it so far."""
-        return min(_KINK, math.sqrt(max(self.record.kinks.get(self.precision, [])[:step], default=0.0)))
+        return min(_KINK, math.sqrt(self._kinks[min(step, len(self._kinks) - 1)]))
 
     def cap(self, check: str, step: int) -> float:
         return max(self.bounds[check].cap, MULTIPLE * self.kink(step) * (check != "loss"))
@@ -124,13 +125,31 @@ class Yardstick:
         both = zip(self.reference.losses, self.precise.losses, strict=True)
         return [abs(ours - exact) if math.isfinite(ours - exact) else math.inf for ours, exact in both]
 
+    @cached_property
+    def _loss_errors_so_far(self) -> list[float]:
+        return _largest_so_far(self.loss_errors)
+
+    def largest_loss_error(self, steps: int, cap: float) -> float:
+        """Of those in the first `steps` steps that are no more than `cap`."""
+        largest = self._loss_errors_so_far[min(steps, len(self.loss_errors))]
+        return largest if largest <= cap else max(each for each in [0.0, *self.loss_errors[:steps]] if each <= cap)
+
+    @cached_property
+    def _loss_sizes(self) -> list[float]:
+        sizes = ([abs(rank.loss) for rank in step if math.isfinite(rank.loss)] for step in self.precise.steps)
+        return _largest_so_far(max(each, default=0.0) for each in sizes)
+
     def loss_bounds(self, step: int) -> tuple[float, float]:
         """The floor and the cap of the loss's error."""
-        losses = np.abs([rank.loss for each in self.precise.steps[:step] for rank in each])
-        size, bounds = float(losses[np.isfinite(losses)].max(initial=0)), self.bounds["loss"]
+        size, bounds = self._loss_sizes[min(step, len(self.precise.steps))], self.bounds["loss"]
         rounded = epsilon(self.reference.summaries[0].loss_dtype) * size / 2
         floor = max(bounds.floor * size, rounded, self.bounds["gradients"].floor * self.sensitivity)
         return floor, max(bounds.cap * size, MULTIPLE * floor)
+
+
+def _largest_so_far(values: Iterable[float]) -> list[float]:
+    """By how many of them have been seen."""
+    return list(accumulate(values, max, initial=0.0))
 
 
 def _share(distance: float, scale: float) -> float:

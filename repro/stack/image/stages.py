@@ -110,7 +110,11 @@ class RunnerStage:
         scripts = [File(f"bin/{name}", paths.DOCKER / "scripts" / name, True) for name in ("entrypoint", "repro")]
         # Not the shipped cases: editing one must not rebuild this stage.
         code = [each for each in tree(paths.PACKAGE, "repro") if not each.name.startswith("repro/data/")]
-        return [*scripts, *(each for each in code if each.name.endswith(".py")), *tree(paths.DOCKER, "docker")]
+        return [
+            *scripts,
+            *(each for each in code if each.name.endswith((".py", ".html"))),
+            *tree(paths.DOCKER, "docker"),
+        ]
 
     @contextmanager
     def files(self, probe: Probe, progress: Progress) -> Iterator[list[File]]:

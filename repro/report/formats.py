@@ -1,0 +1,47 @@
+"""The reports that are made for posting. A new format is a file, and a line in `FORMATS`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from repro.contract.files import write_json, write_text
+from repro.report.html import PAGE, html, overview_html
+from repro.report.junit import junit, overview_junit
+from repro.report.markdown import markdown, overview_markdown
+from repro.report.post import Post
+from repro.report.summary import Overview
+from repro.report.terminal import report_text
+from repro.run.folder import VERDICT, Judged
+
+TEXT = "report.txt"
+
+
+@dataclass(frozen=True)
+class Format:
+    file: str
+    of_run: Callable[[Post], str]
+    overview_file: str
+    of_overview: Callable[[Overview], str]
+
+
+FORMATS = {
+    "markdown": Format("report.md", markdown, "report.md", overview_markdown),
+    "junit": Format("junit.xml", junit, "junit.xml", overview_junit),
+    "html": Format(PAGE, html, "index.html", overview_html),
+}
+
+
+def write_verdict(judged: Judged, folder: Path) -> None:
+    write_json(folder / VERDICT, judged.verdict)
+    write_text(folder / TEXT, report_text(judged))
+
+
+def write_reports(judged: Judged, folder: Path) -> None:
+    post = Post.of(judged)
+    for each in FORMATS.values():
+        write_text(folder / each.file, each.of_run(post))
+
+
+def write_overview(overview: Overview, folder: Path) -> None:
+    for each in FORMATS.values():
+        write_text(folder / each.overview_file, each.of_overview(overview))

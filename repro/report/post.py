@@ -1,0 +1,77 @@
+"""A report that is to leave this machine: with what a stranger needs besides the verdict, and with no secret."""
+
+import shlex
+from contextlib import suppress
+from dataclasses import dataclass
+
+from repro import __version__
+from repro.base import paths
+from repro.base.errors import BadInput
+from repro.base.scrub import Scrubber
+from repro.base.text import listing, printable
+from repro.contract.records import Environment
+from repro.report.sheet import Sheet, sheet_of
+from repro.run.folder import Judged
+
+_SHOWN = ("torch", "lightning-thunder", "litgpt", "nvfuser", "triton", "nvidia-cudnn-frontend", "nvidia-nccl")
+_TRACE_LINES, _TRACES = 30, 3
+
+
+@dataclass(frozen=True)
+class Post:
+    judged: Judged
+    sheet: Sheet
+    scrub: Scrubber
+
+    @classmethod
+    def of(cls, judged: Judged) -> "Post":
+        return cls(judged, sheet_of(judged), Scrubber(judged.case))
+
+    def line(self, text: object) -> str:
+        """Every format passes each text through this or `block`, before it escapes it."""
+        return printable(self.scrub(str(text)))
+
+    def block(self, text: str) -> str:
+        return "\n".join(map(printable, self.scrub(text).splitlines()))
+
+    @property
+    def rerun(self) -> str:
+        return f"repro {self.judged.description.rerun}"
+
+    @property
+    def case(self) -> str | None:
+        """Its text, unless the reader has it, or it might keep a secret."""
+        with suppress(BadInput, ValueError, IndexError):
+            if shlex.split(self.judged.description.rerun)[1] not in paths.shipped(paths.CASES):
+                self.scrub.fit_for_its_case()
+                return self.judged.case
+        return None
+
+    @property
+    def versions(self) -> list[str]:
+        """What the ranks really imported."""
+        owners: dict[str, list[str]] = {}
+        for variant, environment in self.judged.details.environments.items():
+            owners.setdefault(_versions(environment), []).append(variant)
+        lines = [f"{listing(names)}: {line}" if len(owners) > 1 else line for line, names in owners.items()]
+        return [*lines, f"Judged by thunder-repro {__version__}"]
+
+    @property
+    def traces(self) -> list[tuple[str, str]]:
+        """Where the first failing rank of a variant stood, each with a heading."""
+        found: dict[str, str] = {}
+        for variant, failure in self.judged.verdict.failures.items():
+            lines = self.block(failure.stacks.get(failure.rank or 0, "")).strip().splitlines()
+            kept = [line[:500] for line in lines[-_TRACE_LINES:]]
+            if kept:
+                text = "\n".join(["..."] * (len(lines) > len(kept)) + kept)
+                found.setdefault(text, f"Rank {failure.rank} of {variant}")
+        return [(heading, text) for text, heading in found.items()][:_TRACES]
+
+
+def _versions(environment: Environment) -> str:
+    packages = {name.lower().replace("_", "-"): version for name, version in environment.packages.items()}
+    shown = [(name, packages[name]) for each in _SHOWN for name in packages if name.partition("-cu1")[0] == each]
+    on_gpu = environment.device_bytes is not None
+    named = [f"{name} {version}" for name, version in shown if on_gpu or name in _SHOWN[:3]]
+    return f"{', '.join([f'Python {environment.python}', *named])}, on {environment.device}"
