@@ -36,5 +36,10 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() else " " for each in text)
 
 
+def size(number: float) -> str:
+    """Of bytes, in the unit that fits."""
+    return gigabytes(number) if number >= 1e9 else f"{number / 1e6:.1f} MB"
+
+
 def gigabytes(size: float) -> str:
     return f"{size / 1e9:.2f} GB"

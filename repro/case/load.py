@@ -30,6 +30,11 @@ class LoadedCase:
     files: dict[str, str]
     """The text of each file that it names."""
 
+    @property
+    def divisors(self) -> set[int]:
+        """The counts that ranks split by, of all variants: so that one model shrinks alike in each."""
+        return {size for each in self.variants for size in (each.meaning.ranks, each.meaning.sharding.group_size)}
+
 
 def find_case(name: str) -> Path:
     """A shipped name, or a path."""

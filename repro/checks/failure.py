@@ -40,7 +40,10 @@ _LIMITS: list[tuple[Kind, str]] = [
         "unsupported",
         r"ModuleNotFoundError|InvalidCxxCompiler|CppCompileError|Python\.h: No such file|Failed to find C compiler",
     ),
-    ("unsupported", r"No space left on device|Too many open files|Resource temporarily unavailable"),
+    (
+        "unsupported",
+        r"No space left on device|Disk quota exceeded|Too many open files|Resource temporarily unavailable",
+    ),
     ("unsupported", r"(?i:gloo) does not support|Cannot use ReduceOp\.\w+ with Gloo|_cpu\" not implemented for"),
     ("unsupported", r"no NVIDIA driver|No CUDA GPUs are available|not compiled with CUDA|no kernel image is available"),
     ("unsupported", r"only supported with GPUs|doesn't have NCCL built in|invalid device ordinal|_cuda_setDevice"),

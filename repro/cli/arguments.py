@@ -16,7 +16,23 @@ class ScaleName(str, Enum):
     full = "full"
 
 
-Case = Annotated[str, typer.Argument(metavar="CASE", help="A shipped case's name, a file or a bundle.")]
+def case_names(incomplete: str) -> list[str]:
+    """For the shell, which offers files where there is none."""
+    from repro.base import paths
+
+    here = [each.name for each in Path().glob("*.y*ml")]
+    return [each for each in [*paths.shipped(paths.CASES), *sorted(here)] if each.startswith(incomplete)]
+
+
+def stack_names(incomplete: str) -> list[str]:
+    from repro.base import paths
+
+    return [each for each in paths.shipped(paths.STACKS) if each.startswith(incomplete)] + case_names(incomplete)
+
+
+Case = Annotated[
+    str, typer.Argument(metavar="CASE", help="A shipped case's name, a file or a bundle.", autocompletion=case_names)
+]
 Scale = Annotated[ScaleName | None, typer.Option(help="By default the largest that this machine offers.")]
 Site = Annotated[Path | None, typer.Option(metavar="FILE", help="A site file: where things run.")]
 Nodes = Annotated[int | None, typer.Option(min=1, max=4096, help="Replace the case's node count.")]
@@ -47,7 +63,6 @@ def plan_from(
     image: str | None = None,
     inside: str | None = None,
 ) -> "Plan":
-    from repro.base import paths
     from repro.launch.machine import this_machine
     from repro.run.options import Options
     from repro.run.plan import make_plan
@@ -66,11 +81,17 @@ def plan_from(
         image,
         inside=inside,
     )
-    if case not in paths.shipped(paths.CASES) and not case.endswith((".yaml", ".yml")):
+    if may_be_a_bundle(case):
         from repro.report.unbundle import is_bundle, options_from
 
         options = options_from(Path(case), options) if is_bundle(Path(case)) else options
     return make_plan(options, this_machine())
+
+
+def may_be_a_bundle(case: str) -> bool:
+    from repro.base import paths
+
+    return case not in paths.shipped(paths.CASES) and not case.endswith((".yaml", ".yml"))
 
 
 def _built(pins: list[str]) -> list[str]:

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
+from repro import __version__
 from repro.base.errors import BadInput
-from repro.cli import corpus, importing, reporting, searching, sharing, sites
+from repro.cli import cache, corpus, importing, reporting, searching, sharing, sites
 from repro.cli.arguments import (
     Case,
     Cells,
@@ -27,7 +28,10 @@ from repro.cli.arguments import (
     Scale,
     ScaleName,
     Site,
+    case_names,
+    may_be_a_bundle,
     plan_from,
+    stack_names,
 )
 from repro.cli.running import carry_out
 
@@ -38,10 +42,23 @@ app = typer.Typer(
     help="Reproduce distributed-training bug reports.\n\n"
     "Exit codes: 0 as the case expects, 1 not as it expects, 2 bad input, 3 could not run or decide here.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"thunder-repro {__version__}")
+        raise typer.Exit
+
+
+Version = Annotated[bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")]
+
+
+@app.callback()
+def _options(version: Version = False) -> None:
+    pass
 
 
 @app.command("list")
@@ -78,20 +95,27 @@ def show(
 
 
 @app.command()
-def validate(files: Annotated[list[str], typer.Argument(metavar="FILE...", help="Case files or names.")]) -> None:
+def validate(
+    files: Annotated[
+        list[str], typer.Argument(metavar="FILE...", help="Case files or names.", autocompletion=case_names)
+    ],
+) -> None:
     """Check cases without running them."""
+    from repro.case.load import find_case, load_case
+    from repro.case.validate import check_models
+
     problems = []
     for file in files:
         try:
-            plan = plan_from(file, ScaleName.cpu)
+            loaded = plan_from(file, ScaleName.cpu).loaded if may_be_a_bundle(file) else load_case(find_case(file))
+            unchecked = not check_models(loaded)
         except BadInput as error:
             problems.append(str(error))
             continue
-        unchecked = any(each.lacks_model for each in plan.variants)
         print(f"{file}: valid" + "; the model is checked once the stack is locked or installed" * unchecked)
-        for each in plan.variants:
-            for note in each.variant.meaning.notes:
-                print(f"{file}: note: {each.variant.label}: {note}", file=sys.stderr)
+        for variant in loaded.variants:
+            for note in variant.meaning.notes:
+                print(f"{file}: note: {variant.label}: {note}", file=sys.stderr)
     if problems:
         raise BadInput("\n".join(problems))
 
@@ -106,7 +130,9 @@ def schema() -> None:
 
 @app.command()
 def lock(
-    stack: Annotated[str, typer.Argument(metavar="STACK", help="A stack, or a case that has one inline.")],
+    stack: Annotated[
+        str, typer.Argument(metavar="STACK", help="A stack, or a case that has one inline.", autocompletion=stack_names)
+    ],
 ) -> None:
     """Resolve a stack into a lock with hashes and LitGPT's model catalogue, and pin its base image by digest."""
     from repro.report.progress import ProgressDisplay
@@ -173,6 +199,7 @@ app.command()(reporting.report)
 app.command()(sharing.image)
 app.command()(sharing.bundle)
 app.command()(sites.doctor)
+app.command()(cache.cache)
 app.command(hidden=True)(sites.node)
 
 

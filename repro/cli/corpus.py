@@ -6,10 +6,13 @@ from typing import Annotated
 import typer
 
 from repro.base.errors import BadInput, CannotRun
-from repro.cli.arguments import Jobs, Json, Out, Scale, Site, plan_from
+from repro.cli.arguments import Jobs, Json, Out, Scale, Site, case_names, plan_from
 from repro.cli.running import carry_out
 
-Cases = Annotated[list[str] | None, typer.Argument(metavar="[CASE]...", help="By default every shipped case.")]
+Cases = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[CASE]...", help="By default every shipped case.", autocompletion=case_names),
+]
 Fixed = Annotated[bool, typer.Option("--fixed", help="Only the cases with a fixed_in, with it applied.")]
 
 

@@ -1,5 +1,6 @@
 """The entry point: turns every way of ending into an exit code."""
 
+import errno
 import io
 import signal
 import sys
@@ -7,7 +8,7 @@ import traceback
 from types import FrameType
 from typing import NoReturn
 
-from repro.base.errors import BadInput, CannotRun
+from repro.base.errors import DISK_FULL, BadInput, CannotRun
 from repro.cli.commands import app
 
 
@@ -42,7 +43,8 @@ def _run() -> None:
     except BadInput as error:
         _leave(2, str(error))
     except (CannotRun, OSError) as error:
-        _leave(3, f"repro: {error}")
+        full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+        _leave(3, f"repro: {DISK_FULL} ({error})" if full else f"repro: {error}")
     except Exception:  # Python's own exit code, 1, would read as a verdict.
         _leave(3, f"{traceback.format_exc()}repro: internal error; nothing was decided")
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from repro.base.cache import cache_part
 from repro.base.errors import CannotRun
 from repro.base.exclusive import exclusive
-from repro.base.paths import cache_folder
 from repro.stack.image.engine import LABEL, Engine
 from repro.stack.lock import digest
 
@@ -17,7 +17,7 @@ _REMOVE_SECONDS = 15
 
 def _notes(engine: Engine) -> Path:
     """A file for each launch that may have something on the engine. A living launch keeps its own locked."""
-    return cache_folder() / "launches" / digest(engine.address)
+    return cache_part("launches") / digest(engine.address)
 
 
 @contextmanager

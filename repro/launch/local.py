@@ -41,6 +41,8 @@ def launch_local(
             start_ranks(command, _variables(job, env), folder) as ranks,
         ):
             ended = _watch(ranks, EventFollower(folder, job.processes), Stall(timeout, job), on_event, stop)
+            if ended.ended != "interrupted" and (excuse := ranks.excuse):
+                ended = records.Launch("node_failed", excuse, failed_node="this machine")
     finally:
         images = [image] if (image := this_image()) else []
         ended = replace(ended, seconds=time.monotonic() - began, oom_kills=oom_kills() - kills_before, images=images)
@@ -50,7 +52,7 @@ def launch_local(
 def _watch(
     ranks: Ranks, events: EventFollower, stall: Stall, on_event: OnEvent, stop: threading.Event
 ) -> records.Launch:
-    while (code := ranks.launcher.poll()) is None:
+    while (code := ranks.poll()) is None:
         if stop.wait(_POLL_SECONDS):
             return records.Launch("interrupted")
         if events.poll():

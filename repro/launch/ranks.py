@@ -19,18 +19,36 @@ from repro.launch.events import EventFollower
 from repro.stack.interpreter import WorkerCommand
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_FULL_BYTES, _FULL_FILES = 1 << 20, 8
+"""Not 0: a write that failed may have been taken back."""
 
 
 @dataclass
 class Ranks:
     launcher: subprocess.Popen[bytes]
     folder: Path
+    scratch: Path
+    full_disk: Path | None = None
+    """A folder of theirs that had no room left at some time."""
     seen: set[psutil.Process] = field(default_factory=set)
     activity: processes.Activity = field(default_factory=processes.Activity)
 
+    def poll(self) -> int | None:
+        """The launcher's exit code, once it has one."""
+        code = self.launcher.poll()
+        self.full_disk = self.full_disk or next(filter(_is_full, (self.folder, self.scratch)), None)
+        return code
+
+    @property
+    def excuse(self) -> str | None:
+        """Why a failure or a stall may not be theirs. A rank that cannot write cannot say so, and its peers fail."""
+        if self.poll() == 0 or self.full_disk is None:
+            return None
+        return f"the disk that holds {self.full_disk} was full"
+
     def working(self) -> bool:
         """Since the last call. Until the ranks exist, the launcher is importing the stack for them."""
-        if self.launcher.poll() is not None:
+        if self.poll() is not None:
             return False
         children = processes.descendants(self.launcher)
         self.seen.update(children)
@@ -45,6 +63,15 @@ class Ranks:
             write_json(records.rank_folder(self.folder, rank) / records.STACK_ASKED, time.time())
         processes.dump_stacks(ranks.values())
         return paused
+
+
+def _is_full(folder: Path) -> bool:
+    try:
+        disk = os.statvfs(folder)
+    except OSError:
+        return False
+    blocks, files = (disk.f_bavail, disk.f_favail) if os.geteuid() else (disk.f_bfree, disk.f_ffree)
+    return bool(disk.f_blocks and blocks * disk.f_frsize < _FULL_BYTES) or bool(disk.f_files and files < _FULL_FILES)
 
 
 def job_variables(job: Job, stated: dict[str, str]) -> dict[str, str]:
@@ -71,7 +98,7 @@ def start_ranks(command: WorkerCommand, variables: dict[str, str], folder: Path)
             stderr=log,
             start_new_session=True,
         )
-    ranks = Ranks(launcher, folder)
+    ranks = Ranks(launcher, folder, command.folder)
     try:
         yield ranks
     finally:

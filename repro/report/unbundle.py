@@ -13,8 +13,8 @@ from gzip import BadGzipFile
 from itertools import pairwise
 from pathlib import Path
 
+from repro.base.cache import held_part
 from repro.base.errors import BadInput
-from repro.base.paths import cache_folder
 from repro.case.files import copies_folder
 from repro.contract.files import write_text
 from repro.report.bundle import CHECKSUMS, TOP
@@ -61,7 +61,7 @@ def options_from(path: Path, options: Options) -> Options:
         except (OSError, ValueError) as error:
             raise BadInput(f"{path} cannot be run again: {error}") from None
     name = re.sub(r"[^\w.+-]", "-", run.question.case)[:100].lstrip(".") or "case"
-    source = cache_folder() / "bundled-cases" / digest(text, *map(repr, sorted(files.items()))) / f"{name}.yaml"
+    source = held_part("bundled-cases") / digest(text, *map(repr, sorted(files.items()))) / f"{name}.yaml"
     write_text(source, text)
     copies_folder(source).mkdir(exist_ok=True)  # Even if empty: a stranger's case must name no file of ours.
     for file, content in files.items():

@@ -1,5 +1,6 @@
 """A run folder: making a new one, and opening an old one. docs/run-folder.md describes it."""
 
+import errno
 import json
 import time
 from dataclasses import dataclass, field
@@ -61,6 +62,8 @@ def claim_folder(out: Path | None, case: str, records: bool = True) -> Path:
         except FileExistsError:
             raise BadInput(f"--out: {out} is in use, and results are never overwritten; name a new folder") from None
         except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise
             raise BadInput(f"--out: {out} cannot be made: {error.strerror}") from None
         return out
     first = default_folder(case)

@@ -69,7 +69,7 @@ class Jobs:
 
     def launches(self, variant: Variant, model: SizedModel | None) -> list[Launch]:
         if model and self.scale == "cpu":
-            model = shrunk_model(model, variant, self._divisors(), CPU)
+            model = shrunk_model(model, variant, self.loaded.divisors, CPU)
         launches = [self._values(variant, model)] if self.needs_values else []
         if "repeatable" in self.checks:
             launches.append(rerun_of(launches[0]))
@@ -83,16 +83,11 @@ class Jobs:
             return []
         return [self._measuring(shallow_launch(n), variant, model.changed(n_layer=n)) for n in depths]
 
-    def _divisors(self) -> set[int]:
-        """Of all variants, so that one model shrinks alike in each."""
-        meanings = [each.meaning for each in self.loaded.variants]
-        return {size for each in meanings for size in (each.ranks, each.sharding.group_size)}
-
     def _values(self, variant: Variant, model: SizedModel | None) -> Launch:
         case = self.loaded.case
         if model and self.scale == "one-gpu":
             peers = [each for each in self.loaded.variants if each.cell == variant.cell]
-            model = for_one_gpu(model, variant, peers, self._divisors(), self.gpu_bytes)
+            model = for_one_gpu(model, variant, peers, self.loaded.divisors, self.gpu_bytes)
         passes = [Pass("main", case.start)]
         # Only the judge can tell whether the starts differ. By then the compiled model would be gone.
         if case.start == "own" and self.checks & set(VALUE_CHECKS) and variant.source.kind == "litgpt":

@@ -17,7 +17,7 @@ from repro.stack.current import differences, installed_versions
 from repro.stack.installed import Installed, installed_stack, stack_key, this_image
 from repro.stack.interpreter import Interpreter
 from repro.stack.lock import Lock, base_lock, committed_lock, moved, pinned_lock
-from repro.stack.spec import Stack, override, package_name, pinned_version
+from repro.stack.spec import Stack, override, pinned_versions
 from repro.stack.uv import Progress
 from repro.stack.venv import ensure_venv
 
@@ -61,8 +61,7 @@ class Software:
             versions = installed_versions()
             here = Interpreter(Path(sys.executable), isolated=False)
             return cls(stack, pins, site, versions, True, changes=differences(wanted, versions), interpreter=here)
-        versions = {package_name(each): version for each in wanted if (version := pinned_version(each))}
-        software = cls(stack, pins, site, versions, False, pinned_torch=pinned_torch)
+        software = cls(stack, pins, site, pinned_versions(wanted), False, pinned_torch=pinned_torch)
         committed = committed_lock(stack)
         given = next((each for each in locks if each.is_for(stack.spec, pins)), None if pins else committed)
         if installed := installed_stack(software.key):

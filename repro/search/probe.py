@@ -9,6 +9,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from repro.base import paths
+from repro.base.cache import held_part
 from repro.base.exclusive import exclusive
 from repro.base.text import listing
 from repro.case.invariants import Bug
@@ -50,7 +51,7 @@ class Prober:
         if plan.obstacle:
             return Seen("unknown", plan.obstacle)
         fresh = self.fresh or plan.site.runtime == "current"  # A package there may change and keep its version.
-        folder = paths.cache_folder() / "probes" / _key(plan, image_id)
+        folder = held_part("probes") / _key(plan, image_id)
         with exclusive(folder.with_suffix(".lock"), partial(self.progress, "Waiting for another search's probe")):
             usable = (folder / layout.VERDICT).exists() and (folder in self._done or not fresh)
             verdict = self._verdict(folder) if usable else None
@@ -61,6 +62,7 @@ class Prober:
                 self.run(plan, layout.claim_folder(folder, plan.loaded.name))
                 verdict = self._verdict(folder)
         self._done.add(folder)
+        folder.touch()
         outcome, reason = self._read(verdict, plan.loaded.case.bug)
         if outcome == "passes" and (doubts := layout.read_run(folder).question.doubts):
             reason += f", but {listing(doubts)}"

@@ -5,8 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from repro.base.cache import held_part
 from repro.base.errors import BadInput, CannotRun
-from repro.base.paths import cache_folder
 from repro.case.invariants import Bug
 from repro.contract.job import FORMAT
 from repro.run.plan import Plan, make_plan
@@ -69,7 +69,7 @@ def smallest(plan: Plan, out: Path, seconds: float, prober: Prober, progress: Pr
     seen: dict[str, Seen] = {}
 
     def run(edited: Flat) -> Seen:
-        folder = cache_folder() / "probes" / "cases" / digest(repr(edited), repr(plan.loaded.files))
+        folder = held_part("probe-cases") / digest(repr(edited), repr(plan.loaded.files))
         path = folder / f"{plan.loaded.name}.yaml"
         as_written = replace(
             plan.options, case=str(path), source=None, nodes=None, ranks_per_node=None, pins=[], cells=[]

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from repro.base import paths
+from repro.base.cache import cache_part
 from repro.base.errors import CannotRun
 from repro.base.text import suggest
 from repro.stack.interpreter import Interpreter
@@ -66,4 +67,4 @@ def query_catalogue(interpreter: Interpreter, litgpt: str, path: Path | None = N
 
 
 def cache_path(litgpt: str) -> Path:
-    return paths.cache_folder() / "catalogues" / f"litgpt-{litgpt}.json"
+    return cache_part("catalogues") / f"litgpt-{litgpt}.json"

@@ -11,8 +11,8 @@ from pathlib import Path
 from packaging.markers import Marker
 from packaging.requirements import Requirement
 
+from repro.base.cache import held_part
 from repro.base.errors import BadInput
-from repro.base.paths import cache_folder
 from repro.contract.files import write_text
 from repro.stack.spec import Stack, StackSpec, override, package_name
 from repro.stack.uv import Progress, UvFailed, uv_compile
@@ -134,4 +134,4 @@ def digest(*parts: str) -> str:
 
 
 def _cache_path(*inputs: str) -> Path:
-    return cache_folder() / "locks" / f"{digest(*inputs)}.txt"
+    return held_part("locks") / f"{digest(*inputs)}.txt"

@@ -30,6 +30,10 @@ def pinned_version(requirement: str) -> str | None:
     return None
 
 
+def pinned_versions(requirements: list[str]) -> dict[str, str]:
+    return {package_name(each): version for each in requirements if (version := pinned_version(each))}
+
+
 def check_requirement(text: str) -> str:
     try:
         requirement = Requirement(text)

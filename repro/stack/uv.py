@@ -11,12 +11,14 @@ from pathlib import Path
 
 import platformdirs
 
-from repro.base.errors import CannotRun
-from repro.base.paths import cache_folder
+from repro.base.cache import held_part
+from repro.base.errors import DISK_FULL, CannotRun
 
 Progress = Callable[[str], None]
 
 _INDEX_SETTINGS = ("UV_DEFAULT_INDEX", "UV_INDEX_URL")
+_DISK_FULL = re.compile(r"No space left on device|Disk quota exceeded")
+_UNREACHABLE = re.compile(r"error sending request|dns error|tcp connect error|operation timed out|status server error")
 
 
 class UvFailed(CannotRun):
@@ -25,14 +27,12 @@ class UvFailed(CannotRun):
 
 def run_uv(arguments: Sequence[str | Path], doing: str, progress: Progress, keep_open: Sequence[int] = ()) -> None:
     """`doing` completes "could not ...". uv inherits the file descriptors `keep_open`, and any lock on them."""
-    from uv import find_uv_bin  # `runtime: current` works without it.
-
     lines = []
     # Outside the user's project, so that its pyproject.toml has no say in the stack.
     with (
         tempfile.TemporaryDirectory(prefix="repro-uv-") as folder,
         subprocess.Popen(
-            [find_uv_bin(), "--color=never", *arguments],
+            [_program(), "--color=never", *arguments],
             cwd=folder,
             env=_environment(),
             stdin=subprocess.DEVNULL,
@@ -53,7 +53,36 @@ def run_uv(arguments: Sequence[str | Path], doing: str, progress: Progress, keep
             process.wait()
             raise
     if process.returncode:
-        raise UvFailed("\n".join([f"could not {doing}:", *lines[-12:]]))
+        raise _failure(doing, lines)
+
+
+def _failure(doing: str, lines: list[str]) -> CannotRun:
+    """What is the machine's fault is no `UvFailed`, so that nobody tries other versions because of it."""
+    said = " ".join(" ".join(lines).replace("│", " ").split())
+    if _DISK_FULL.search(said):
+        return CannotRun(f"could not {doing}: {DISK_FULL}. uv says: {said[-400:]}")
+    if _UNREACHABLE.search(said):
+        advice = "check the network, and pip's index-url or UV_DEFAULT_INDEX"
+        return CannotRun(f"could not {doing}: the package index cannot be reached; {advice}. uv says: {said[-400:]}")
+    return UvFailed("\n".join([f"could not {doing}:", *lines[-12:]]))
+
+
+def downloads_folder() -> Path:
+    """uv's own cache, which the user's other projects share. Our environments are hard links into it."""
+    asked = subprocess.run(
+        [_program(), "--color=never", "cache", "dir"], cwd="/", env=_environment(), capture_output=True
+    )
+    if asked.returncode:
+        raise CannotRun(f"could not find uv's cache: {asked.stderr.decode(errors='replace').strip()}")
+    return Path(os.fsdecode(asked.stdout).rstrip("\n"))
+
+
+def _program() -> str:
+    try:
+        from uv import find_uv_bin
+    except ImportError:  # Images, and `runtime: current`, do without it.
+        raise CannotRun("the Python package uv is not installed here") from None
+    return find_uv_bin()
 
 
 def uv_compile(
@@ -73,7 +102,7 @@ def uv_compile(
 
 
 def local_wheels(mark: str) -> Path:
-    return cache_folder() / "wheels" / mark
+    return held_part("wheels") / mark
 
 
 def links_for(requirements: str) -> list[str]:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
 
+from repro.base.cache import cache_part, held_part
 from repro.base.exclusive import exclusive
-from repro.base.paths import cache_folder
 from repro.stack.bytecode import compile_bytecode
 from repro.stack.lock import Lock
 from repro.stack.uv import Progress, links_for, run_uv
@@ -20,7 +20,7 @@ _FINISHED = "finished"
 
 def venv_python(lock: Lock, python_range: str) -> Path:
     tag = f"py{sys.version_info.major}.{sys.version_info.minor}" if _ours_fits(python_range) else "other"
-    return cache_folder() / "venvs" / f"{lock.digest}-{tag}" / "bin" / "python"
+    return cache_part("venvs") / f"{lock.digest}-{tag}" / "bin" / "python"
 
 
 def _ours_fits(python_range: str) -> bool:
@@ -32,21 +32,30 @@ def ensure_venv(lock: Lock, python_range: str, progress: Progress) -> Path:
     python = venv_python(lock, python_range)
     folder = python.parent.parent
     waiting = partial(progress, "Waiting for another run to finish installing this stack")
-    with exclusive(folder.with_name(f"{folder.name}.lock"), waiting) as descriptor:
+    with exclusive(held_part("venvs") / f"{folder.name}.lock", waiting) as descriptor:
         if (folder / _FINISHED).exists() and python.exists():
+            folder.touch()  # `repro cache prune --older-than` goes by its time.
             return python
         versions = lock.versions()
         progress(f"Installing {len(versions)} packages with torch {versions.get('torch', 'absent')}, once")
         (folder / _FINISHED).unlink(missing_ok=True)
         shutil.rmtree(folder, ignore_errors=True)
-        request = sys.executable if _ours_fits(python_range) else python_range
-        run_uv(["venv", "--python", request, folder], f"find a Python {python_range}", progress, [descriptor])
-        (folder / "lock.txt").write_text(lock.text, encoding="utf-8")
-        sync = ["pip", "sync", "--python", str(python), "--require-hashes", *links_for(lock.text)]
-        run_uv([*sync, folder / "lock.txt"], "install the stack", progress, [descriptor])
-        compile_bytecode(folder, _most_alike(folder, lock), [descriptor])
-        (folder / _FINISHED).touch()
+        try:
+            _install(lock, python_range, folder, progress, descriptor)
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)  # It may be what filled the disk.
+            raise
     return python
+
+
+def _install(lock: Lock, python_range: str, folder: Path, progress: Progress, descriptor: int) -> None:
+    request = sys.executable if _ours_fits(python_range) else python_range
+    run_uv(["venv", "--python", request, folder], f"find a Python {python_range}", progress, [descriptor])
+    (folder / "lock.txt").write_text(lock.text, encoding="utf-8")
+    sync = ["pip", "sync", "--python", str(folder / "bin" / "python"), "--require-hashes", *links_for(lock.text)]
+    run_uv([*sync, folder / "lock.txt"], "install the stack", progress, [descriptor])
+    compile_bytecode(folder, _most_alike(folder, lock), [descriptor])
+    (folder / _FINISHED).touch()
 
 
 def _most_alike(folder: Path, lock: Lock) -> Path | None:

@@ -103,8 +103,8 @@ def _train(
     ):
         last = host.next_instruction(ranks, sender)
         host.send(protocol.Beat(time.time(), False, ranks.launcher.poll()))
-        if not (isinstance(last, protocol.Stop) and last.stalled):
-            return last, [], None
+        if ranks.excuse or not (isinstance(last, protocol.Stop) and last.stalled):
+            return last, [], ranks.excuse
         events = EventFollower(folder, nodes * order.ranks_per_node)
         events.poll()
         cut = _cut_off(ranks, addresses, node, order.port) if addresses else None

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from repro.base.cache import held_part
 from repro.base.exclusive import exclusive
-from repro.base.paths import cache_folder
 from repro.contract.files import plain
 from repro.contract.records import Image
 from repro.stack.image.base import Base
@@ -36,7 +36,7 @@ def build(engine: Engine, base: str, stages: Sequence[Stage], progress: Progress
     parent = engine.ensure_image(names[present - 1] if present else base, progress)
     for stage, name in list(zip(stages, names, strict=True))[present:]:
         waiting = partial(progress, "Waiting for another run to finish building this image")
-        with exclusive(cache_folder() / "builds" / name.rpartition(":")[2], waiting):
+        with exclusive(held_part("builds") / name.rpartition(":")[2], waiting):
             if engine.image_id(name) is None:
                 _build_stage(engine, parent, stage, Image(name, exact_base), progress)
         parent = engine.ensure_image(name, progress)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from repro.base.paths import cache_folder
+from repro.base.cache import held_part
 from repro.stack.image.base import Base
 from repro.stack.installed import ROOT
 from repro.stack.uv import Progress, links_for, run_uv
@@ -35,8 +35,7 @@ def tree(folder: Path, name: str) -> Iterator[File]:
 @contextmanager
 def packages(requirements: str, base: Base, name: str, progress: Progress) -> Iterator[list[File]]:
     """The files of the environment `name`, installed for the base's Python by our uv, with our index and cache."""
-    cache_folder().mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="context-", dir=cache_folder()) as scratch:
+    with tempfile.TemporaryDirectory(prefix="repro-context-", dir=held_part("builds")) as scratch:
         lock, target = Path(scratch, "lock.txt"), Path(scratch, "packages")
         lock.write_text(requirements, encoding="utf-8")
         where = [f"--python={sys.executable}", f"--python-version={base.python}", f"--python-platform={base.platform}"]

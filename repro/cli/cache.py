@@ -1,0 +1,55 @@
+"""`repro cache`."""
+
+import json
+from enum import Enum
+from typing import Annotated
+
+import typer
+
+from repro.base.errors import BadInput
+from repro.cli.arguments import Json
+
+
+class Action(str, Enum):
+    size = "size"
+    prune = "prune"
+
+
+Days = Annotated[float, typer.Option(min=0, metavar="DAYS", help="Prune only what no run has used for so long.")]
+Downloads = Annotated[bool, typer.Option("--downloads", help="Prune the stacks' packages from uv's cache too.")]
+
+
+def cache(
+    action: Annotated[Action, typer.Argument(metavar="[size|prune]")] = Action.size,
+    older_than: Days = 0,
+    downloads: Downloads = False,
+    as_json: Json = False,
+) -> None:
+    """Show the size of the cache, or remove what it holds. All of it is made again when a run needs it."""
+    from repro.base.paths import cache_folder
+    from repro.base.text import size
+    from repro.contract.files import plain
+    from repro.report.progress import ProgressDisplay
+    from repro.stack.prune import prune, usage_by_part, usage_of
+    from repro.stack.uv import downloads_folder
+
+    if action == Action.size and (older_than or downloads):
+        raise BadInput("--older-than and --downloads go with `repro cache prune`")
+    if action == Action.prune:
+        with ProgressDisplay() as display:
+            removed = prune(older_than, downloads, display.say)
+        found, freed = plain(removed), size(removed.bytes - removed.shared_bytes)
+        lines = [f"Removed {removed.entries} of the entries in {cache_folder()}, which freed {freed}"]
+        if removed.shared_bytes:
+            holder = "Other environments hold" if downloads else "uv's cache, which --downloads prunes, holds"
+            lines.append(f"{holder} another {size(removed.shared_bytes)} of theirs")
+    else:
+        parts, uv = usage_by_part(), downloads_folder()
+        total, shared = (sum(getattr(each, key) for each in parts.values()) for key in ("bytes", "shared_bytes"))
+        downloaded = usage_of([uv.resolve()]).bytes
+        found = {"folder": str(cache_folder()), "bytes": total, "parts": plain(parts)}
+        found |= {"downloads_folder": str(uv), "downloads_bytes": downloaded}
+        lines = [f"{size(total)} in {cache_folder()}"]
+        lines += [f"  {name:<14}{e.entries:>5}{size(e.bytes):>11}" for name, e in parts.items() if e.entries]
+        lines.append(f"{size(downloaded)} in uv's cache, {uv}" + f"; {size(shared)} is in both" * bool(shared))
+    print(json.dumps(found, indent=2) if as_json else "\n".join(lines))
