@@ -9,16 +9,7 @@ from pathlib import Path
 from benchmarks.faults.healthy import DTYPES, healthy_cases
 from benchmarks.faults.kinds import KINDS, SWEEPS, SWEPT
 from benchmarks.faults.measure import VALUE_CHECKS, Calm, Outcome, planted, rejudged, smallest, verdict_of
-
-
-def row(*cells: object) -> None:
-    print(f"| {' | '.join(map(str, cells))} |", flush=True)
-
-
-def heading(*cells: str) -> None:
-    print()
-    row(*cells)
-    row(*["---"] * len(cells))
+from benchmarks.tables import heading, row
 
 
 def _word(outcome: Outcome) -> str:

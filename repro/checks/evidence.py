@@ -3,6 +3,7 @@
 import zipfile
 import zlib
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, TypeVar, get_args
@@ -30,6 +31,7 @@ class Launched:
     def __init__(self, name: str, folder: Path) -> None:
         self.name, self.folder = name, folder
         self.passes = {role: Trained(self, role) for role in get_args(PassName)}
+        self._layouts: dict[records.Piece | None, dict[int, records.Piece]] = {}
 
     def read(self, kind: type[T], path: Path) -> T:
         try:
@@ -48,6 +50,11 @@ class Launched:
             return [_adapter(kind).validate_json(line) for line in lines]
         except (OSError, ValidationError):
             raise self.damaged(path) from None
+
+    def sharing_pieces(self, entry: records.Pooled) -> records.Pooled:
+        """Most snapshots list a tensor's pieces alike. On hundreds of ranks, a copy for each would take gigabytes."""
+        known = self._layouts.setdefault(next(iter(entry.pieces.values()), None), entry.pieces)
+        return replace(entry, pieces=known) if known == entry.pieces else entry
 
     def damaged(self, path: Path) -> Undecided:
         state = "damaged" if path.exists() else "missing"
@@ -151,7 +158,9 @@ class Trained:
             with path.open("rb") as file:
                 arrays = np.load(file, allow_pickle=False)
                 index = _adapter(list[records.Pooled]).validate_json(arrays["index"].tobytes())
-                return unpool(name, index, arrays["values"], arrays["sketches"])
+                return unpool(
+                    name, list(map(self.launched.sharing_pieces, index)), arrays["values"], arrays["sketches"]
+                )
         except _UNREADABLE:
             raise self.launched.damaged(path) from None
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import reduce
 from operator import add
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,12 +44,17 @@ def write_pooled(folder: Path, name: Snapshot, ranks: list[list[Part]]) -> None:
         index.append(Pooled({rank: part.piece for rank, part in by_rank.items()}, [e.sums.totals for e in copies]))
         values += [each.sample for each in copies]
         sketches += [each.sums.sketches[: sketch_rows(name, first)] for each in copies]
+    write_index(folder, name, plain(index), np.concatenate(values), np.concatenate(sketches))
+
+
+def write_index(folder: Path, name: Snapshot, index: Any, values: NDArray[Any], sketches: NDArray[Any]) -> None:
+    """`index` is a list of `Pooled`, as JSON data."""
     folder.mkdir(parents=True, exist_ok=True)
     np.savez_compressed(
         folder / f"{name}{POOLED}",
-        index=np.frombuffer(json.dumps(plain(index)).encode(), np.uint8),
-        values=np.concatenate(values),
-        sketches=np.concatenate(sketches).astype(np.float32),
+        index=np.frombuffer(json.dumps(index).encode(), np.uint8),
+        values=values.astype(np.float32),
+        sketches=sketches.astype(np.float32),
     )
 
 

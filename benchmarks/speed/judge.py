@@ -1,0 +1,49 @@
+"""The time and memory of `repro judge`, by ranks and by steps."""
+
+import json
+import shutil
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from benchmarks.speed.timing import REPRO, against, timed
+from benchmarks.tables import heading, row
+
+SERIES = {"ranks": [(8, 10), (64, 10), (640, 10)], "steps": [(64, 10), (64, 100), (64, 1000)], "both": [(640, 100)]}
+MOST_BYTES = 10**9
+_NOISE = 1.25
+"""Linear: the cost of a further rank or step does not rise, by more than this factor."""
+
+
+def measure(folder: Path, rounds: int) -> bool:
+    heading("Ranks", "Steps", "`repro judge`", "Peak memory", "`repro report --format html`", "Peak memory")
+    seconds, peaks = {}, []
+    for size in dict.fromkeys(each for series in SERIES.values() for each in series):
+        with ProcessPoolExecutor(1) as apart:  # A child's peak counts what its parent held when it forked.
+            apart.submit(_write, folder / "made-up", *size).result()
+        judged = [timed(REPRO, "judge", folder / "made-up", "--json") for _ in range(rounds)]
+        drawn = timed(REPRO, "report", folder / "made-up", "--format=html")
+        shutil.rmtree(folder / "made-up")
+        findings = json.loads(judged[0].output)["findings"]
+        assert {(e["result"], e["limit_from"]) for e in findings if e["role"] == "control"} == {("held", "calibration")}
+        seconds[size] = min(each.seconds for each in judged)
+        peaks += [max(each.peak_bytes for each in judged), drawn.peak_bytes]
+        row(*size, f"{seconds[size]:.1f} s", _mb(peaks[-2]), f"{drawn.seconds:.1f} s", _mb(peaks[-1]))
+    met = [max(peaks) < MOST_BYTES]
+    print(f"\nMemory {against(met[0], 'under 1 GB')}")
+    for axis, name in enumerate(("ranks", "steps")):
+        small, middle, large = SERIES[name]
+        slopes = [(seconds[b] - seconds[a]) / (b[axis] - a[axis]) for a, b in ((small, middle), (middle, large))]
+        met.append(slopes[1] <= _NOISE * slopes[0])
+        costs = f"{slopes[0] * 1000:.1f} ms up to {middle[axis]}, then {slopes[1] * 1000:.1f} ms"
+        print(f"Each further one of the {name} takes {costs}; {against(met[-1], 'linear')}")
+    return all(met)
+
+
+def _write(folder: Path, ranks: int, steps: int) -> None:
+    from benchmarks.speed.records import write_run
+
+    write_run(folder, ranks, steps)
+
+
+def _mb(size: int) -> str:
+    return f"{size / 1e6:.0f} MB"

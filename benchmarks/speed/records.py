@@ -1,0 +1,101 @@
+"""A run folder of any size with no training: two FSDP variants, with controls and calibration, on made-up values.
+
+They have the 227 tensors of Llama-3-8B at its full shapes, and differ as thunder-866's do: in their starts alone.
+"""
+
+import math
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import yaml
+
+from repro.contract import records
+from repro.contract.files import plain, write_json, write_text
+from repro.contract.job import FORMAT, Job, PassName
+from repro.launch.machine import Machine
+from repro.run import folder as layout
+from repro.run.describe import describe
+from repro.run.options import Options
+from repro.run.plan import make_plan
+from repro.worker.probes.history_pool import Rows, Share, write_history
+from repro.worker.probes.pool import write_index
+
+_BLOCK = {"norm_1": (4096,), "attn.attn": (6144, 4096), "attn.proj": (4096, 4096), "norm_2": (4096,)}
+_BLOCK |= {"mlp.fc_1": (14336, 4096), "mlp.fc_2": (14336, 4096), "mlp.proj": (4096, 14336)}
+SHAPES: dict[str, tuple[int, ...]] = {"lm_head.weight": (128256, 4096), "transformer.wte.weight": (128256, 4096)}
+SHAPES |= {f"transformer.h.{n}.{name}.weight": shape for n in range(32) for name, shape in _BLOCK.items()}
+SHAPES |= {"transformer.ln_f.weight": (4096,)}
+_SIZES: dict[records.Snapshot, float] = {"start": 0.02, "gradients": 1e-3, "end": 0.02, "gradient_rms": 1e-3}
+
+
+def write_run(folder: Path, ranks: int, steps: int) -> None:
+    case = {
+        "title": "Made-up records",
+        "stack": "2024-07",
+        "model": "Llama-3-8B",
+        "nodes": ranks // 8,
+        "start": "own",
+        "flags": {"distributed_mode": "fsdp", "max_iters": steps},
+        "variants": {"eager": {}, "thunder": {"flags": {"compile": "thunder"}}},
+        "invariants": ["local_shapes", "weight_shapes", "weights", "gradients", "loss", "finite"],
+        "bug": {"violates": ["weights"]},
+    }
+    write_text(folder / layout.CASE, yaml.safe_dump(case, sort_keys=False))
+    plan = make_plan(Options(str(folder / layout.CASE), "full"), Machine(ranks, 10**15, 80 * 10**9))
+    layout.write_run(folder, layout.Run(FORMAT, plan.question(), describe(plan)))
+    for number, planned in enumerate(plan.variants):
+        launch, job = folder / layout.RECORDS / planned.variant.label / "values", planned.launches[0].job
+        write_json(launch / records.JOB, job)
+        write_json(launch / records.LAUNCH, records.Launch("exited", code=0))
+        _write_pass(launch, job, "main", seed=number)
+        if number:
+            _write_pass(launch, job, "control", seed=0)
+            continue
+        _write_pass(launch, job, "main-precise", seed=0)
+        write_json(launch / "rank-0" / "main-precise" / records.CALIBRATION, records.Calibration("float32"))
+        for rank in launch.glob("rank-*"):
+            for name in ("main", "main-precise"):
+                shutil.copytree(rank / name, rank / name.replace("main", "control"), copy_function=os.link)
+
+
+def _write_pass(launch: Path, job: Job, name: PassName, seed: int) -> None:
+    first, steps = records.rank_folder(launch, 0) / name, range(1, job.training.steps + 1)
+    for rank in range(job.ranks):
+        own = records.rank_folder(launch, rank) / name
+        lines = (
+            f'{{"step": {n}, "loss": {5 + seed + 1 / n}, "samples": ["{n}-{rank}"], "seconds": 1}}\n' for n in steps
+        )
+        write_text(own / records.STEPS, "".join(lines))
+        write_json(own / records.SUMMARY, records.Summary(["torch"] * job.uses_thunder, 0, []))
+    holders, limit = 1 if name.endswith("precise") else job.ranks, (job.pooled_samples or 0) // len(SHAPES)
+    pieces = [{rank: _piece(each, rank, holders, limit) for rank in range(holders)} for each in SHAPES]
+    stated = plain(pieces)
+    for kind, (snapshot, size) in enumerate(_SIZES.items()):
+        random = np.random.default_rng([seed, kind])
+        values = np.abs(random.normal(0, size, sum(each[0].sample_size for each in pieces)))
+        sketches = random.normal(0, size, (sum(records.sketch_rows(snapshot, e[0]) for e in pieces), records.BUCKETS))
+        totals = plain([records.Totals(seed * 10 + kind, 1.0, 1.0, 1.0)])
+        write_index(first, snapshot, [{"pieces": each, "copies": totals} for each in stated], values, sketches)
+    write_index(first, "buffers", [], np.zeros(0), np.zeros((0, records.BUCKETS)))
+    write_history(first, _history(min(len(steps), job.history_rows // (4 * len(SHAPES))), seed))
+
+
+def _piece(name: str, rank: int, ranks: int, limit: int) -> records.Piece:
+    shape, size = SHAPES[name], math.prod(SHAPES[name])
+    share = -(-size // ranks)
+    offset = min(size, rank * share)
+    count = min(share, size - offset)
+    return records.Piece(
+        name, shape, "bfloat16", "flat", (count,), 0, offset, count, records.sample_stride(size, limit)
+    )
+
+
+def _history(steps: int, seed: int) -> Iterator[list[Rows]]:
+    random = np.random.default_rng(seed)
+    for step in range(steps + 1):
+        stages: list[records.Stage] = ["gradients", "update"] if step else ["update"]
+        keys = [(stage, name) for stage in stages for name in SHAPES]
+        yield [{key: Share(0, math.prod(SHAPES[key[1]]), random.normal(0, 1, records.BUCKETS)) for key in keys}]

@@ -1,0 +1,37 @@
+"""Times a whole command, as its user waits for it."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+REPRO = Path(sys.executable).with_name("repro")
+
+
+@dataclass(frozen=True)
+class Timed:
+    seconds: float
+    peak_bytes: int
+    output: str
+
+
+def timed(*command: object, code: int = 0) -> Timed:
+    """A command that ends in another way than `code` has no time worth reporting."""
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+        began = time.perf_counter()
+        process = subprocess.Popen(list(map(str, command)), cwd=ROOT, stdout=output, stderr=errors)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds, process.returncode = time.perf_counter() - began, os.waitstatus_to_exitcode(status)
+        output.seek(0)
+        errors.seek(0)
+        if process.returncode != code:
+            sys.exit(f"{command} ended with {process.returncode}:\n{output.read()}{errors.read()}")
+        return Timed(seconds, usage.ru_maxrss * 1024, output.read())
+
+
+def against(met: bool, target: str) -> str:
+    return f"{target}: {'met' if met else 'MISSED'}"
