@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
 import yaml
 
 ROOT = Path(__file__).parent.parent
@@ -75,6 +76,11 @@ def write_site(name="site.yaml", **keys):
     return Path(name)
 
 
+def need(condition, reason):
+    if not condition:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
 def wait_for(condition, seconds=600):
     deadline = time.monotonic() + seconds
     while not condition():
@@ -85,7 +91,7 @@ def wait_for(condition, seconds=600):
 def run(case, *arguments, **environment):
     """The exit code and the verdict of a run into ./out."""
     result = repro("run", case, "--json", "--out", "out", *arguments, **environment)
-    assert result.stdout, result.stderr
+    assert result.stdout and "not every report" not in result.stderr, result.stderr
     return result.returncode, json.loads(result.stdout)
 
 

@@ -21,8 +21,24 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - name: Make room for two torch releases and their images, and install the daemons
+      - name: Make room for the torch releases and their images, and install the daemons
         if: matrix.session == 'tests'
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /usr/local/.ghcup && sudo .ci/install
       - run: make setup
       - run: sudo --preserve-env env "PATH=$PATH" .venv/bin/nox -s ${{ matrix.session }} # The daemons need root.
+
+  cases:
+    runs-on: ubuntu-latest
+    timeout-minutes: 40
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - name: Make room for the torch releases
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /usr/local/.ghcup
+      - run: make cases ARGS="--out runs/all"
+      - uses: ./.github/actions/publish
+        if: always() && hashFiles('runs/all/report.md') != ''
+        with:
+          folder: runs/all

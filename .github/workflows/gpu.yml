@@ -50,6 +50,10 @@ jobs:
         env:
           IMAGE: ${{ steps.image.outputs.reference }}
         run: .venv/bin/nox -s run -- --image "$IMAGE" --out runs/full
+      - uses: ./.github/actions/publish
+        if: always() && hashFiles('runs/full/report.md') != ''
+        with:
+          folder: runs/full
       - name: Pack the run
         if: always() && hashFiles('runs/full/run.json') != ''
         run: .venv/bin/repro bundle runs/full --out runs/full.tar.gz

@@ -1,4 +1,4 @@
-"""`repro bundle`: a run folder as one archive, fit to be posted. docs/bundles.md describes it."""
+"""`repro bundle`: a run folder as one archive, fit to be posted. docs/reports.md describes it."""
 
 import hashlib
 import io

@@ -105,7 +105,7 @@ class Charts:
             if any(reported):
                 axes.barh(places + 0.19, reported, 0.36, color="#eeeeee", edgecolor="#555555", label="reported")
             if card:
-                axes.axvline(card / 1e9, color="black", linestyle="--", linewidth=1, label="reporter's card")
+                axes.axvline(card / 1e9, color="#c8c8c8", linewidth=1.5, zorder=0, label="reporter's card")
             for place, row in enumerate(rows):
                 _annotate(axes, left[place], place - 0.19, measured_figure(row) or "not measured")
                 _annotate(axes, reported[place], place + 0.19, reported_figure(row))
@@ -142,8 +142,7 @@ def _legend(axes: Axes, columns: int) -> None:
 
 
 def _annotate(axes: Axes, size: float, place: float, text: str) -> None:
-    backing = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
-    axes.annotate(text, (size, place), (3, 0), textcoords="offset points", va="center", fontsize=8, bbox=backing)
+    axes.annotate(text, (size, place), (3, 0), textcoords="offset points", va="center", fontsize=8)
 
 
 def _size_of(kind: MemoryKind, row: MemoryRow) -> int:

@@ -90,7 +90,7 @@ def _draw(post: Post) -> dict[str, Any]:
         sections.append(Section(_heading(course), own, maps, course.calibrated))
     for cell, group in groupby(judged.verdict.memory, key=lambda each: each.cell):
         rows = list(group)
-        says = f"The figures of the tables above for {listing(each.variant for each in rows)}."
+        says = "Measured above, reported below." if any(each.reported for each in rows) else "As in the tables."
         memory.append(Chart(cell or "Peak memory", charts.memory(rows, judged.details.card), says))
     return {"sections": sections, "memory": memory, "bands": BANDS}
 

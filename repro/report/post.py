@@ -1,5 +1,6 @@
 """A report that is to leave this machine: with what a stranger needs besides the verdict, and with no secret."""
 
+import re
 import shlex
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from repro.run.folder import Judged
 
 _SHOWN = ("torch", "lightning-thunder", "litgpt", "nvfuser", "triton", "nvidia-cudnn-frontend", "nvidia-nccl")
 _TRACE_LINES, _TRACES = 30, 3
+_ENVIRONMENT = re.compile(r'(?<=File ")[^"]*/(site|dist)-packages')
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,8 @@ class Post:
         found: dict[str, str] = {}
         for variant, failure in self.judged.verdict.failures.items():
             lines = self.block(failure.stacks.get(failure.rank or 0, "")).strip().splitlines()
-            kept = [line[:500] for line in lines[-_TRACE_LINES:]]
+            lines = [_ENVIRONMENT.sub("...", line[:500]) for line in lines if line.strip(" ^~")]
+            kept = lines[-_TRACE_LINES:]
             if kept:
                 text = "\n".join(["..."] * (len(lines) > len(kept)) + kept)
                 found.setdefault(text, f"Rank {failure.rank} of {variant}")

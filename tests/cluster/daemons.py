@@ -7,14 +7,7 @@ import stat
 import subprocess
 from pathlib import Path
 
-import pytest
-
-from tests.support import wait_for
-
-
-def need(condition, reason):
-    if not condition:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+from tests.support import need, wait_for
 
 
 def need_programs(*names):

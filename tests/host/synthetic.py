@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +14,8 @@ from repro.contract import records
 from repro.contract.files import append_json, plain, write_json
 from repro.contract.job import Job
 from repro.launch.machine import Machine
+from repro.run import folder as layout
+from repro.run.describe import describe
 from repro.run.options import Options
 from repro.run.plan import make_plan
 from repro.worker.probes.history_pool import Share, write_history
@@ -162,3 +165,19 @@ def judged(second, first=None, control=None, **keys):
         write_pass(Path("records/first/values"), Training(), "control", ranks)
         write_pass(Path("records/second/values"), control, "control", ranks)
     return verdict_of(plan)
+
+
+def make_run(options=None, first=None, second=None, **keys):
+    """The run folder ./run. Unless it is given, the second variant differs in its losses."""
+    plan = prepare(options, **keys)
+    for name, training in (("first", first or Training()), ("second", second or Training(losses=[5.5, 9, 9]))):
+        write_pass(Path("records", name, "values"), training, "main", plan.loaded.ranks)
+    return keep_run(plan)
+
+
+def keep_run(plan):
+    Path("run").mkdir()
+    shutil.move("records", "run")
+    shutil.move("case.yaml", "run")
+    layout.write_run(Path("run"), layout.Run(1, plan.question(), describe(plan)))
+    return Path("run")

@@ -2,7 +2,6 @@ import hashlib
 import io
 import json
 import pickle
-import shutil
 import subprocess
 import tarfile
 from pathlib import Path
@@ -14,9 +13,7 @@ from repro.base.errors import BadInput
 from repro.cli.arguments import ScaleName, plan_from
 from repro.contract.files import write_text
 from repro.report import unbundle
-from repro.run import folder as layout
-from repro.run.describe import describe
-from tests.host.synthetic import Training, prepare, write_pass
+from tests.host.synthetic import make_run
 from tests.support import ROOT, WORKLOAD, repro
 
 PIN = "litgpt==0.4.11"
@@ -25,18 +22,6 @@ PIN = "litgpt==0.4.11"
 @pytest.fixture(autouse=True)
 def _own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("REPRO_CACHE_DIR", str(tmp_path / "cache"))
-
-
-def make_run(options=None, **keys):
-    """A run folder in which the second variant's losses differ."""
-    plan = prepare(options, **keys)
-    for name, training in (("first", Training()), ("second", Training(losses=[5.5, 9, 9]))):
-        write_pass(Path("records", name, "values"), training, "main", plan.loaded.ranks)
-    Path("run").mkdir()
-    shutil.move("records", "run")
-    shutil.move("case.yaml", "run")
-    layout.write_run(Path("run"), layout.Run(1, plan.question(), describe(plan)))
-    return Path("run")
 
 
 def contents(bundle):

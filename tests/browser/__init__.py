@@ -1,0 +1,1 @@
+"""Tests that open the HTML reports in Chromium."""

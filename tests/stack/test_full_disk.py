@@ -1,0 +1,54 @@
+"""On a small file system of the test's own."""
+
+import subprocess
+
+import pytest
+
+from tests.support import WORKLOAD, finding, need, repro, run, write_case, write_workload_case
+
+pytestmark = pytest.mark.stack
+FILL = """
+def change(hidden):
+    if os.environ["RANK"] == "1":
+        os.system("cat /dev/zero >" + os.environ["FILL"])
+        os._exit(1)
+    return hidden
+"""
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    (folder := tmp_path / "small").mkdir()
+    need(
+        not subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "none", folder]).returncode, "mounting needs root"
+    )
+    yield folder
+    subprocess.run(["umount", folder], check=True)
+
+
+def filling_case(file):
+    """A rank fills the disk and dies with no last word, which is all that its bug claims."""
+    keys = {"variants": {"only": {}}, "invariants": [], "flags": {"distributed_mode": "ddp", "max_iters": 3}}
+    return write_workload_case(WORKLOAD + FILL, **keys, env={"FILL": str(file)}, bug={"violates": ["completes"]})
+
+
+def test_an_install_that_does_not_fit_says_so_and_gives_the_room_back(small_disk):
+    code, verdict = run(write_case(), REPRO_CACHE_DIR=str(small_disk))
+
+    assert (code, "the disk is full" in finding(verdict, "first", "completes")["summary"]) == (3, True)
+    assert [each for each in (small_disk / "venvs").iterdir() if each.is_dir()] == []
+
+
+def test_a_run_folder_that_fills_up_is_named_and_can_still_be_judged(small_disk):
+    result = repro("run", filling_case(small_disk / "filler"), "--out", small_disk / "out")
+
+    assert (result.returncode, "the disk is full" in result.stderr, "Traceback" in result.stderr) == (3, True, False)
+    (small_disk / "filler").unlink()
+    assert repro("judge", small_disk / "out").returncode == 3
+
+
+def test_ranks_that_die_on_a_full_disk_are_not_taken_for_the_bug(small_disk):
+    code, verdict = run(filling_case("filler"), TMPDIR=str(small_disk))
+
+    assert (code, "was full" in finding(verdict, "only", "completes")["summary"]) == (3, True)
+    assert list(small_disk.iterdir()) == []

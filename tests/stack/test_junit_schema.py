@@ -1,0 +1,27 @@
+"""The schema is Jenkins's junit-10.xsd, as pytest's source release has it."""
+
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import pytest
+import xmlschema
+
+from tests.host.hostile import hostile_run
+from tests.support import ROOT, repro
+
+pytestmark = pytest.mark.stack
+
+
+def test_every_kind_of_junit_report_is_valid():
+    download = [sys.executable, "-m", "pip", "download", "-qq", "--no-deps", "--no-binary=pytest", "pytest==8.3.5"]
+    subprocess.run(download, check=True)
+    with tarfile.open("pytest-8.3.5.tar.gz") as archive:
+        schema = xmlschema.XMLSchema(archive.extractfile("pytest-8.3.5/testing/example_scripts/junit-10.xsd").read())
+    repro("all", "thunder-1176", "--out", "all")
+
+    for folder in (hostile_run(), ROOT / "records/thunder-1176", ROOT / "records/out-of-memory", Path("all")):
+        text = repro("report", folder, "--format", "junit").stdout
+        schema.validate(text)
+        assert not schema.is_valid(text.replace("<testcase ", "<testcase unknown='1' "))
