@@ -17,8 +17,9 @@ TWO_NODES = ["--scale=cpu", "--nodes=2", f"--ranks-per-node={RANKS // 2}"]
 
 
 def answer(verdict):
-    """With every figure."""
-    return {key: verdict[key] for key in ("status", "as_expected", "stack_match", "findings", "cause")}
+    """With every figure, but for its last bit: an image judges with a NumPy of its own."""
+    said = {key: verdict[key] for key in ("status", "as_expected", "stack_match", "findings", "cause")}
+    return json.loads(json.dumps(said), parse_float=lambda text: f"{float(text):.9g}")
 
 
 @pytest.fixture(scope="module")
