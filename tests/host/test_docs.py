@@ -47,7 +47,11 @@ def test_the_example_cases_and_the_benchmarks_are_valid():
 
 @pytest.mark.parametrize(
     ("heading", "schema", "less"),
-    [("Keys of the case", Case, Setup), ("Keys of the case, a cell or a variant", Setup, None), ("Keys of `bug`", Bug, None)],
+    [
+        ("Keys of the case", Case, Setup),
+        ("Keys of the case, a cell or a variant", Setup, None),
+        ("Keys of `bug`", Bug, None),
+    ],
 )
 def test_the_case_reference_has_the_schemas_keys_and_defaults_and_no_others(heading, schema, less):
     section = (DOCS / "cases.md").read_text().split(f"## {heading}\n")[1].split("\n## ")[0]
