@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from repro.contract.files import plain
 from repro.contract.records import BUCKETS, HISTORY, Entry, Stage
+from repro.worker.probes.arrays import write_arrays
 
 ZERO = np.zeros(BUCKETS)
 
@@ -34,7 +35,7 @@ def write_history(folder: Path, steps: Iterable[list[Rows]]) -> None:
     entries = [each for step, ranks in enumerate(steps) for each in _pooled(step, ranks)]
     index = json.dumps(plain([entry for entry, _ in entries])).encode()
     sketches = np.array([sketch for _, sketch in entries], np.float32)
-    np.savez_compressed(folder / HISTORY, index=np.frombuffer(index, np.uint8), sketches=sketches)
+    write_arrays(folder / HISTORY, index=np.frombuffer(index, np.uint8), sketches=sketches)
 
 
 def _pooled(step: int, ranks: list[Rows]) -> Iterator[tuple[Entry, NDArray[np.float64]]]:

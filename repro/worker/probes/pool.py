@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from repro.contract.files import plain
 from repro.contract.records import BUCKETS, POOLED, Piece, Pooled, Snapshot, sketch_rows
+from repro.worker.probes.arrays import write_arrays
 from repro.worker.probes.sketch import Sums
 
 
@@ -49,8 +50,7 @@ def write_pooled(folder: Path, name: Snapshot, ranks: list[list[Part]]) -> None:
 
 def write_index(folder: Path, name: Snapshot, index: Any, values: NDArray[Any], sketches: NDArray[Any]) -> None:
     """`index` is a list of `Pooled`, as JSON data."""
-    folder.mkdir(parents=True, exist_ok=True)
-    np.savez_compressed(
+    write_arrays(
         folder / f"{name}{POOLED}",
         index=np.frombuffer(json.dumps(index).encode(), np.uint8),
         values=values.astype(np.float32),

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from repro.contract.files import write_json
 from repro.contract.job import Job
 from repro.contract.records import Piece, Snapshot
+from repro.worker.probes.arrays import write_arrays
 from repro.worker.probes.pool import Part, write_pooled
 from repro.worker.probes.sketch import Trained, sums_of
 from repro.worker.subject import Held, local_part
@@ -30,8 +31,7 @@ def write_snapshot(folder: Path, name: Snapshot, tensors: Iterable[Held], read: 
     for piece, flat in _flat_pieces(tensors, read):
         pieces.append(piece)
         values.append(_sample(piece, flat))
-    folder.mkdir(parents=True, exist_ok=True)
-    np.savez_compressed(folder / f"{name}.npz", values=np.concatenate(values))
+    write_arrays(folder / f"{name}.npz", values=np.concatenate(values))
     write_json(folder / f"{name}.json", pieces, indent=None)
 
 
