@@ -17,9 +17,7 @@ _SHOWN_ERRORS = 10
 class Schema(BaseModel):
     """Unknown keys are errors, dashes stand for underscores, and null means the default."""
 
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
-    )
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
     aliases: ClassVar[dict[str, str]] = {}
     """Other spellings of keys."""

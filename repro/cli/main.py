@@ -1,6 +1,8 @@
 """The entry point: turns every way of ending into an exit code."""
 
+import atexit
 import errno
+import gc
 import io
 import signal
 import sys
@@ -23,6 +25,7 @@ _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # A last collection frees nothing that the exit does not, and takes 40 ms.
     try:
         _run()
     except SystemExit as ending:
