@@ -10,6 +10,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 REPRO = Path(sys.executable).with_name("repro")
+_ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ def timed(*command: object, code: int = 0) -> Timed:
     """A command that ends in another way than `code` has no time worth reporting."""
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         began = time.perf_counter()
-        process = subprocess.Popen(list(map(str, command)), cwd=ROOT, stdout=output, stderr=errors)
+        process = subprocess.Popen(list(map(str, command)), cwd=ROOT, env=_ENVIRONMENT, stdout=output, stderr=errors)
         _, status, usage = os.wait4(process.pid, 0)
         seconds, process.returncode = time.perf_counter() - began, os.waitstatus_to_exitcode(status)
         output.seek(0)

@@ -46,7 +46,10 @@ Fixed = Annotated[bool, typer.Option("--fixed", help="Apply the case's fixed_in,
 Image = Annotated[str | None, typer.Option(metavar="REF", help="Run in this image from `repro image`; build none.")]
 Inside = Annotated[str | None, typer.Option(metavar="REF", help="Run on the packages of this image, not the stack.")]
 Out = Annotated[Path | None, typer.Option(metavar="DIR", help="A new or empty folder. By default in ./runs.")]
-Jobs = Annotated[int, typer.Option(min=1, max=64, help="How many launches may run at once.")]
+Jobs = Annotated[
+    int | None,
+    typer.Option(min=1, max=64, help="How many launches may run at once. Default: 1, or 2 small ones of a CPU run."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
 
 
@@ -59,7 +62,7 @@ def plan_from(
     pins: list[str] | None = None,
     fixed: bool = False,
     cells: list[str] | None = None,
-    jobs: int = 1,
+    jobs: int | None = None,
     image: str | None = None,
     inside: str | None = None,
 ) -> "Plan":

@@ -165,7 +165,7 @@ def run(
     fixed: Fixed = False,
     cell: Cells = None,
     out: Out = None,
-    jobs: Jobs = 1,
+    jobs: Jobs = None,
     image: Image = None,
     inside: Inside = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the commands or batch scripts; run none.")] = False,

@@ -22,7 +22,7 @@ def run_all(
     site: Site = None,
     fixed: Fixed = False,
     out: Out = None,
-    jobs: Jobs = 1,
+    jobs: Jobs = None,
     as_json: Json = False,
 ) -> None:
     """Run every case that this machine can decide, and print a table."""

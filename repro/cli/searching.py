@@ -37,7 +37,7 @@ def bisect(
     ranks_per_node: Ranks = None,
     pin: Pins = None,
     cell: Cells = None,
-    jobs: Jobs = 1,
+    jobs: Jobs = None,
     fresh: Fresh = False,
     as_json: Json = False,
 ) -> None:
@@ -73,7 +73,7 @@ def probe(
     nodes: Nodes = None,
     ranks_per_node: Ranks = None,
     cell: Cells = None,
-    jobs: Jobs = 1,
+    jobs: Jobs = None,
 ) -> None:
     """For `git bisect run`: exit 0 if the case passes, 1 if the bug shows, and 125 to skip the commit."""
     try:
@@ -102,7 +102,7 @@ def shrink(
     ranks_per_node: Ranks = None,
     pin: Pins = None,
     cell: Cells = None,
-    jobs: Jobs = 1,
+    jobs: Jobs = None,
     fresh: Fresh = False,
     as_json: Json = False,
 ) -> None:

@@ -1,4 +1,4 @@
-"""How far a model must shrink for real ranks to share one GPU. The estimates choose a size and nothing else."""
+"""How far a model must shrink for real ranks to share one GPU. No verdict rests on the estimates."""
 
 from typing import Any
 
@@ -25,7 +25,15 @@ def for_one_gpu(model: SizedModel, variant: Variant, peers: list[Variant], divis
 
 
 def _fits(config: dict[str, Any], variant: Variant, free: int) -> bool:
-    ranks, size = variant.meaning.ranks, 4 if variant.dtype == "float32" else 2
+    ranks = variant.meaning.ranks
+    parameters, per_rank = estimate(config, variant)
+    fits = ranks * (CONTEXT_BYTES + per_rank) <= 0.9 * free
+    return fits and (ranks == 1 or ranks * parameters <= _GLOO_PARAMETERS)
+
+
+def estimate(config: dict[str, Any], variant: Variant) -> tuple[int, int]:
+    """The model's parameters, and the bytes of a rank that trains it unsharded."""
+    size = 4 if variant.dtype == "float32" else 2
     width, layers, vocabulary = config["n_embd"], config["n_layer"], config["padded_vocab_size"]
     hidden = config.get("moe_intermediate_size") or config["intermediate_size"]
     attention = (2 * config["n_head"] + 2 * config["n_query_groups"]) * config["head_size"]
@@ -34,5 +42,4 @@ def _fits(config: dict[str, Any], variant: Variant, free: int) -> bool:
     if config.get("attention_logit_softcapping"):  # No fused kernel: the attention scores are kept.
         per_token += 4 * layers * config["n_head"] * config["block_size"]
     tokens = variant.meaning.training.micro_batch_size * config["block_size"]
-    per_rank = CONTEXT_BYTES + size * (5 * parameters + tokens * per_token)  # Weights, gradients, AdamW, a bucket.
-    return bool(ranks * per_rank <= 0.9 * free and (ranks == 1 or ranks * parameters <= _GLOO_PARAMETERS))
+    return parameters, size * (5 * parameters + tokens * per_token)  # Weights, gradients, AdamW, a bucket.

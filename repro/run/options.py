@@ -19,7 +19,7 @@ class Options:
     pins: list[str] = field(default_factory=list)
     fixed: bool = False
     cells: list[str] = field(default_factory=list)
-    jobs: int = 1
+    jobs: int | None = None
     image: str | None = None
     source: Path | None = None
     """The case's file, where `case` is a bundle."""

@@ -1,4 +1,4 @@
-"""Runs a plan's launches, several at once where asked and where one cannot spoil another's figures."""
+"""Runs a plan's launches, several at once where one cannot spoil another's figures."""
 
 import shutil
 import threading
@@ -12,7 +12,7 @@ from typing import Protocol
 from repro.base.text import count
 from repro.checks.evidence import Launched
 from repro.checks.failure import first_failure
-from repro.checks.question import MEMORY, RERUN, VALUES
+from repro.checks.question import MEMORY, VALUES
 from repro.checks.table import VALUE_CHECKS
 from repro.checks.verdict import judge
 from repro.contract import records
@@ -21,10 +21,8 @@ from repro.launch.table import launcher_of
 from repro.run.jobs import FALLBACK_DEPTHS, Launch, rerun_of
 from repro.run.plan import Plan, Planned
 from repro.run.requests import request_for
+from repro.run.room import ALONE, at_once, share_of
 from repro.stack.installed import Installed
-
-_RESERVED_PER_ALLOCATED = 1.12
-_ALONE = 1.0
 
 
 class Display(Protocol):
@@ -63,7 +61,7 @@ class Queue:
         """Once a node is lost or a job is refused or cancelled, no further launch starts."""
 
     def run(self) -> None:
-        with ThreadPoolExecutor(self.plan.options.jobs) as pool:
+        with ThreadPoolExecutor(at_once(self.plan)) as pool:
             try:
                 for work in (self._planned, self._reruns):
                     for future in [pool.submit(self._run, *each) for each in work()]:
@@ -85,34 +83,19 @@ class Queue:
         return [(each, rerun_of(each.launches[0])) for each in self.plan.variants if each.variant.label in wrong]
 
     def _run(self, planned: Planned, launch: Launch) -> None:
-        share = self._share(planned, launch)
+        share = share_of(self.plan, planned, launch)
         failure = self._launch(planned, launch, share)
-        if failure == "device_oom" and 0 < share < _ALONE:  # Its neighbours may be to blame: that was no result.
+        if failure in ("device_oom", "oom_kill") and 0 < share < ALONE:  # Its neighbours may be to blame.
             shutil.rmtree(self._folder(planned, launch))
-            failure = self._launch(planned, launch, _ALONE)
+            failure = self._launch(planned, launch, ALONE)
         if launch.name == MEMORY and failure in ("device_oom", "timeout"):
             for shallow in self.plan.jobs.shallow(planned.variant, planned.model, FALLBACK_DEPTHS):
                 self._run(planned, shallow)
 
-    def _share(self, planned: Planned, launch: Launch) -> float:
-        """How much of the GPU the launch is expected to take. The report's figures decide nothing but this."""
-        plan, jobs = self.plan, self.plan.options.jobs
-        if plan.scale == "cpu" or plan.site.launcher == "slurm":  # Slurm gives each job GPUs of its own.
-            return 0.0
-        if jobs == 1 or plan.scale == "full" or launch.name in (VALUES, RERUN) or "step_time" in plan.jobs.checks:
-            return _ALONE
-        figures = [each.peak_memory for each in plan.loaded.case.reported if each.cell == planned.variant.cell]
-        sizes = sorted(each for each in figures if isinstance(each, int))
-        if not sizes or launch.model is None:
-            return 1 / jobs
-        depth = (launch.model.sized["n_layer"] + 4) / (launch.model.full["n_layer"] + 4)  # The head and the loss too.
-        expected = sizes[len(sizes) // 2] * depth * _RESERVED_PER_ALLOCATED + records.CONTEXT_BYTES
-        return float(min(_ALONE, expected / plan.jobs.gpu_bytes))
-
     @contextmanager
     def _admitted(self, share: float) -> Iterator[None]:
         with self._room:
-            self._room.wait_for(lambda: sum(self._taken) + share <= _ALONE + 1e-9)
+            self._room.wait_for(lambda: sum(self._taken) + share <= ALONE + 1e-9)
             self._taken.append(share)
         try:
             yield

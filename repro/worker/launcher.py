@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import importlib
 import os
 import signal
@@ -10,14 +9,13 @@ import sys
 import threading
 import time
 import uuid
-from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
 from repro.contract import records
 from repro.contract.files import write_json
 from repro.contract.job import Job
-from repro.worker import case_files
+from repro.worker import case_files, haste
 from repro.worker.recorder import Recorder
 
 
@@ -32,8 +30,7 @@ def launch(folder: Path, node: str = "0", nodes: str = "1", address: str = "127.
     fork = job.device == "cpu"
     if fork and job.model.kind != "script":
         _import_stack(job)
-        if not job.measuring:
-            gc.freeze()  # Or each rank's first full collection copies every page that the import filled.
+        haste.before_forking(job)
     alone = nodes == "1"
     config = LaunchConfig(
         min_nodes=int(nodes),
@@ -99,7 +96,7 @@ def _be_rank(folder: Path, job: Job, recorder: Recorder) -> NoReturn:
         _import_stack(job)
         from repro.worker.rank import run_rank
 
-        _with_room_for_frames(lambda: run_rank(job, recorder))
+        haste.with_room_for_frames(lambda: run_rank(job, recorder))
         recorder.finish()
         code = 0
     except BaseException as error:
@@ -108,12 +105,3 @@ def _be_rank(folder: Path, job: Job, recorder: Recorder) -> NoReturn:
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(code)  # Exit handlers of the stack, nvFuser's among them, can abort a rank that succeeded.
-
-
-def _with_room_for_frames(work: Callable[[], None]) -> None:
-    """Since 3.11, Python maps and unmaps memory whenever the depth of its calls crosses a 16 kB boundary.
-
-    Thunder's tracer spends a tenth of its time so. A first frame of just over 1 MB is given 2, and the rest fit in.
-    """
-    work.__code__ = work.__code__.replace(co_stacksize=1 << 17)
-    work()

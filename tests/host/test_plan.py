@@ -12,6 +12,7 @@ from repro.launch.machine import Machine, this_machine
 from repro.run import queue
 from repro.run.options import Options
 from repro.run.plan import make_plan
+from repro.run.room import at_once
 from repro.stack.interpreter import Interpreter
 from tests.host.synthetic import GPUS, LAPTOP, ONE_GPU, prepare
 from tests.support import NEWEST, write_case
@@ -105,3 +106,49 @@ def test_out_of_memory_beside_a_neighbour_is_tried_alone_and_then_at_three_depth
     queue.Queue(plan, Path("records"), SimpleNamespace(say=print, status=print)).run()
 
     assert calls[2:] == ["second/memory", *(f"second/memory-{layers}-layers" for layers in (2, 3, 4))]
+
+
+@pytest.mark.parametrize(
+    ("keys", "launches"),
+    [
+        ({}, 2),
+        ({"options": {"jobs": 1}}, 1),
+        ({"timeout": 60}, 1),
+        ({"cpu_config": {"n_embd": 2048}}, 1),
+        ({"invariants": ["loss", "memory_growth"]}, 1),
+        ({"machine": Machine(0, 10**9)}, 1),
+        ({"machine": ONE_GPU}, 1),
+    ],
+)
+def test_only_light_launches_run_side_by_side_unasked(keys, launches):
+    assert at_once(prepare(**keys)) == launches
+
+
+def test_a_workload_runs_alone_unasked():
+    assert at_once(make_plan(Options("pytorch-162338"), LAPTOP)) == 1
+
+
+def test_a_kill_for_memory_beside_a_neighbour_is_tried_alone(monkeypatch):
+    running, neighbours, together = set(), [], threading.Barrier(2, timeout=60)
+
+    def launch(job, folder, *_):
+        running.add(name := folder.parent.name)
+        first_try = len(neighbours) < 2
+        if first_try:
+            together.wait()
+        neighbours.append((name, len(running) - 1))
+        if first_try:
+            together.wait()
+        write_json(folder / records.JOB, job)
+        write_json(folder / records.LAUNCH, records.Launch("exited", code=1, oom_kills=1))
+        if name == "first":
+            write_json(folder / "rank-0/main" / records.SUMMARY, {})
+        running.remove(name)
+
+    monkeypatch.setattr(local, "launch_local", launch)
+    plan = make_plan(Options(str(write_case(invariants=["weight_shapes"]))), LAPTOP)
+    plan.variants[0].software.interpreter = Interpreter(Path("python"), isolated=True)
+
+    queue.Queue(plan, Path("records"), SimpleNamespace(say=print, status=print)).run()
+
+    assert [each for each in neighbours if each[0] == "second"] == [("second", 1), ("second", 0)]

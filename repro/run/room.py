@@ -1,0 +1,49 @@
+"""Which launches may run side by side."""
+
+from repro.case.schema import Case
+from repro.checks.question import RERUN, VALUES
+from repro.contract.records import CONTEXT_BYTES
+from repro.run.footprint import estimate
+from repro.run.jobs import Launch
+from repro.run.plan import Plan, Planned
+
+ALONE = 1.0
+_RESERVED_PER_ALLOCATED = 1.12
+_LIGHT_BYTES, _ROOM_PER_RANK = 50e6, 0.5e9
+"""A light rank needs at most the first for its model, and has the second, with torch and Thunder imported."""
+
+
+def at_once(plan: Plan) -> int:
+    """Unless the user says, two where all are light: one then trains while the other imports or waits."""
+    if plan.options.jobs:
+        return plan.options.jobs
+    patient = plan.loaded.case.timeout >= Case.model_fields["timeout"].default
+    launches = [(each, launch) for each in plan.variants for launch in each.launches]
+    here = plan.scale == "cpu" and not plan.site.has_nodes
+    return 2 if here and patient and len(launches) > 1 and all(_is_light(plan, *each) for each in launches) else 1
+
+
+def _is_light(plan: Plan, planned: Planned, launch: Launch) -> bool:
+    """Never a workload or a script, which may be of any size, and may use a fixed port or file."""
+    if launch.model is None or launch.job.measuring:
+        return False
+    _, per_rank = estimate(launch.model.sized, planned.variant)
+    return per_rank <= _LIGHT_BYTES and 2 * launch.job.ranks * _ROOM_PER_RANK <= plan.machine.memory_bytes
+
+
+def share_of(plan: Plan, planned: Planned, launch: Launch) -> float:
+    """How much of the machine the launch is expected to take. The report's figures decide nothing but this."""
+    jobs = at_once(plan)
+    if plan.site.launcher == "slurm":  # Slurm gives each job GPUs of its own.
+        return 0.0
+    if plan.scale == "cpu":
+        return 1 / jobs
+    if jobs == 1 or plan.scale == "full" or launch.name in (VALUES, RERUN) or "step_time" in plan.jobs.checks:
+        return ALONE
+    figures = [each.peak_memory for each in plan.loaded.case.reported if each.cell == planned.variant.cell]
+    sizes = sorted(each for each in figures if isinstance(each, int))
+    if not sizes or launch.model is None:
+        return 1 / jobs
+    depth = (launch.model.sized["n_layer"] + 4) / (launch.model.full["n_layer"] + 4)  # The head and the loss too.
+    expected = sizes[len(sizes) // 2] * depth * _RESERVED_PER_ALLOCATED + CONTEXT_BYTES
+    return float(min(ALONE, expected / plan.jobs.gpu_bytes))
