@@ -140,7 +140,7 @@ def test_a_kill_for_memory_beside_a_neighbour_is_tried_alone(monkeypatch):
         if first_try:
             together.wait()
         write_json(folder / records.JOB, job)
-        write_json(folder / records.LAUNCH, records.Launch("exited", code=1, oom_kills=1))
+        write_json(folder / records.LAUNCH, records.Launch("exited", code=-9, oom_kills=1))
         if name == "first":
             write_json(folder / "rank-0/main" / records.SUMMARY, {})
         running.remove(name)
