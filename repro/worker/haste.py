@@ -1,10 +1,12 @@
-"""Work that the interpreter can spare a rank. None of it changes what a rank traces or computes."""
+"""Work that a rank can be spared. None of it changes what a rank traces or computes."""
 
 from __future__ import annotations
 
 import dis
 import gc
+import os
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from types import CodeType
 from typing import Any
 
@@ -12,10 +14,13 @@ from repro.contract.job import Job
 
 
 def before_forking(job: Job) -> None:
-    """Nothing is done for a job that measures, since all of this keeps objects alive."""
+    """Nothing is done for a job that measures, since most of this keeps objects alive."""
     if job.measuring:
         return
     gc.freeze()  # Or each rank's first full collection copies every page that the import filled.
+    if job.model.kind == "litgpt" and hasattr(os, "SCHED_BATCH"):  # A workload may be about a race.
+        with suppress(OSError):  # Or each message among crowded ranks takes the core from one that computes.
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if job.uses_thunder:
         dis.get_instructions = disassembling_once(dis.get_instructions)
 
