@@ -8,7 +8,9 @@ from pathlib import Path
 from benchmarks.speed.timing import REPRO, against, timed
 from benchmarks.tables import heading, row
 
-SERIES = {"ranks": [(8, 10), (64, 10), (640, 10)], "steps": [(64, 10), (64, 100), (64, 1000)], "both": [(640, 100)]}
+SIZES = [(8, 10), (64, 10), (320, 10), (640, 10), (64, 500), (64, 2000), (640, 100)]
+SERIES = {"ranks": [(8, 10), (320, 10), (640, 10)], "steps": [(64, 10), (64, 500), (64, 2000)]}
+"""Seconds apart, since a difference of two short times is mostly noise."""
 MOST_BYTES = 10**9
 _NOISE = 1.25
 """Linear: the cost of a further rank or step does not rise, by more than this factor."""
@@ -17,7 +19,7 @@ _NOISE = 1.25
 def measure(folder: Path, rounds: int) -> bool:
     heading("Ranks", "Steps", "`repro judge`", "Peak memory", "`repro report --format html`", "Peak memory")
     seconds, peaks = {}, []
-    for size in dict.fromkeys(each for series in SERIES.values() for each in series):
+    for size in SIZES:
         with ProcessPoolExecutor(1) as apart:  # A child's peak counts what its parent held when it forked.
             apart.submit(_write, folder / "made-up", *size).result()
         judged = [timed(REPRO, "judge", folder / "made-up", "--json") for _ in range(rounds)]
