@@ -1,8 +1,9 @@
 """The cache's parts, and the lock that keeps them from being pruned under a run."""
 
 import fcntl
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import IO, Literal
@@ -24,6 +25,13 @@ def held_part(part: Part) -> Path:
     _hold(cache_folder())
     cache_part(part).mkdir(exist_ok=True)
     return cache_part(part)
+
+
+def used(entry: Path) -> Path:
+    """`repro cache prune --older-than` goes by an entry's time."""
+    with suppress(OSError):
+        os.utime(entry)
+    return entry
 
 
 @cache

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import get_args
 
 from repro.checks.cell import Cell
@@ -34,6 +34,8 @@ class Course:
     departures: dict[Stage, dict[str, ByStep]]
     """By layer, in the order of the forward: its worst tensor's error over what rounding explains."""
     calibrated: bool = False
+    undecided: list[str] = field(default_factory=list)
+    """The checks that are inconclusive, whatever their shares."""
 
 
 def courses_of(cells: list[Cell], most: int) -> tuple[list[Course], int]:
@@ -70,7 +72,8 @@ def _course(cell: Cell, subject: Subject, role: Role) -> Course:
     if subject is cell.subjects[0] or not pair.reference.finished:
         return Course(subject.unit.cell, role, own, {}, {})
     shares, departures, calibrated = {}, {}, False
-    for finding in (each for each in cell.findings_of(subject, role) if each.check in VALUE_CHECKS):
+    findings = [each for each in cell.findings_of(subject, role) if each.check in VALUE_CHECKS]
+    for finding in findings:
         with suppress(Undecided):
             shares[finding.check] = _shares(pair, finding, cell)
     with suppress(Undecided):
@@ -78,7 +81,9 @@ def _course(cell: Cell, subject: Subject, role: Role) -> Course:
             departures = {stage: found for stage in get_args(Stage) if (found := _departures(pair, stage))}
             calibrated = pair.yardstick is not None
     losses = {pair.reference.name: pair.reference.losses} | own
-    return Course(subject.unit.cell, role, losses, {k: v for k, v in shares.items() if v}, departures, calibrated)
+    drawn: dict[str, ByStep] = {check: each for check, each in shares.items() if each}
+    undecided: list[str] = [each.check for each in findings if each.result == "inconclusive"]
+    return Course(subject.unit.cell, role, losses, drawn, departures, calibrated, undecided)
 
 
 def _shares(pair: Pair, finding: Finding, cell: Cell) -> ByStep:

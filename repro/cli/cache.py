@@ -25,7 +25,7 @@ def cache(
     downloads: Downloads = False,
     as_json: Json = False,
 ) -> None:
-    """Show the size of the cache, or remove what it holds. All of it is made again when a run needs it."""
+    """Show the size of the cache, or remove what it holds. A run makes it again, but a local pin needs its source."""
     from repro.base.paths import cache_folder
     from repro.base.text import size
     from repro.contract.files import plain
@@ -35,6 +35,8 @@ def cache(
 
     if action == Action.size and (older_than or downloads):
         raise BadInput("--older-than and --downloads go with `repro cache prune`")
+    if older_than and downloads:
+        raise BadInput("uv's cache does not tell when a package was used: give --older-than or --downloads, not both")
     if action == Action.prune:
         with ProgressDisplay() as display:
             removed = prune(older_than, downloads, display.say)

@@ -7,7 +7,7 @@ import typer
 
 from repro.base.errors import BadInput, CannotRun
 from repro.cli.arguments import Jobs, Json, Out, Scale, Site, case_names, plan_from
-from repro.cli.running import carry_out
+from repro.cli.running import carry_out, sparing_the_verdict
 
 Cases = Annotated[
     list[str] | None,
@@ -30,7 +30,7 @@ def run_all(
     from repro.contract.files import plain, write_json
     from repro.report.formats import write_overview
     from repro.report.summary import Line, Overview, Summary, print_summary
-    from repro.run.folder import SUMMARY, claim_folder
+    from repro.run.folder import SUMMARY, Judged, claim_folder
 
     names = cases or paths.shipped(paths.CASES)
     plans = [plan_from(name, scale, site, jobs=jobs) for name in names]  # Bad input shows before anything runs.
@@ -41,20 +41,31 @@ def run_all(
     if fixed:
         both = zip(names, plans, has_fix, strict=True)
         plans = [plan_from(name, scale, site, fixed=True, jobs=jobs) if fix else plan for name, plan, fix in both]
-    folder, lines, runs = claim_folder(out, "all", records=False), [], {}
-    for plan, fix in zip(plans, has_fix, strict=True):
-        name = plan.loaded.name
-        obstacle = "it has no fixed_in" if fixed and not fix else plan.obstacle
-        try:
-            if obstacle:
-                lines.append(Line(name, plan.scale, "skipped", None, obstacle))
-            else:
-                runs[name] = carry_out(plan, claim_folder(folder / name, name))
-                lines.append(Line.of(runs[name]))
-        except (BadInput, CannotRun) as error:
-            lines.append(Line(name, plan.scale, "inconclusive", False, str(error)))
+    folder = claim_folder(out, "all", records=False)
+    runs: dict[str, Judged] = {}
+    lines = [  # So that a run that is cut short never reads as a pass.
+        Line(plan.loaded.name, plan.scale, "skipped", None, obstacle)
+        if (obstacle := "it has no fixed_in" if fixed and not fix else plan.obstacle)
+        else Line(plan.loaded.name, plan.scale, "inconclusive", False, "it had not ended when this was written")
+        for plan, fix in zip(plans, has_fix, strict=True)
+    ]
+
+    def store() -> None:
         write_json(folder / SUMMARY, Summary(lines))
-        write_overview(Overview(Summary(lines), runs), folder)
+        with sparing_the_verdict():
+            write_overview(Overview(Summary(lines), runs), folder)
+
+    store()
+    for index, plan in enumerate(plans):
+        if lines[index].status == "skipped":
+            continue
+        name = plan.loaded.name
+        try:
+            runs[name] = carry_out(plan, claim_folder(folder / name, name))
+            lines[index] = Line.of(runs[name])
+        except (BadInput, CannotRun) as error:
+            lines[index] = Line(name, plan.scale, "inconclusive", False, str(error))
+        store()
     summary = Summary(lines)
     if as_json:
         print(json.dumps(plain(summary), indent=2))

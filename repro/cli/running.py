@@ -1,6 +1,8 @@
 """One run, from its plan to its stored verdict."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -26,10 +28,22 @@ def carry_out(plan: "Plan", folder: Path) -> "Judged":
     except KeyboardInterrupt:
         print(f"Interrupted. The records so far are in {folder}", file=sys.stderr)
         raise typer.Exit(INTERRUPTED) from None
-    judged = layout.judge_folder(folder, detailed=True)
+    judged = None
+    with sparing_the_verdict():
+        judged = layout.judge_folder(folder, detailed=True)
+    if judged is None:
+        write_verdict(judged := layout.judge_folder(folder), folder)
+        return judged
     write_verdict(judged, folder)
-    try:
+    with sparing_the_verdict():
         write_reports(judged, folder)
-    except Exception as error:  # The verdict stands without them.
-        print(f"repro: not every report was written: {error!r}; `repro report` tries again", file=sys.stderr)
     return judged
+
+
+@contextmanager
+def sparing_the_verdict() -> Iterator[None]:
+    """Around work that only reports need."""
+    try:
+        yield
+    except Exception as error:
+        print(f"repro: not every report was written: {error!r}; `repro report` tries again", file=sys.stderr)

@@ -42,6 +42,7 @@ def bisect(
     as_json: Json = False,
 ) -> None:
     """Find the two neighbouring builds between which a case broke or was fixed."""
+    from repro.base.scrub import Scrubber
     from repro.contract.files import plain
     from repro.report.searches import bisected_text
     from repro.search.builds import over_images, over_versions
@@ -57,7 +58,8 @@ def bisect(
     except KeyboardInterrupt:
         print("Interrupted. The same command goes on from the probes so far", file=sys.stderr)
         raise typer.Exit(INTERRUPTED) from None
-    text = bisected_text(found, shlex.join(["repro", *(each for each in sys.argv[1:] if each != "--json")]))
+    command = shlex.join(["repro", *(each for each in sys.argv[1:] if each != "--json")])
+    text = bisected_text(found, command, Scrubber(plan.loaded.document.text))
     print(json.dumps(plain(found) | {"text": text}, indent=2) if as_json else text)
     raise typer.Exit(found.exit_code)
 

@@ -3,6 +3,8 @@
 import os
 import re
 import subprocess
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
@@ -20,11 +22,20 @@ class Machine:
     gpu_bytes: int = 0
     """What is free on the first GPU."""
     gpu_ids: tuple[str, ...] = ()
+    spare_bytes: int = 0
+    """The memory that is free now, or a container's limit if that is less."""
 
 
 def this_machine() -> Machine:
-    gpus = _usable_gpus()
-    return Machine(len(gpus), psutil.virtual_memory().total, next(iter(gpus.values()), 0), tuple(gpus))
+    gpus, memory = _usable_gpus(), psutil.virtual_memory()
+    spare = min([memory.available, *_container_limits()])
+    return Machine(len(gpus), memory.total, next(iter(gpus.values()), 0), tuple(gpus), spare)
+
+
+def _container_limits() -> Iterator[int]:
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            yield int(Path("/sys/fs/cgroup", name).read_text())
 
 
 def _usable_gpus() -> dict[str, int]:

@@ -23,7 +23,7 @@ _ARRAYS = ".npz"
 _TEXT = (".json", ".jsonl", ".txt", ".log", ".py")
 """Nothing else of a run goes in: not a memory snapshot, which is a pickle, nor a batch script, which is the site's."""
 _HOW_TO = """\
-Install thunder-repro (pip install git+URL of its repository). BUNDLE below is this archive, as it is.
+Install thunder-repro (pip install git+URL; the sender has the URL, or a wheel). BUNDLE below is this archive, as it is.
 See the verdict, with no torch and no GPU: repro judge BUNDLE
 Read case.yaml and any code in case.files, then run it on your own machine: repro run BUNDLE
 """

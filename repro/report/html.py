@@ -85,7 +85,7 @@ def _draw(post: Post) -> dict[str, Any]:
         steps = max(map(len, course.losses.values()))
         own = [Chart("Loss", charts.losses(course.losses), _of_losses(course))]
         if course.shares:
-            own.append(Chart("Error against its limit", charts.shares(course.shares, steps), _past(course.shares)))
+            own.append(Chart("Error against its limit", charts.shares(course.shares, steps), _of_shares(course)))
         maps = [Chart(_MAPS[key], charts.departures(each), _past(each)) for key, each in course.departures.items()]
         sections.append(Section(_heading(course), own, maps, course.calibrated))
     for cell, group in groupby(judged.verdict.memory, key=lambda each: each.cell):
@@ -103,6 +103,14 @@ def _heading(course: Course) -> str:
 
 def _of_losses(course: Course) -> str:
     return " ".join(f"{name}: from {each[0]:.4g} to {each[-1]:.4g}." for name, each in course.losses.items())
+
+
+def _of_shares(course: Course) -> str:
+    decided = {check: each for check, each in course.shares.items() if check not in course.undecided}
+    if not course.undecided:
+        return _past(decided)
+    others = f" The others: {_past(decided)}" if decided else ""
+    return f"Inconclusive, whatever is drawn: {listing(course.undecided)}.{others}"
 
 
 def _past(by_name: dict[str, ByStep]) -> str:

@@ -60,6 +60,8 @@ def _blocks(post: Post) -> Iterator[str]:
     yield "### Rerun"
     if post.case:
         yield _folded("The case", _fenced(post.block(post.case), "yaml"))
+    if post.needs:
+        yield said(post.needs)
     yield _fenced(post.line(post.rerun), "sh")
 
 

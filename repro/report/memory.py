@@ -8,7 +8,7 @@ from repro.checks.measured.table import MemoryRow
 from repro.checks.verdict import Verdict
 from repro.contract.records import MemoryKind
 
-_PEAK_HEADINGS = ["allocated", "rank 0", "reserved", "result", "fits", "reported", "result", "deviation"]
+_PEAK_HEADINGS = ["allocated", "rank 0", "reserved", "result", "fits", "reported", "its result", "deviation"]
 _KIND_HEADINGS = ["params", "gathered", "grads", "optimizer", "saved", "temporary", "unattributed"]
 _MARKS = {"measured": "", "extrapolated": "~", "out_of_memory": "OOM >"}
 
@@ -26,9 +26,10 @@ def memory_tables(verdict: Verdict) -> list[Table]:
     rows = verdict.memory
     results = {each.label: each.result for each in verdict.findings if each.check == "peak_memory"}
     figures = [_figures(row, results.get(label(row.cell, row.variant), "")) for row in rows]
-    note = "~ extrapolated from three depths" * any(row.peak and row.peak.basis == "extrapolated" for row in rows)
+    notes = ["~ extrapolated from three depths"] * any(row.peak and row.peak.basis == "extrapolated" for row in rows)
+    notes += ["its result: the limit applied to the reported figure"] * any(row.reported_result for row in rows)
     tables = [
-        _table(["Peak memory, GB", *_PEAK_HEADINGS], figures, note),
+        _table(["Peak memory, GB", *_PEAK_HEADINGS], figures, "; ".join(notes)),
         _table(["At the peak, GB", *_KIND_HEADINGS], [_kinds(row) for row in rows if row.by_kind]),
     ]
     return [each for each in tables if each.rows]

@@ -4,15 +4,17 @@ import re
 import shlex
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 
 from repro import __version__
 from repro.base import paths
 from repro.base.errors import BadInput
 from repro.base.scrub import Scrubber
 from repro.base.text import listing, printable
+from repro.case.files import copies_folder
 from repro.contract.records import Environment
 from repro.report.sheet import Sheet, sheet_of
-from repro.run.folder import Judged
+from repro.run.folder import CASE, Judged
 
 _SHOWN = ("torch", "lightning-thunder", "litgpt", "nvfuser", "triton", "nvidia-cudnn-frontend", "nvidia-nccl")
 _TRACE_LINES, _TRACES = 30, 3
@@ -47,6 +49,19 @@ class Post:
             if shlex.split(self.judged.description.rerun)[1] not in paths.shipped(paths.CASES):
                 self.scrub.fit_for_its_case()
                 return self.judged.case
+        return None
+
+    @property
+    def needs(self) -> str | None:
+        """What the rerun line reads that the report does not hold."""
+        with suppress(ValueError, IndexError):
+            words = shlex.split(self.judged.description.rerun)
+            files = [f"your own site file in place of {b}" for a, b in pairwise(words) if a == "--site"]
+            if words[1] not in paths.shipped(paths.CASES):
+                files += sorted(each.name for each in copies_folder(self.judged.folder / CASE).glob("*"))
+                files += [words[1]] * (self.case is None)
+            if files:
+                return f"It needs {listing(files)}. A bundle of this run holds the case and its files."
         return None
 
     @property

@@ -1,5 +1,8 @@
 """What bisect and shrink found, in words."""
 
+from dataclasses import replace
+
+from repro.base.scrub import Scrubber
 from repro.base.text import count, listing, printable
 from repro.report.markdown import code, table
 from repro.search.builds import Bisected, Probed
@@ -8,8 +11,13 @@ from repro.search.smallest import Smallest
 _OUTCOMES = {"shows": "shows the bug", "passes": "passes", "differs": "fails in another way", "unknown": "undecided"}
 
 
-def bisected_text(found: Bisected, command: str) -> str:
+def bisected_text(found: Bisected, command: str, scrub: Scrubber) -> str:
     """Markdown, to paste into the issue."""
+    probes = [replace(each, reason=scrub(each.reason)) for each in found.probes]  # Before a cut can halve a secret.
+    return scrub(_bisected(replace(found, probes=probes), scrub(command)))
+
+
+def _bisected(found: Bisected, command: str) -> str:
     by_name = {each.build: each for each in found.probes}
     what = f"{found.package} " if found.package else ""
     if found.before and found.after:

@@ -98,7 +98,9 @@ def _of_a_matrix(findings: list[Finding]) -> Iterator[Group]:
         alike.setdefault((each.result, each.check, each.role, summary), []).append(each)
     rows = []
     for (_, check, role, summary), found in alike.items():
-        who = (found[0].label if len(found) == 1 else count(len(found), "variant")) + " (control)" * (role == "control")
+        named = len(found) == 1 or found[0].result == "violated"
+        who = ", ".join(each.label for each in found) if named else count(len(found), "variant")
+        who += " (control)" * (role == "control")
         rows.append(Row(found[0].result, check, f"{who}: {summary}" if summary else who))
     yield Group(None, rows)
 

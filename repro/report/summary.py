@@ -78,7 +78,7 @@ def read_overview(folder: Path) -> Overview:
     try:
         stored = TypeAdapter(Summary).validate_json((folder / SUMMARY).read_bytes())
     except ValidationError:
-        raise BadInput(f"{folder / SUMMARY} is damaged, or no case has ended yet") from None
+        raise BadInput(f"{folder / SUMMARY} is damaged") from None
     if stored.format != FORMAT:
         raise BadInput(f"{folder / SUMMARY}: format {stored.format} is not one that this version reads; upgrade it")
     present = {each.parent.name for each in folder.glob(f"*/{RUN}")}

@@ -85,8 +85,7 @@ class Queue:
     def _run(self, planned: Planned, launch: Launch) -> None:
         share = share_of(self.plan, planned, launch)
         failure = self._launch(planned, launch, share)
-        if failure in ("device_oom", "oom_kill") and 0 < share < ALONE:  # Its neighbours may be to blame.
-            shutil.rmtree(self._folder(planned, launch))
+        if failure in ("device_oom", "host_oom", "oom_kill") and 0 < share < ALONE:  # A neighbour may be to blame.
             failure = self._launch(planned, launch, ALONE)
         if launch.name == MEMORY and failure in ("device_oom", "timeout"):
             for shallow in self.plan.jobs.shallow(planned.variant, planned.model, FALLBACK_DEPTHS):
@@ -116,8 +115,10 @@ class Queue:
             if self._stop.is_set():
                 return None
             if self._site_failed:
-                write_json(folder / records.LAUNCH, records.Launch("not_started", self._site_failed))
+                if not folder.exists():
+                    write_json(folder / records.LAUNCH, records.Launch("not_started", self._site_failed))
                 return None
+            shutil.rmtree(folder, ignore_errors=True)  # Of an attempt beside others.
             ranks = f"as rank 0 of {job.ranks}" if job.backend == "fake" else f"on {count(job.ranks, 'rank')}"
             self.display.say(f"Training {name} {ranks}" + f", for {launch.name}" * (launch.name != VALUES))
             self.display.status(f"{name}: import")
@@ -126,4 +127,5 @@ class Queue:
         launched = Launched(name, folder)
         if launched.launch.ended in ("node_failed", "not_started"):
             self._site_failed = f"not run, since the site failed {name}: {first_failure(launched).summary}"
-        return None if launched.passes["main"].finished else first_failure(launched).kind
+        finished = launched.passes["main"].finished and (job.measuring or launched.launch.code == 0)
+        return None if finished else first_failure(launched).kind

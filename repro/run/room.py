@@ -9,8 +9,9 @@ from repro.run.plan import Plan, Planned
 
 ALONE = 1.0
 _RESERVED_PER_ALLOCATED = 1.12
-_LIGHT_BYTES, _ROOM_PER_RANK = 50e6, 0.5e9
-"""A light rank needs at most the first for its model, and has the second, with torch and Thunder imported."""
+_LIGHT_MODEL_BYTES = 50e6
+_IMPORT_BYTES, _RANK_BYTES = 0.6e9, 0.3e9
+"""For torch and Thunder, which forked ranks share; and with room to spare, for each light rank."""
 
 
 def at_once(plan: Plan) -> int:
@@ -28,7 +29,8 @@ def _is_light(plan: Plan, planned: Planned, launch: Launch) -> bool:
     if launch.model is None or launch.job.measuring:
         return False
     _, per_rank = estimate(launch.model.sized, planned.variant)
-    return per_rank <= _LIGHT_BYTES and 2 * launch.job.ranks * _ROOM_PER_RANK <= plan.machine.memory_bytes
+    needed = 2 * (_IMPORT_BYTES + launch.job.ranks * _RANK_BYTES)
+    return per_rank <= _LIGHT_MODEL_BYTES and needed <= plan.machine.spare_bytes
 
 
 def share_of(plan: Plan, planned: Planned, launch: Launch) -> float:

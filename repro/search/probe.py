@@ -9,7 +9,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from repro.base import paths
-from repro.base.cache import held_part
+from repro.base.cache import held_part, used
 from repro.base.exclusive import exclusive
 from repro.base.text import listing
 from repro.case.invariants import Bug
@@ -62,7 +62,7 @@ class Prober:
                 self.run(plan, layout.claim_folder(folder, plan.loaded.name))
                 verdict = self._verdict(folder)
         self._done.add(folder)
-        folder.touch()
+        used(folder)
         outcome, reason = self._read(verdict, plan.loaded.case.bug)
         if outcome == "passes" and (doubts := layout.read_run(folder).question.doubts):
             reason += f", but {listing(doubts)}"

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from repro.base import paths
-from repro.base.cache import cache_part
+from repro.base.cache import cache_part, used
 from repro.base.errors import CannotRun
 from repro.base.text import suggest
 from repro.stack.interpreter import Interpreter
@@ -67,4 +67,4 @@ def query_catalogue(interpreter: Interpreter, litgpt: str, path: Path | None = N
 
 
 def cache_path(litgpt: str) -> Path:
-    return cache_part("catalogues") / f"litgpt-{litgpt}.json"
+    return used(cache_part("catalogues") / f"litgpt-{litgpt}.json")

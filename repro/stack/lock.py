@@ -11,7 +11,7 @@ from pathlib import Path
 from packaging.markers import Marker
 from packaging.requirements import Requirement
 
-from repro.base.cache import held_part
+from repro.base.cache import held_part, used
 from repro.base.errors import BadInput
 from repro.contract.files import write_text
 from repro.stack.spec import Stack, StackSpec, override, package_name
@@ -134,4 +134,4 @@ def digest(*parts: str) -> str:
 
 
 def _cache_path(*inputs: str) -> Path:
-    return held_part("locks") / f"{digest(*inputs)}.txt"
+    return used(held_part("locks") / f"{digest(*inputs)}.txt")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import platformdirs
 
-from repro.base.cache import held_part
+from repro.base.cache import held_part, used
 from repro.base.errors import DISK_FULL, CannotRun
 
 Progress = Callable[[str], None]
@@ -102,7 +102,7 @@ def uv_compile(
 
 
 def local_wheels(mark: str) -> Path:
-    return held_part("wheels") / mark
+    return used(held_part("wheels") / mark)
 
 
 def links_for(requirements: str) -> list[str]:

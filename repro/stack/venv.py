@@ -8,7 +8,7 @@ from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
 
-from repro.base.cache import cache_part, held_part
+from repro.base.cache import cache_part, held_part, used
 from repro.base.exclusive import exclusive
 from repro.stack.bytecode import compile_bytecode
 from repro.stack.lock import Lock
@@ -34,7 +34,7 @@ def ensure_venv(lock: Lock, python_range: str, progress: Progress) -> Path:
     waiting = partial(progress, "Waiting for another run to finish installing this stack")
     with exclusive(held_part("venvs") / f"{folder.name}.lock", waiting) as descriptor:
         if (folder / _FINISHED).exists() and python.exists():
-            folder.touch()  # `repro cache prune --older-than` goes by its time.
+            used(folder)
             return python
         versions = lock.versions()
         progress(f"Installing {len(versions)} packages with torch {versions.get('torch', 'absent')}, once")

@@ -26,7 +26,7 @@ from tests.support import write_case
 SHAPES = {"head.weight": (9, 8), "norm.weight": (8,)}
 GPUS = Machine(gpus=8, memory_bytes=10**12, gpu_bytes=85 * 10**9)
 ONE_GPU = Machine(gpus=1, memory_bytes=10**11, gpu_bytes=85 * 10**9)
-LAPTOP = Machine(gpus=0, memory_bytes=16 * 10**9)
+LAPTOP = Machine(gpus=0, memory_bytes=16 * 10**9, spare_bytes=8 * 10**9)
 
 
 def tensors(seed, scale):

@@ -47,6 +47,16 @@ def test_a_shared_file_counts_once_and_is_not_called_freed():
     assert [Path("cache", each).exists() for each in (OLD, NEW)] == [False, True]
 
 
+def test_a_local_wheel_that_is_used_does_not_age():
+    wheel = Path("cache/wheels", mark := f"local.{'a' * 11}x")
+    wheel.mkdir(parents=True)
+    os.utime(wheel, (time.time() - 40 * 86400,) * 2)
+    subprocess.run([sys.executable, "-c", f"from repro.stack.uv import *; links_for('a==1+{mark}')"], check=True)
+
+    assert json.loads(repro("cache", "prune", "--older-than", 30, "--json").stdout)["entries"] == 0
+    assert repro("cache", "prune", "--older-than", 30, "--downloads").returncode == 2
+
+
 def test_prune_removes_only_what_we_made():
     fill()
     kept = [Path(each) for each in ("cache/venvs/mine/a", "cache/locks/mine.txt", "cache/launches/a/b", "outside/a")]

@@ -1,3 +1,4 @@
+import json
 import os
 import threading
 from pathlib import Path
@@ -116,7 +117,7 @@ def test_out_of_memory_beside_a_neighbour_is_tried_alone_and_then_at_three_depth
         ({"timeout": 60}, 1),
         ({"cpu_config": {"n_embd": 2048}}, 1),
         ({"invariants": ["loss", "memory_growth"]}, 1),
-        ({"machine": Machine(0, 10**9)}, 1),
+        ({"machine": Machine(0, 10**11, spare_bytes=2 * 10**9)}, 1),
         ({"machine": ONE_GPU}, 1),
     ],
 )
@@ -128,7 +129,12 @@ def test_a_workload_runs_alone_unasked():
     assert at_once(make_plan(Options("pytorch-162338"), LAPTOP)) == 1
 
 
-def test_a_kill_for_memory_beside_a_neighbour_is_tried_alone(monkeypatch):
+@pytest.mark.parametrize(
+    ("ended", "passes", "tries"),
+    [("exited", [], [1, 0]), ("exited", ["main"], [1, 0]), ("node_failed", [], [1])],
+    ids=["at once", "in calibration", "with its node"],
+)
+def test_a_kill_for_memory_beside_a_neighbour_is_tried_alone(ended, passes, tries, monkeypatch):
     running, neighbours, together = set(), [], threading.Barrier(2, timeout=60)
 
     def launch(job, folder, *_):
@@ -140,9 +146,11 @@ def test_a_kill_for_memory_beside_a_neighbour_is_tried_alone(monkeypatch):
         if first_try:
             together.wait()
         write_json(folder / records.JOB, job)
-        write_json(folder / records.LAUNCH, records.Launch("exited", code=-9, oom_kills=1))
-        if name == "first":
-            write_json(folder / "rank-0/main" / records.SUMMARY, {})
+        killed = records.Launch(ended, code=-9, oom_kills=1)
+        write_json(folder / records.LAUNCH, records.Launch("exited", code=0) if name == "first" else killed)
+        for rank in range(job.ranks):
+            for each in ["main"] if name == "first" else passes:
+                write_json(records.rank_folder(folder, rank) / each / records.SUMMARY, {})
         running.remove(name)
 
     monkeypatch.setattr(local, "launch_local", launch)
@@ -151,4 +159,5 @@ def test_a_kill_for_memory_beside_a_neighbour_is_tried_alone(monkeypatch):
 
     queue.Queue(plan, Path("records"), SimpleNamespace(say=print, status=print)).run()
 
-    assert [each for each in neighbours if each[0] == "second"] == [("second", 1), ("second", 0)]
+    assert [count for name, count in neighbours if name == "second"] == tries
+    assert json.loads(Path("records/second/values", records.LAUNCH).read_text())["ended"] == ended

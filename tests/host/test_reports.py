@@ -1,5 +1,6 @@
 import base64
 import json
+import math
 import re
 import shutil
 import tarfile
@@ -7,17 +8,20 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+import typer
 from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from repro.base.text import printable
+from repro.cli import corpus
 from repro.report import markdown
 from repro.report.formats import FORMATS
 from repro.report.post import Post
+from repro.run import execute
 from repro.run.folder import judge_folder
 from tests.host.hostile import MARKUP, TENSOR, hostile_run
-from tests.host.synthetic import Training, make_run, tensors
+from tests.host.synthetic import Training, keep_run, make_run, prepare, tensors, write_pass
 from tests.support import ROOT, repro, write_case
 
 GITHUB = MarkdownIt("commonmark").enable(["table", "strikethrough"])
@@ -227,3 +231,41 @@ def test_the_folder_of_all_cases_has_an_index_a_table_and_one_junit_file():
     assert repro("report", "out", "--format", "html").stdout == Path("out/index.html").read_text()
     shutil.rmtree("out/a <b>")
     assert "has lost the run folder of" in repro("report", "out").stderr
+
+
+def test_all_cases_cut_short_are_not_reported_as_a_pass(monkeypatch):
+    passed = make_run(second=Training())
+
+    def first_only(plan, folder, display):
+        if plan.loaded.name != "a":
+            raise KeyboardInterrupt
+        shutil.copytree(passed, folder, dirs_exist_ok=True)
+
+    monkeypatch.setattr(execute, "execute", first_only)
+    with pytest.raises(typer.Exit):
+        corpus.run_all([str(write_case(f"{each}.yaml")) for each in "abc"], out=Path("out"))
+
+    assert shown(Path("out/report.md").read_text())[0] == "1 as expected, 2 undecided."
+    assert [each.get("name") for each in ElementTree.parse("out/junit.xml").getroot()][1:] == ["b", "c"]
+
+
+def test_a_chart_does_not_call_an_undecided_check_within_its_limit():
+    page = report(make_run(first=Training(losses=[math.nan] * 3), second=Training(losses=[math.nan] * 3)), "html")
+    assert "Inconclusive, whatever is drawn: loss." in page
+
+
+def test_a_matrix_names_every_variant_that_is_violated():
+    plan = prepare(matrix={"a": {}, "b": {"flags": {"n_layers": 2}}}, invariants=["loss"])
+    for cell in "ab":
+        write_pass(Path("records", cell, "first/values"), Training(), "main", 2)
+        write_pass(Path("records", cell, "second/values"), Training(losses=[5.5, 9, 9]), "main", 2)
+    assert any(each.startswith("a/second, b/second: at step 2") for each in shown(report(keep_run(plan), "markdown")))
+
+
+def test_the_rerun_line_says_which_files_it_needs():
+    folder = make_run()
+    assert "It needs" not in report(folder, "markdown")
+    (folder / "case.files").mkdir()
+    (folder / "case.files/bug.py").touch()
+    assert all("It needs bug.py." in report(folder, each).replace("`", "") for each in ("markdown", "html"))
+    assert "your own site file in place of" in report(ROOT / "records/thunder-1176", "markdown")

@@ -6,13 +6,16 @@ from pathlib import Path
 
 import pytest
 
+from repro.base.scrub import Scrubber
 from repro.checks.verdict import judge
 from repro.contract import records
 from repro.contract.files import write_json
+from repro.report.searches import bisected_text
 from repro.run import folder as layout
 from repro.run.describe import describe
 from repro.run.options import Options
 from repro.run.plan import make_plan
+from repro.search.builds import Bisected, Probed
 from repro.search.dimensions import at, dimensions_of
 from repro.search.flat import flattened, write_flat
 from repro.search.probe import Prober
@@ -128,3 +131,10 @@ def test_every_smaller_case_is_valid_and_the_largest_is_the_case_itself(model, m
             or jobs(start | {dimension.name: choice}) != whole
             or dimension.name == "env.A"
         )
+
+
+def test_a_bisect_is_posted_without_secrets_or_home_folders():
+    probe = Probed("1", None, "unknown", "/home/someone/x " + "y" * 378 + " hidden-1234", None, False)
+    found = Bisected(1, "case", "cpu", "torch", "undecided", None, None, None, None, [], [probe])
+    text = bisected_text(found, "repro bisect /home/someone/case.yaml", Scrubber("env: {HF_TOKEN: hidden-1234}"))
+    assert "undecided: " in text and "someone" not in text and "hidd" not in text
