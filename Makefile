@@ -23,7 +23,7 @@ cases: $(READY) ## Run every case that this machine can decide: [SCALE=cpu] [SIT
 image: $(READY) ## Build a case's image: CASE=NAME_OR_FILE [SITE=FILE] [ARGS="--push REF"]
 	@$(NOX) -s build
 
-test: $(READY) ## Run all tests, real ranks included. ARGS go to pytest: ARGS="-m 'not stack'"
+test: $(READY) ## Run the tests, real ranks included. ARGS go to pytest: ARGS="-m 'not stack'"
 	@$(NOX) -s tests
 
 lint: $(READY) ## Check style (ruff), the layering of packages (import-linter) and the workflows (actionlint)

@@ -4,6 +4,7 @@ import compileall
 import importlib.util
 import json
 import os
+import re
 import site
 import subprocess
 import sys
@@ -20,7 +21,8 @@ def make_environment(folder: Path, also: list[str]) -> None:
     (packages,) = folder.glob("lib/python*/site-packages")
     lines = [f"import site; site.addsitedir({each!r})\n" for each in also]
     (packages / "zz-repro.pth").write_text("".join(lines))
-    compileall.compile_dir(packages, quiet=2, workers=0)  # A container cannot keep what it compiles.
+    # A container cannot keep what it compiles.
+    compileall.compile_dir(packages, quiet=2, workers=0, rx=re.compile("site-packages/.*/tests/"))
 
 
 def finish_stack(folder: Path) -> None:

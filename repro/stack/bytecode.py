@@ -19,15 +19,6 @@ def compile_bytecode(environment: Path, like: Path | None, keep_open: Sequence[i
                     ours.mkdir(exist_ok=True)
                     os.link(compiled, ours / compiled.name)
     # It fails on the templates and Python 2 files that some packages ship, which nothing imports.
-    command: list[str | Path] = [
-        environment / "bin" / "python",
-        "-I",
-        "-W",
-        "ignore",
-        "-m",
-        "compileall",
-        "-qq",
-        "-j0",
-        environment / "lib",
-    ]
+    options = ["-I", "-W", "ignore", "-m", "compileall", "-qq", "-j0", "-x", "site-packages/.*/tests/"]
+    command = [str(environment / "bin" / "python"), *options, str(environment / "lib")]
     subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, pass_fds=keep_open)

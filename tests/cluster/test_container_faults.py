@@ -128,12 +128,14 @@ def test_nodes_end_with_a_killed_host_and_the_next_run_removes_their_network(eng
 
 
 def test_a_crash_on_one_node_is_still_the_bug(engine):
-    code, verdict = run(endless("crash"), "--site", docker_site(options={"docker": [PLANT]}))
+    case = endless("crash", gpus_per_node=2, env={"PLANT_RANK": "3"})
+
+    code, verdict = run(case, "--site", docker_site(options={"docker": [PLANT]}))
 
     found = verdict["failures"]["only"]
     assert (code, verdict["status"]) == (0, "reproduced")
-    assert (found["kind"], found["rank"], found["node"][:6], found["step"]) == ("crash", 1, "node 1", 2)
-    assert "ZeroDivisionError" in (LAUNCH / "rank-1/output.log").read_text()
+    assert (found["kind"], found["rank"], found["node"][:6], found["step"]) == ("crash", 3, "node 1", 2)
+    assert "ZeroDivisionError" in (LAUNCH / "rank-3/output.log").read_text()
 
 
 def test_a_hang_across_nodes_has_every_ranks_stack(engine):

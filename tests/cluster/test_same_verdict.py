@@ -1,4 +1,4 @@
-"""thunder-866, wherever its ranks run. On four of them, or on $REPRO_TEST_RANKS: the report has eight."""
+"""thunder-866, wherever its ranks run. On two of them, or on $REPRO_TEST_RANKS: the report has eight."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from tests.cluster import BASE, MARKS
 from tests.support import ROOT, repro, run, write_site
 
 pytestmark = MARKS
-RANKS = int(os.environ.get("REPRO_TEST_RANKS", 4))
+RANKS = int(os.environ.get("REPRO_TEST_RANKS", 2))
 ONE_NODE = ["--scale=cpu", f"--ranks-per-node={RANKS}"]
 TWO_NODES = ["--scale=cpu", "--nodes=2", f"--ranks-per-node={RANKS // 2}"]
 

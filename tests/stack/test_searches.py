@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.support import repro, run
+from tests.stack import planted
+from tests.support import repro, run, write_case
 
 pytestmark = pytest.mark.stack
 
@@ -21,7 +22,13 @@ def searched(*arguments):
     ("case", "ends", "before", "after"),
     [
         ("thunder-2543", ["0.2.5", "0.2.6"], "0.2.6.dev20251012", "0.2.6.dev20251019"),
-        ("thunder-1092", ["0.2.0.dev20240825", "0.2.0.dev20240908"], "0.2.0.dev20240901", "0.2.0.dev20240908"),
+        pytest.param(
+            "thunder-1092",
+            ["0.2.0.dev20240825", "0.2.0.dev20240908"],
+            "0.2.0.dev20240901",
+            "0.2.0.dev20240908",
+            marks=pytest.mark.long,
+        ),
     ],
 )
 def test_a_fix_is_found_between_two_weekly_builds_on_one_torch(case, ends, before, after):
@@ -38,6 +45,20 @@ def test_a_fix_is_found_between_two_weekly_builds_on_one_torch(case, ends, befor
     assert (again["after"], {each["cached"] for each in again["probes"]}) == (after, {True})
 
 
+def test_a_planted_crash_shrinks_to_the_rank_and_the_step_that_it_needs():
+    keys = {"variants": {"only": {"env": planted("crash")}}, "invariants": [], "gpus_per_node": 3}
+    sizes = {"n_embd": 16, "block_size": 2}
+    case = write_case(bug={"error": "ZeroDivisionError", "shows_at": ["cpu"]}, config=sizes, **keys)
+
+    code, found = searched("shrink", case)
+
+    shrunk = yaml.safe_load(Path(found["file"]).read_text())
+    assert (code, found["finished"], shrunk["gpus_per_node"], shrunk["flags"]["max_iters"]) == (0, True, 2, 2)
+    assert {"ranks", "steps"} <= {each["name"] for each in found["necessary"]}
+    assert run(found["file"])[1]["status"] == "reproduced"
+
+
+@pytest.mark.long
 def test_a_crash_shrinks_to_one_layer_on_two_ranks_that_do_not_divide_the_vocabulary():
     code, found = searched("shrink", "thunder-1092", "--ranks-per-node", 2, "--budget", 1100)
 

@@ -31,11 +31,6 @@ class Pair:
         return found if isinstance(found, Yardstick) and alike and self.variant.dtype == found.reference.dtype else None
 
     @property
-    def why_uncalibrated(self) -> str:
-        found = self.calibration()
-        return found if isinstance(found, str) else "the dtypes differ"
-
-    @property
     def precision(self) -> str:
         if self.yardstick:
             return self.yardstick.precision
