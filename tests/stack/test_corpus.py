@@ -8,9 +8,7 @@ import pytest
 from tests.support import repro, run
 
 pytestmark = pytest.mark.stack
-FIXED = ["pytorch-162338", "pytorch-181761", "thunder-2543"]
-FEWER_RANKS = ["--ranks-per-node", 2]
-"""For thunder-1092, whose eight take minutes."""
+FIXED = ["pytorch-162338", "pytorch-181761", "thunder-1092", "thunder-2543"]
 
 
 @pytest.mark.parametrize(
@@ -25,7 +23,7 @@ FEWER_RANKS = ["--ranks-per-node", 2]
     ],
 )
 def test_each_is_reproduced_with_its_cause(case, kind, words):
-    code, verdict = run(case, *FEWER_RANKS * (case == "thunder-1092"))
+    code, verdict = run(case, *["--ranks-per-node", 2] * (case == "thunder-1092"))  # Its fix has all eight.
 
     assert (code, verdict["status"], verdict["cause"]["kind"]) == (0, "reproduced", kind)
     assert words in verdict["cause"]["summary"]
@@ -33,14 +31,9 @@ def test_each_is_reproduced_with_its_cause(case, kind, words):
 
 
 def test_every_known_fix_makes_its_bug_go():
-    result = repro("all", *FIXED, "thunder-866", "--fixed", "--out", "out")
+    result = repro("all", "--fixed", "--out", "out")
 
     cases = json.loads(Path("out/summary.json").read_text())["cases"]
     ran = {each["case"]: each["status"] for each in cases if each["status"] != "skipped"}
     assert ran == dict.fromkeys(FIXED, "not_reproduced")
-    assert (result.returncode, "3 as expected, 1 skipped" in result.stdout) == (0, True)
-
-
-def test_the_fix_of_thunder_1092_makes_its_crash_go():
-    code, verdict = run("thunder-1092", "--fixed", *FEWER_RANKS)
-    assert (code, verdict["status"]) == (0, "not_reproduced")
+    assert (result.returncode, "4 as expected" in result.stdout) == (0, True)

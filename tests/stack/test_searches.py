@@ -47,8 +47,7 @@ def test_a_fix_is_found_between_two_weekly_builds_on_one_torch(case, ends, befor
 
 def test_a_planted_crash_shrinks_to_the_rank_and_the_step_that_it_needs():
     keys = {"variants": {"only": {"env": planted("crash")}}, "invariants": [], "gpus_per_node": 3}
-    sizes = {"n_embd": 16, "block_size": 2}
-    case = write_case(bug={"error": "ZeroDivisionError", "shows_at": ["cpu"]}, config=sizes, **keys)
+    case = write_case(bug={"error": "ZeroDivisionError", "shows_at": ["cpu"]}, config={"block_size": 2}, **keys)
 
     code, found = searched("shrink", case)
 
