@@ -92,7 +92,7 @@ def test_a_cache_that_cannot_be_made_is_named():
 def test_an_index_that_cannot_be_reached_is_named_and_leaves_nothing(arguments):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        index = f"http://someone:hidden-word@127.0.0.1:{closed.getsockname()[1]}/simple"
+        index = f"http://someone:hidden-word@127.0.0.1:{closed.getsockname()[1]}"
         code, verdict = run(write_case(), *arguments, UV_DEFAULT_INDEX=index, UV_NO_CONFIG="1", UV_HTTP_RETRIES="0")
 
     summary = finding(verdict, "first", "completes")["summary"]

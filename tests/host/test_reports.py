@@ -249,6 +249,18 @@ def test_all_cases_cut_short_are_not_reported_as_a_pass(monkeypatch):
     assert [each.get("name") for each in ElementTree.parse("out/junit.xml").getroot()][1:] == ["b", "c"]
 
 
+def test_a_fault_in_the_charts_figures_leaves_the_verdict(monkeypatch, capsys):
+    made = make_run(second=Training())
+    monkeypatch.setattr(execute, "execute", lambda plan, folder, _: shutil.copytree(made, folder, dirs_exist_ok=True))
+    monkeypatch.setattr("repro.run.folder.details_of", lambda cells: 1 / 0)
+
+    with pytest.raises(typer.Exit) as ending:
+        corpus.run_all([str(write_case("a.yaml"))], out=Path("out"))
+
+    assert (ending.value.exit_code, json.loads(Path("out/a/verdict.json").read_text())["as_expected"]) == (0, True)
+    assert "not every report was written: ZeroDivisionError" in capsys.readouterr().err
+
+
 def test_a_chart_does_not_call_an_undecided_check_within_its_limit():
     page = report(make_run(first=Training(losses=[math.nan] * 3), second=Training(losses=[math.nan] * 3)), "html")
     assert "Inconclusive, whatever is drawn: loss." in page
