@@ -3,10 +3,10 @@ format: 1
 title: ThunderFX under FSDP2 needs far more memory than torch.compile
 issue: https://github.com/Lightning-AI/lightning-thunder/issues/1176
 date: 2024-09-19
-stack: "2024-09"
+stack: "2024-11"
 nodes: 1
 gpus_per_node: 8
-gpu_memory: 81559 MiB # An H100.
+gpu: H100
 model: stablecode-completion-alpha-3b
 start: own
 flags: {max_iters: 3, warmup_iters: 0, shard_mode: zero2}
@@ -14,13 +14,10 @@ variants:
   fsdp2-inductor: {flags: {distributed_mode: fsdp2, compile: inductor}}
   fsdp2-thunder: {flags: {distributed_mode: fsdp2, compile: thunder_inductor_cat_cudnn_dynamo}}
   fsdp1-inductor: {flags: {distributed_mode: fsdp, compile: inductor}}
-  thunder-fsdp:
-    flags: {distributed_mode: fsdp, compile: thunder_inductor_cat_cudnn}
-    depths: [2, 3, 4] # Thunder traces the whole model as one graph here, which takes many minutes.
+  thunder-fsdp: {flags: {distributed_mode: fsdp, compile: thunder_inductor_cat_cudnn}}
   thunder-alone:
     gpus_per_node: 1
     flags: {compile: thunder_inductor_cat_cudnn_dynamo}
-    depths: [2, 3, 4]
 matrix:
   stablecode-8k:
     flags: {block_size: 8192}
@@ -48,3 +45,4 @@ bug:
   violates:
     - {check: peak_memory, variant: fsdp2-thunder, cell: stablecode-8k}
     - {check: peak_memory, variant: fsdp2-thunder, cell: stablecode-16k}
+  shows_at: [virtual-gpu]

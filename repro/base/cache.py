@@ -11,7 +11,18 @@ from typing import IO, Literal
 from repro.base.errors import CannotRun
 from repro.base.paths import cache_folder
 
-Part = Literal["venvs", "locks", "catalogues", "wheels", "probes", "probe-cases", "bundled-cases", "builds", "launches"]
+Part = Literal[
+    "venvs",
+    "locks",
+    "catalogues",
+    "wheels",
+    "virtual-gpus",
+    "probes",
+    "probe-cases",
+    "bundled-cases",
+    "builds",
+    "launches",
+]
 _IN_USE = "in-use.lock"
 
 

@@ -17,6 +17,7 @@ from pydantic import (
 )
 
 from repro.base.schema import Schema, key_error
+from repro.case.scales import Scale
 from repro.stack.spec import Pins
 
 CheckName = Literal[
@@ -34,7 +35,6 @@ CheckName = Literal[
     "memory_growth",
     "step_time",
 ]
-Scale = Literal["cpu", "one-gpu", "full"]
 
 _OPTIONS: dict[str, tuple[str, ...]] = {
     "weights": ("rtol", "atol"),

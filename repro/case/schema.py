@@ -4,11 +4,12 @@ import datetime
 import re
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, Discriminator, Field, PositiveFloat, Tag, model_validator
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, PositiveFloat, Tag, model_validator
 
 from repro.base.schema import FORMAT, Schema, key_error
 from repro.case.flags import Flags
 from repro.case.invariants import Bug, Invariant, PositiveSize, Reported
+from repro.contract.gpus import GpuName, gpu_named
 from repro.contract.job import Dtype, OptimizerName, Start
 from repro.stack.spec import Pins, StackSpec
 
@@ -151,8 +152,10 @@ class Case(Setup):
     """The first is the reference."""
     matrix: dict[Name, Cell] = {}
     """Named cells, each of which runs the variants and is judged on its own."""
+    gpu: Annotated[GpuName, BeforeValidator(lambda value: gpu_named(str(value)))] | None = None
+    """The reporter's GPU, which a virtual GPU stands in for. By default that is an H100."""
     gpu_memory: PositiveSize | None = None
-    """The size of the reporter's card."""
+    """The size of the reporter's GPU, if it is not that of `gpu`."""
     reported: list[Reported] = []
     """The report's own figures, shown beside the measured ones."""
     invariants: list[Invariant]

@@ -110,3 +110,9 @@ def _layers(config: dict[str, Any]) -> dict[str, Any]:
     if dense:
         small["first_k_dense_replace"] = sum(layer < dense for layer in kept)
     return small | {"n_layer": len(kept)}
+
+
+def first_layers(config: dict[str, Any], layers: int) -> dict[str, Any]:
+    """Return the overrides that keep only the model's first layers."""
+    patterns = {key: value[:layers] for key, value in config.items() if key.endswith("_indices") and value}
+    return patterns | {"n_layer": min(layers, config["n_layer"])}

@@ -6,19 +6,21 @@ from itertools import product
 
 from repro.base.text import listing
 from repro.case.invariants import CheckName, Invariant
+from repro.case.scales import SCALES
 from repro.checks.comparisons import Comparisons
 from repro.checks.completes import completes
 from repro.checks.evidence import Trained
 from repro.checks.failure import Failure, first_failure
 from repro.checks.finding import Answer, Finding, Undecided, attempt
 from repro.checks.measured.table import MemoryRow, memory_rows
-from repro.checks.question import Question
+from repro.checks.question import MEMORY, Question
 from repro.checks.subject import Subject
-from repro.checks.table import MEASURED_CHECKS, NEED_A_GPU, OWN_CHECKS, SHAPE_CHECKS, VALUE_CHECKS
+from repro.checks.table import MEASURED_CHECKS, NEED_THE_REPORTED_SETUP, OWN_CHECKS, SHAPE_CHECKS, VALUE_CHECKS
 from repro.checks.values.cause import start_cause
 from repro.checks.values.pair import Pair
 from repro.checks.values.precision import MULTIPLE
 from repro.checks.values.tolerance import is_stated
+from repro.checks.virtual import labelled_as_virtual
 from repro.contract.job import Role
 from repro.contract.records import Snapshot
 
@@ -36,6 +38,7 @@ class Cell:
 
     def __post_init__(self) -> None:
         self.comparisons = Comparisons(self.subjects[0])
+        self.scale = SCALES[self.question.scale]
         self._compared = [each for each in self.question.invariants if each.check in VALUE_CHECKS]
 
     def judge(self) -> "Cell":
@@ -72,15 +75,17 @@ class Cell:
         if failure:
             self.failures[subject.unit.label] = failure
         if failure and failure.kind in ("device_oom", "would_not_fit"):
-            found = self._if_comparable(found, [subject])
+            found = self._if_comparable(found, [subject], self.question.other_gpu)
+        if subject.virtual_gpu and (failure is None or failure.launch in (None, MEMORY)):
+            found = labelled_as_virtual(found, subject.virtual_gpu)
         self._add("completes", subject, "main", found)
 
-    def _if_comparable(self, found: Answer, subjects: list[Subject]) -> Answer:
+    def _if_comparable(self, found: Answer, subjects: list[Subject], other_gpu: str | None = None) -> Answer:
         """Thunder without its fusers, or a model on fewer ranks, breaks any memory limit: but not as reported."""
         reasons = [
             f"{each.name} ran without {listing(each.executors_missing)}" for each in subjects if each.executors_missing
         ]
-        reasons += [self.question.other_ranks] if self.question.other_ranks else []
+        reasons += filter(None, [self.question.other_ranks, other_gpu])
         if found.result != "violated" or not reasons:
             return found
         return replace(found, result="inconclusive", summary=f"{found.summary}; but {reasons[0]}")
@@ -92,12 +97,14 @@ class Cell:
             alone = check == "weight_shapes" and len(self.subjects) == 1
             if not (alone or check in ("memory_growth", "repeatable", *OWN_CHECKS) or invariant.max is not None):
                 return
-        if check in NEED_A_GPU and self.question.scale == "cpu":
+        if check in self.scale.undecidable_checks:
             self._add(check, subject, "main", Answer("inconclusive", self.question.needs_gpu))
         elif check in MEASURED_CHECKS:
             found = attempt(MEASURED_CHECKS[check], reference, subject, invariant)
-            if check in NEED_A_GPU:
+            if check in NEED_THE_REPORTED_SETUP:
                 found = self._if_comparable(found, [subject, reference] if invariant.max_ratio else [subject])
+            if subject.virtual_gpu:
+                found = labelled_as_virtual(found, subject.virtual_gpu)
             self._add(check, subject, "main", found)
         elif check in SHAPE_CHECKS:
             self._add(check, subject, "main", attempt(SHAPE_CHECKS[check], self.pair(subject, "main"), invariant))
@@ -144,7 +151,7 @@ class Cell:
         """Say what really ran, where that is not what was asked for."""
         name = subject.name
         missing = f" without {listing(subject.executors_missing)}" if subject.executors_missing else ""
-        if missing and self.question.bug and self.question.scale != "cpu":
+        if missing and self.question.bug and (subject.virtual_gpu or not self.scale.values_on_cpu):
             self.doubts.append(f"{name} ran{missing}")
         for trained in (each.passes["main"] for each in subject.planned if each.passes["main"].finished):
             summary = trained.summaries[0]

@@ -10,6 +10,7 @@ from repro.checks.failure import Failure, first_failure
 from repro.checks.finding import Answer, Result, Undecided
 from repro.checks.measured.peak import peak_of
 from repro.checks.subject import Subject, depth
+from repro.checks.virtual import uncounted_bytes
 from repro.contract import records
 
 
@@ -37,7 +38,7 @@ def completes(subject: Subject, bug: Bug | None) -> tuple[Answer, Failure | None
     if peak.lowest > subject.card:
         message = f"it would run out of memory on {card}: it needs {peak}"
         return Answer("violated", message), Failure("would_not_fit", message)
-    if peak.highest > subject.card:
+    if peak.highest + uncounted_bytes(subject) > subject.card:
         return Answer("inconclusive", f"{finished}, but {peak} is too near {card} to tell"), None
     return Answer("held", finished), None
 
@@ -47,8 +48,9 @@ def _blame(failure: Failure, launched: Launched, subject: Subject, bug: Bug | No
     if failure.kind == "device_oom":
         return _blame_for_memory(failure, launched, subject)
     matches = matches_signature(failure, bug)
-    if failure.is_defect and launched.job.backend == "fake" and not matches:
-        return "inconclusive", "; fake collectives may be to blame"
+    if failure.is_defect and launched.job.rank_0_only and not matches:
+        stand_in = "the virtual GPU" if launched.job.virtual_gpu else "fake collectives"
+        return "inconclusive", f"; {stand_in} may be to blame"
     if failure.phase == "script" and failure.message.startswith("ImportError") and not matches:
         return "inconclusive", "; the script may be for other versions"
     counts = failure.is_defect or (matches and failure.kind == "crash" and failure.phase == "build")
@@ -63,8 +65,10 @@ def _blame_for_memory(failure: Failure, launched: Launched, subject: Subject) ->
         return "inconclusive", "; taking records needs more memory than training does"
     if card is None:
         return "inconclusive", "; state the reporter's gpu_memory to decide whether it should fit"
-    if launched.job.backend == "fake" and subject.unit.has_experts:
-        return "inconclusive", "; fake collectives spoil the routing of experts"
+    if launched.job.rank_0_only and subject.unit.has_experts:
+        return "inconclusive", "; the routing of experts depends on values, which a stand-in for rank 0 does not have"
+    if launched.job.virtual_gpu:
+        return _blame_for_virtual_memory(failure, subject, card)
     environment = launched.read(records.Environment, launched.rank_folders[failure.rank or 0] / records.ENVIRONMENT)
     room = (environment.device_bytes or 0) - max(0, (environment.device_bytes_taken or 0) - records.CONTEXT_BYTES)
     if room >= 0.99 * card:
@@ -77,12 +81,21 @@ def _blame_for_memory(failure: Failure, launched: Launched, subject: Subject) ->
     return "inconclusive", smaller
 
 
+def _blame_for_virtual_memory(failure: Failure, subject: Subject, card: int) -> tuple[Result, str]:
+    """What the virtual GPU sets aside for the CUDA context is an estimate, so the result must not hang on it."""
+    peak = peak_of(subject)
+    need = f"; with no limit it needs {gigabytes(peak.needed)}" if peak.needed else ""
+    if max(peak.lowest, peak.allocated + (failure.cached_bytes or 0)) > card:
+        return "violated", need
+    return "inconclusive", f"{need}; that is too near the GPU's {gigabytes(card)} to tell"
+
+
 def _finished(launches: list[Launched], subject: Subject) -> str:
     trained = launches[0].passes["main"]
     who = count(len(trained.summaries), "rank")
     if trained.job.model.kind == "script":
         return f"{who} ran {trained.job.model.name} to its end"
-    if trained.job.backend == "fake":
+    if trained.job.rank_0_only:
         who = f"a stand-in for rank 0 of {trained.job.ranks}"
     depths = sorted(depth(each.passes["main"]) for each in launches if each in subject.shallow)
     at = f", at {listing(map(str, depths))} layers" if depths and launches[0] in subject.shallow else ""

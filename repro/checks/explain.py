@@ -6,6 +6,7 @@ from repro.base.text import gigabytes
 from repro.checks.cell import Cell
 from repro.checks.finding import Cause, Finding
 from repro.checks.measured.breakdown import largest
+from repro.checks.measured.tensors import sentence_about
 from repro.checks.subject import Subject
 from repro.checks.table import SHAPE_CHECKS, VALUE_CHECKS
 from repro.checks.values.cause import control_sentence, layout_cause, value_cause
@@ -53,7 +54,10 @@ def _memory_cause(cell: Cell, finding: Finding) -> Cause:
     row = next((each for each in cell.memory if each.variant == finding.variant), None)
     if row and row.gap and row.gap.size > 0:
         more = f"{finding.label} needs {gigabytes(row.gap.size)} more than {cell.subjects[0].name} at its peak"
-        return Cause("memory", f"{more}: {largest(row.gap.by_module)}. {row.gap.attributed:.0%} of it is attributed.")
-    if row and row.by_module:
-        return Cause("memory", f"{finding.label} needs {row.peak}: {largest(row.by_module)}.")
+        kinds = f"{largest(row.gap.by_module)}. {row.gap.attributed:.0%} of it is attributed"
+        return Cause("memory", f"{more}: {kinds}.{sentence_about(row.tensors, row.gap.size)}")
+    if row and row.peak and row.by_module:
+        need = f"{gigabytes(row.needed)} with no limit" if row.needed else row.peak
+        tensors = "" if row.gap else sentence_about(row.tensors, row.peak.figure)
+        return Cause("memory", f"{finding.label} needs {need}: {largest(row.by_module)}.{tensors}")
     return Cause("memory", f"In {finding.label}, {cell.failures.get(finding.label, finding).summary}.")

@@ -73,6 +73,8 @@ class Failure:
     allocated_bytes: int | None = None
     """Out of GPU memory: what the rank held then."""
     node: str | None = None
+    cached_bytes: int | None = None
+    """Out of GPU memory: what torch's allocator had reserved besides, in pieces too small to serve."""
 
     @property
     def is_defect(self) -> bool:
@@ -187,7 +189,8 @@ def _raised(rank: _Rank, outcome: records.Outcome) -> Failure:
     if kind != "device_oom":
         return failure
     requested, allocated = _size(r"Tried to allocate {}", error), _size(r"{} is allocated by PyTorch", error)
-    return replace(failure, requested_bytes=requested, allocated_bytes=allocated)
+    cached = _size(r"{} is reserved by PyTorch but unallocated", error)
+    return replace(failure, requested_bytes=requested, allocated_bytes=allocated, cached_bytes=cached)
 
 
 def kind_of(error: str) -> Kind:

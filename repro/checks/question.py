@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from repro.base.text import label
-from repro.case.invariants import Bug, Invariant, Reported, Scale
+from repro.case.invariants import Bug, Invariant, Reported
+from repro.case.scales import Scale
 from repro.checks.status import Status
 
 StackMatch = Literal["exact", "approximate", "different"]
@@ -13,6 +14,8 @@ VALUES = "values"
 RERUN = "rerun"
 MEMORY = "memory"
 """The folders of a variant's launches. A launch at a reduced depth is in `memory-N-layers`."""
+UNLIMITED = "memory-unlimited"
+"""The folder of a launch that ran out of a virtual GPU's memory, run again with no limit."""
 
 
 def shallow_launch(layers: int | str) -> str:
@@ -53,3 +56,5 @@ class Question:
     """What to say where only a GPU could decide."""
     other_ranks: str | None = None
     """How the rank count departs from the report's, which makes its memory and time another matter."""
+    other_gpu: str | None = None
+    """How the GPU departs from the report's, which makes running out of memory another matter."""

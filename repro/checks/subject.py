@@ -7,8 +7,9 @@ from pathlib import Path
 from repro.checks.evidence import Launched, Trained
 from repro.checks.failure import Failure, first_failure
 from repro.checks.finding import Undecided
-from repro.checks.question import MEMORY, RERUN, VALUES, Unit, shallow_launch
+from repro.checks.question import MEMORY, RERUN, UNLIMITED, VALUES, Unit, shallow_launch
 from repro.contract import records
+from repro.contract.gpus import VirtualGpu
 
 
 class Subject:
@@ -18,6 +19,7 @@ class Subject:
         self.values = Launched(self.name, self.folder / VALUES)
         self.rerun = Launched(f"the rerun of {self.name}", self.folder / RERUN)
         self.memory = Launched(self.name, self.folder / MEMORY)
+        self.unlimited = Launched(self.name, self.folder / UNLIMITED)
 
     @cached_property
     def shallow(self) -> list[Launched]:
@@ -41,6 +43,13 @@ class Subject:
             return self.memory.passes["main"]
         finished = [each.passes["main"] for each in self.shallow if each.passes["main"].finished]
         return max(finished, key=depth, default=self.shallow[0].passes["main"])
+
+    @cached_property
+    def virtual_gpu(self) -> VirtualGpu | None:
+        """The virtual GPU on which it was measured, if it was."""
+        with suppress(Undecided):
+            return self.memory.job.virtual_gpu
+        return None
 
     @cached_property
     def executors_missing(self) -> list[str]:

@@ -44,5 +44,5 @@ MEASURED_CHECKS: dict[CheckName, Callable[[Subject, Subject, Invariant], Answer]
 }
 """These read a launch of their own, in which no value is probed."""
 
-NEED_A_GPU: tuple[CheckName, ...] = ("peak_memory", "step_time")
-"""A shrunken model on the CPU says nothing of them: without fusion, Thunder peaks at twice eager there."""
+NEED_THE_REPORTED_SETUP: tuple[CheckName, ...] = ("peak_memory", "step_time")
+"""Fewer ranks or a missing executor would violate these, with no bug to blame."""

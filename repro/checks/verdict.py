@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
-from repro.case.invariants import Scale
+from repro.case.scales import Scale
 from repro.checks.cell import Cell
 from repro.checks.completes import matches_signature
 from repro.checks.explain import cause_of
@@ -91,9 +91,13 @@ def examine(question: Question, records: Path) -> tuple[Verdict, list[Cell]]:
 def _most_telling(findings: list[Finding], question: Question) -> Finding | None:
     """The violation to explain: a claimed one or a failure first, then values, measurements and shapes."""
     claimed = [each for claim in (question.bug.claims if question.bug else []) for each in candidates(claim, findings)]
+    past_a_claimed_ceiling = {
+        finding.label for finding in claimed if (finding.check, finding.result) == ("peak_memory", "violated")
+    }
 
     def order(finding: Finding) -> tuple[bool, bool, bool, bool]:
-        failed = finding.check == "completes"
+        # Running out of memory is told by the peak's finding too, which has the reference to compare with.
+        failed = finding.check == "completes" and finding.label not in past_a_claimed_ceiling
         return failed or finding in claimed, failed, finding.check in VALUE_CHECKS, finding.check in MEASURED_CHECKS
 
     return max((each for each in findings if each.result == "violated"), key=order, default=None)

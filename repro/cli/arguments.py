@@ -6,12 +6,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from repro.contract.gpus import GPUS, GpuName, gpu_named
+
 if TYPE_CHECKING:
     from repro.run.plan import Plan
 
 
 class ScaleName(str, Enum):
     cpu = "cpu"
+    virtual_gpu = "virtual-gpu"
     one_gpu = "one-gpu"
     full = "full"
 
@@ -33,7 +36,11 @@ def stack_names(incomplete: str) -> list[str]:
 Case = Annotated[
     str, typer.Argument(metavar="CASE", help="A shipped case's name, a file or a bundle.", autocompletion=case_names)
 ]
-Scale = Annotated[ScaleName | None, typer.Option(help="By default the largest that this machine offers.")]
+Scale = Annotated[ScaleName | None, typer.Option(help="By default the largest here that the case needs.")]
+Gpu = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help=f"Replace the case's GPU: {', '.join(GPUS)}.", autocompletion=lambda: list(GPUS)),
+]
 Site = Annotated[Path | None, typer.Option(metavar="FILE", help="A site file: where things run.")]
 Nodes = Annotated[int | None, typer.Option(min=1, max=4096, help="Replace the case's node count.")]
 Ranks = Annotated[int | None, typer.Option(min=1, max=4096, help="Replace the case's gpus_per_node.")]
@@ -65,6 +72,7 @@ def plan_from(
     jobs: int | None = None,
     image: str | None = None,
     inside: str | None = None,
+    gpu: str | None = None,
 ) -> "Plan":
     from repro.launch.machine import this_machine
     from repro.run.options import Options
@@ -83,12 +91,22 @@ def plan_from(
         jobs,
         image,
         inside=inside,
+        gpu=None if gpu is None else _gpu_name(gpu),
     )
     if may_be_a_bundle(case):
         from repro.report.unbundle import is_bundle, options_from
 
         options = options_from(Path(case), options) if is_bundle(Path(case)) else options
     return make_plan(options, this_machine())
+
+
+def _gpu_name(text: str) -> GpuName:
+    from repro.base.errors import BadInput
+
+    try:
+        return gpu_named(text)
+    except ValueError as error:
+        raise BadInput(f"--gpu: {error}") from None
 
 
 def may_be_a_bundle(case: str) -> bool:

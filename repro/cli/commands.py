@@ -17,6 +17,7 @@ from repro.cli.arguments import (
     Case,
     Cells,
     Fixed,
+    Gpu,
     Image,
     Inside,
     Jobs,
@@ -78,6 +79,7 @@ def list_cases(as_json: Json = False) -> None:
 def show(
     case: Case,
     scale: Scale = None,
+    gpu: Gpu = None,
     site: Site = None,
     nodes: Nodes = None,
     ranks_per_node: Ranks = None,
@@ -90,7 +92,7 @@ def show(
     """Print what `run` would do, with every choice resolved. Installs nothing."""
     from repro.report.plan import plan_data, plan_text
 
-    plan = plan_from(case, scale, site, nodes, ranks_per_node, pin, fixed, cell, image=image)
+    plan = plan_from(case, scale, site, nodes, ranks_per_node, pin, fixed, cell, image=image, gpu=gpu)
     print(json.dumps(plan_data(plan), indent=2) if as_json else plan_text(plan).rstrip())
 
 
@@ -158,6 +160,7 @@ def releases() -> None:
 def run(
     case: Case,
     scale: Scale = None,
+    gpu: Gpu = None,
     site: Site = None,
     nodes: Nodes = None,
     ranks_per_node: Ranks = None,
@@ -174,7 +177,7 @@ def run(
     """Set up a case's stack, train its variants and judge them."""
     from repro.run import folder as layout
 
-    plan = plan_from(case, scale, site, nodes, ranks_per_node, pin, fixed, cell, jobs, image, inside)
+    plan = plan_from(case, scale, site, nodes, ranks_per_node, pin, fixed, cell, jobs, image, inside, gpu)
     if dry_run:
         sites.print_commands(plan, out or layout.default_folder(plan.loaded.name), as_json)
     _conclude(carry_out(plan, layout.claim_folder(out, plan.loaded.name)), as_json)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from repro.base.errors import BadInput, CannotRun
-from repro.cli.arguments import Case, Cells, Jobs, Json, Nodes, Pins, Ranks, Scale, Site, plan_from
+from repro.cli.arguments import Case, Cells, Gpu, Jobs, Json, Nodes, Pins, Ranks, Scale, Site, plan_from
 from repro.cli.running import INTERRUPTED, carry_out
 
 if TYPE_CHECKING:
@@ -32,6 +32,7 @@ def bisect(
     newest: Annotated[str | None, typer.Option("--to", metavar="V", help="The newer end.")] = None,
     image: Images = None,
     scale: Scale = None,
+    gpu: Gpu = None,
     site: Site = None,
     nodes: Nodes = None,
     ranks_per_node: Ranks = None,
@@ -49,7 +50,7 @@ def bisect(
 
     if not (bool(package) == bool(oldest) == bool(newest) != bool(image)):
         raise BadInput("give either --package, --from and --to, or --image for each image")
-    plan = plan_from(case, scale, site, nodes, ranks_per_node, pin, False, cell, jobs)
+    plan = plan_from(case, scale, site, nodes, ranks_per_node, pin, False, cell, jobs, gpu=gpu)
     try:
         if package and oldest and newest:
             found = over_versions(plan, package, (oldest, newest), _prober(fresh), _say)
@@ -71,26 +72,32 @@ def probe(
         bool, typer.Option("--fix", help="Look for the fix: exit 0 where the bug shows, 1 where not.")
     ] = False,
     scale: Scale = None,
+    gpu: Gpu = None,
     site: Site = None,
     nodes: Nodes = None,
     ranks_per_node: Ranks = None,
     cell: Cells = None,
     jobs: Jobs = None,
+    layers: Annotated[
+        int | None, typer.Option(min=1, help="On the virtual GPU, measure only this many of the model's layers.")
+    ] = None,
 ) -> None:
     """For `git bisect run`: exit 0 if the case passes, 1 if the bug shows, and 125 to skip the commit."""
+    from repro.search.quicker import quicker
+
     try:
-        plan = plan_from(case, scale, site, nodes, ranks_per_node, pin, False, cell, jobs)
+        plan = plan_from(case, scale, site, nodes, ranks_per_node, pin, False, cell, jobs, gpu=gpu)
         bug = plan.loaded.case.bug
         if bug is None or (not bug.error and any(each.check == "completes" for each in bug.claims)):
             message = (
                 "to tell the bug from a commit's other failures, `probe` needs a `bug`, and for a crash its `error`"
             )
             raise plan.loaded.document.error(("bug",), message)
-        seen = _prober(fresh=True, trusts_passes=False)(plan)
+        seen = _prober(fresh=True, trusts_passes=False)(quicker(plan, layers))
     except CannotRun as error:
         print(f"unknown: {error}")
         raise typer.Exit(_SKIP) from None
-    print(f"{seen.outcome}: {seen.reason}")
+    print(f"{seen.outcome}{f' at --layers {layers}' if layers else ''}: {seen.reason}")
     raise typer.Exit(int((seen.outcome == "shows") != fix) if seen.outcome in ("shows", "passes") else _SKIP)
 
 
@@ -99,6 +106,7 @@ def shrink(
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="By default CASE-shrunk.yaml, here.")] = None,
     budget: Annotated[float, typer.Option(min=0, metavar="SECONDS", help="Start no probe after this time.")] = 900,
     scale: Scale = None,
+    gpu: Gpu = None,
     site: Site = None,
     nodes: Nodes = None,
     ranks_per_node: Ranks = None,
@@ -113,7 +121,7 @@ def shrink(
     from repro.report.searches import smallest_text
     from repro.search.smallest import NotShown, smallest
 
-    plan = plan_from(case, scale, site, nodes, ranks_per_node, pin, False, cell, jobs)
+    plan = plan_from(case, scale, site, nodes, ranks_per_node, pin, False, cell, jobs, gpu=gpu)
     try:
         found = smallest(plan, _new_case(out, plan.loaded.name), budget, _prober(fresh), _say)
     except NotShown as reason:

@@ -6,6 +6,8 @@ import json
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from repro.contract.gpus import VirtualGpu
+
 FORMAT = 1
 
 Dtype = Literal["bfloat16", "float32"]
@@ -145,10 +147,21 @@ class Job:
     """If parameters times ranks are no more than this, each pass is repeated in a higher precision."""
     reload: bool = False
     """After the main pass, export the state and load it into a plain model."""
+    virtual_gpu: VirtualGpu | None = None
+    """If set, one process runs as rank 0 on this stand-in for a GPU and its libraries, NCCL among them."""
+
+    @property
+    def rank_0_only(self) -> bool:
+        """One process stands in for rank 0, and no collective moves any data."""
+        return self.backend == "fake" or self.virtual_gpu is not None
 
     @property
     def processes(self) -> int:
-        return 1 if self.backend == "fake" else self.ranks
+        return 1 if self.rank_0_only else self.ranks
+
+    @property
+    def uses_real_gpu(self) -> bool:
+        return self.device == "cuda" and self.virtual_gpu is None
 
     @property
     def uses_thunder(self) -> bool:
@@ -162,4 +175,5 @@ class Job:
         data["passes"] = [Pass(**each) for each in data["passes"]]
         data["optimizer"] = Optimizer(**data.get("optimizer", {}))
         data["measuring"] = data["measuring"] and Measuring(**data["measuring"])
+        data["virtual_gpu"] = VirtualGpu(**data["virtual_gpu"]) if data.get("virtual_gpu") else None
         return cls(**data)

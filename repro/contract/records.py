@@ -49,6 +49,8 @@ MEMORY = "memory.json"
 GROWTH = "growth.jsonl"
 BREAKDOWN = "breakdown.json"
 MEMORY_SNAPSHOT = "memory-snapshot.pickle"
+VIRTUAL_GPU_STOP = "virtual-gpu-stop.txt"
+"""Why the virtual GPU ended the rank, if it did."""
 POOLED = ".pooled.npz"
 """Follows a snapshot's name."""
 
@@ -263,11 +265,30 @@ class Share:
 
 
 @dataclass(frozen=True)
+class Tensors:
+    """Tensors that are alike in size and origin."""
+
+    shape: tuple[int, ...] | None
+    dtype: str | None
+    """Both are None for memory that is not known to back a tensor, such as a workspace."""
+    count: int
+    bytes: int
+    """Of them all."""
+    module: str | None
+    made_by: str | None
+    """The operation, kernel or fused region."""
+    executor: str | None
+    """What ran that: `eager`, `inductor`, or one of Thunder's executors."""
+    kind: MemoryKind
+
+
+@dataclass(frozen=True)
 class Breakdown:
     """What was allocated at the peak of one traced step."""
 
     phase: str
     shares: list[Share]
+    tensors: list[Tensors] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

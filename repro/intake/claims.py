@@ -8,6 +8,7 @@ from pydantic import ByteSize, TypeAdapter
 
 from repro.base.text import listing
 from repro.case.invariants import CheckName
+from repro.contract.gpus import GPUS, GpuName
 from repro.intake.lines import Line
 from repro.intake.questions import Questions
 from repro.intake.runs import Run
@@ -18,7 +19,11 @@ RATIO = 1.1
 COMPARING: tuple[CheckName, ...] = ("local_shapes", "weights", "loss", "gradients", "peak_memory", "step_time")
 _USUAL: tuple[CheckName, ...] = ("weight_shapes", "loss", "gradients", "weights", "finite")
 _STATED_CARDS = (r"total capacity of (\d{1,3}(?:\.\d{1,3})? GiB)", r"MiB / +([1-9]\d{3,5}MiB)")
-_CARDS = {"A100-SXM4-40GB": "40960 MiB", "A100": "81920 MiB", "H100": "81559 MiB", "H200": "143771 MiB"}
+_GPU_SPELLINGS: dict[str, GpuName] = {
+    "A100-SXM4-40GB": "A100-40GB",
+    **{name: name for name in GPUS},
+    "A100": "A100-80GB",
+}
 
 Sizes = list[tuple[Run, str]]
 
@@ -80,8 +85,9 @@ def card_of(lines: list[Line], questions: Questions) -> str | None:
     for pattern in _STATED_CARDS:
         if (found := re.search(pattern, text)) and not found[1].startswith("0"):
             return found[1]
-    for name, size in _CARDS.items():
+    for name, gpu in _GPU_SPELLINGS.items():
         if name in text:
+            size = f"{GPUS[gpu].memory_mib} MiB"
             questions.ask(f"how large is the reporter's {name}? The draft has gpu_memory: {size}")
             return size
     questions.ask("how large is the reporter's GPU? Without `gpu_memory`, running out of memory decides nothing")

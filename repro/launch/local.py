@@ -7,9 +7,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from repro.base.cache import held_part
 from repro.contract import records
 from repro.contract.files import write_json
 from repro.contract.job import Job
+from repro.contract.toolchain import CACHE_VARIABLE
 from repro.launch.events import EventFollower
 from repro.launch.machine import oom_kills
 from repro.launch.ranks import LOOPBACK, Ranks, job_variables, start_ranks
@@ -33,6 +35,8 @@ def launch_local(
     stop: threading.Event,
 ) -> None:
     write_json(folder / records.JOB, job)
+    if job.virtual_gpu:
+        env = {CACHE_VARIABLE: str(held_part("virtual-gpus"))} | env
     began, kills_before = time.monotonic(), oom_kills()
     ended = records.Launch("interrupted")
     try:

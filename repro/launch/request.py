@@ -47,7 +47,7 @@ class Request:
 
     @property
     def gpus_per_node(self) -> int:
-        return 0 if self.job.device == "cpu" else self.ranks_per_node if self.job.backend == "nccl" else 1
+        return 0 if not self.job.uses_real_gpu else self.ranks_per_node if self.job.backend == "nccl" else 1
 
     def variables_of(self, node: int) -> dict[str, str]:
         own = ",".join(self.gpus[node * self.gpus_per_node : (node + 1) * self.gpus_per_node])

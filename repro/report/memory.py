@@ -8,7 +8,7 @@ from repro.checks.measured.table import MemoryRow
 from repro.checks.verdict import Verdict
 from repro.contract.records import MemoryKind
 
-_PEAK_HEADINGS = ["allocated", "rank 0", "reserved", "result", "fits", "reported", "its result", "deviation"]
+_PEAK_HEADINGS = ["allocated", "needed", "rank 0", "reserved", "result", "fits", "reported", "its result", "deviation"]
 _KIND_HEADINGS = ["params", "gathered", "grads", "optimizer", "saved", "temporary", "unattributed"]
 _MARKS = {"measured": "", "extrapolated": "~", "out_of_memory": "OOM >"}
 
@@ -27,6 +27,7 @@ def memory_tables(verdict: Verdict) -> list[Table]:
     results = {each.label: each.result for each in verdict.findings if each.check == "peak_memory"}
     figures = [_figures(row, results.get(label(row.cell, row.variant), "")) for row in rows]
     notes = ["~ extrapolated from three depths"] * any(row.peak and row.peak.basis == "extrapolated" for row in rows)
+    notes += ["needed: with no limit"] if any(row.needed for row in rows) else []
     notes += ["its result: the limit applied to the reported figure"] * any(row.reported_result for row in rows)
     tables = [
         _table(["Peak memory, GB", *_PEAK_HEADINGS], figures, "; ".join(notes)),
@@ -49,6 +50,7 @@ def _figures(row: MemoryRow, result: str) -> list[str]:
     return [
         label(row.cell, row.variant),
         measured_figure(row),
+        _gb(row.needed) if row.needed else "",
         _gb(peak.rank_0) if peak and peak.rank_0 else "",
         _gb(peak.reserved) if peak and peak.reserved else "",
         result if peak else "",

@@ -38,9 +38,10 @@ def _bisected(found: Bisected, command: str) -> str:
     rows = []
     for each in found.probes:
         why = f": {_code(each.reason)}" * (each.outcome in ("differs", "unknown") or found.kind == "no_change")
-        rows.append([_code(each.build), str(each.date or ""), _OUTCOMES[each.outcome] + why])
+        depth = f" at {count(each.layers, 'layer')}" if each.layers else ""
+        rows.append([_code(each.build), str(each.date or ""), _OUTCOMES[each.outcome] + depth + why])
     lines = [answer, "", table(["Build", "Date", "Result"], rows)]
-    if cause := next((each.reason for each in found.probes if each.outcome == "shows"), None):
+    if cause := next((each.reason for each in found.probes if each.outcome == "shows" and not each.layers), None):
         lines += ["", f"Where it shows: {_code(cause)}"]
     return "\n".join([*lines, "", f"At scale {found.scale}, by {_code(command)}"])
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from repro.base.text import count
+from repro.case.scales import SCALES
 from repro.checks.failure import Failure, innermost_frame
 from repro.checks.finding import Finding, Result
 from repro.checks.verdict import Verdict
@@ -48,7 +49,7 @@ def sheet_of(judged: Judged) -> Sheet:
     expectation = {0: ", as the case expects", 1: ", which the case does not expect", 3: ""}[verdict.exit_code]
     evidence = {
         "Scale": [about.scale],
-        "GPU": verdict.devices * (verdict.scale != "cpu"),
+        "GPU": verdict.devices if SCALES[verdict.scale].measures_gpu_memory else [],
         "Model": about.models,
         "Stack": about.stacks,
         "Image": [_image(each) for each in verdict.images],

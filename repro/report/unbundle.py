@@ -17,13 +17,14 @@ from repro.base.cache import held_part
 from repro.base.errors import BadInput
 from repro.case.files import copies_folder
 from repro.contract.files import write_text
+from repro.contract.gpus import GPUS
 from repro.report.bundle import CHECKSUMS, TOP
 from repro.run import folder as layout
 from repro.run.options import Options
 from repro.stack.lock import Lock, digest
 
 MOST_BYTES, MOST_FILES = 2 * 10**9, 500_000
-_REPEATED = ("nodes", "ranks-per-node", "pin", "cell")
+_REPEATED = ("nodes", "ranks-per-node", "pin", "cell", "gpu")
 _NAME = re.compile(rf"{TOP}(/[^./\\\0\n][^/\\\0\n]{{0,200}}){{1,12}}")
 _LOCK_LINE = re.compile(r"""#[ -~]*|[\w.-]+==[\w.!+]+( ; [\w .'"()<>=!*~-]+)? \\| +--hash=sha256:[0-9a-f]{64}( \\)?""")
 
@@ -75,6 +76,7 @@ def options_from(path: Path, options: Options) -> Options:
         ranks_per_node=options.ranks_per_node or ranks,
         pins=[each for each in stated["pin"] if each.partition("==")[0] not in own] + options.pins,
         cells=options.cells or stated["cell"],
+        gpu=options.gpu or next((name for name in GPUS if name in stated["gpu"]), None),
         fixed=options.fixed or "--fixed" in words,
     )
 

@@ -4,10 +4,11 @@ import shlex
 from dataclasses import dataclass
 from operator import attrgetter
 
-from repro.base.text import count, listing
+from repro.base.text import count, gigabytes, listing
 from repro.case.model import SizedModel
 from repro.case.variant import Variant
 from repro.checks.question import MEMORY, VALUES
+from repro.contract.job import Job
 from repro.run.plan import Plan, Planned
 
 _SIZE_NAMES = {
@@ -37,13 +38,15 @@ class Description:
 
 def describe(plan: Plan) -> Description:
     jobs = [launch.job for each in plan.variants for launch in each.launches]
-    backends = ["script" if job.model.kind == "script" else job.backend for job in jobs]
-    most = {name: max(job.ranks for job, own in zip(jobs, backends, strict=True) if own == name) for name in backends}
-    scale = f"{plan.scale}: " + listing(_ranks(backend, ranks, plan.scale) for backend, ranks in most.items())
+    largest: dict[tuple[bool, str], Job] = {}  # Of each kind of launch, the one with the most ranks.
+    for job in jobs:
+        kind = (job.virtual_gpu is not None, "script" if job.model.kind == "script" else job.backend)
+        largest[kind] = max(largest.get(kind, job), job, key=attrgetter("ranks"))
+    scale = f"{plan.scale}: " + listing(map(_ranks, largest.values()))
     if plan.site.has_nodes:
         scale += f" on {count(plan.most_nodes, 'node')} (runtime {plan.site.runtime}, launcher {plan.site.launcher})"
     if plan.scale_reason:
-        scale += f"; the largest scale here ({plan.scale_reason})"
+        scale += f"; the default here ({plan.scale_reason})"
     return Description(
         title=plan.loaded.case.title,
         scale=scale,
@@ -55,18 +58,25 @@ def describe(plan: Plan) -> Description:
     )
 
 
-def _ranks(backend: str, ranks: int, scale: str) -> str:
-    if backend == "fake":
-        return f"rank 0 of {ranks} behind fake collectives"
-    if backend == "script":  # It picks its own.
-        return count(ranks, "rank")
-    return count(ranks, f"{backend} rank") + " sharing the GPU" * (backend == "gloo" and scale != "cpu")
+def _ranks(job: Job) -> str:
+    if gpu := job.virtual_gpu:
+        return f"rank 0 of {job.ranks} on a virtual {gpu.name} of {gigabytes(gpu.memory_bytes)}"
+    if job.rank_0_only:
+        return f"rank 0 of {job.ranks} behind fake collectives"
+    if job.model.kind == "script":  # It picks its own backend.
+        return count(job.ranks, "rank")
+    ranks = count(job.ranks, f"{job.backend} rank")
+    return f"{ranks} sharing the GPU" if job.backend == "gloo" and job.uses_real_gpu else ranks
 
 
 def _notes(planned: Planned, plan: Plan) -> list[str]:
     meaning = planned.variant.meaning
-    asked = {"dump_memory_snapshot": meaning.dump_memory_snapshot, "gpu_memory": plan.loaded.case.gpu_memory}
-    idle = [key for key, value in asked.items() if value and plan.scale == "cpu" and not planned.obstacle]
+    asked = {
+        "dump_memory_snapshot": meaning.dump_memory_snapshot,
+        "gpu": plan.options.gpu or plan.loaded.case.gpu,
+        "gpu_memory": plan.loaded.case.gpu_memory,
+    }
+    idle = [key for key, value in asked.items() if value and plan.runs_on_cpu_only and not planned.obstacle]
     of_site = [f"the site's {key} has no effect with runtime {plan.site.runtime}" for key in plan.site.idle_keys]
     return meaning.notes + [f"{key} has no effect without a GPU" for key in idle] + of_site
 

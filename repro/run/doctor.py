@@ -4,11 +4,13 @@ import importlib.util
 from dataclasses import dataclass
 
 from repro.base.errors import CannotRun
-from repro.base.text import count, gigabytes
+from repro.base.text import count, gigabytes, listing
+from repro.case.scales import CPU_SCALE, FULL_SCALE, ONE_GPU_SCALE, VIRTUAL_GPU_SCALE
+from repro.contract.gpus import GPUS
 from repro.launch import containers, slurm
 from repro.launch.machine import Machine
 from repro.launch.site import Site
-from repro.run.scale import node_of
+from repro.run.scale import missing_for_virtual_gpu, node_of
 from repro.stack.current import installed_versions
 from repro.stack.installed import this_image
 
@@ -26,7 +28,7 @@ def examine(site: Site, machine: Machine) -> dict[str, dict[str, Offer]]:
     no_hosts = "list a Docker engine for each node under `hosts` in a site file, and pass it with --site"
     no_pyxis = slurm.unavailable(Site(runtime="pyxis", launcher="slurm"))
     return {
-        "scales": _scales(node_of(site, machine), site.launcher == "local"),
+        "scales": _scales(node_of(site, machine), site),
         "runtimes": {
             "venv": _venv(),
             "current": _current(),
@@ -45,14 +47,16 @@ def _offer(missing: str | None, detail: str) -> Offer:
     return Offer(missing is None, missing or detail)
 
 
-def _scales(node: Machine, here: bool) -> dict[str, Offer]:
+def _scales(node: Machine, site: Site) -> dict[str, Offer]:
+    here = site.launcher == "local"
     no_gpu = "needs an NVIDIA GPU with bfloat16, and nvidia-smi lists none" if here else "the site's nodes have no GPU"
     gpus = count(node.gpus, "GPU") + " a node, by the site's word" * (not here)
     few = f"needs a GPU for each rank: {_FULL_GPUS} for most reports, and there are {node.gpus}"
     return {
-        "cpu": Offer(True, f"{gigabytes(node.memory_bytes)} of memory" if here else "on the site's nodes"),
-        "one-gpu": _offer(None if node.gpus else no_gpu, f"{gigabytes(node.gpu_bytes)} free"),
-        "full": _offer(no_gpu if not node.gpus else few if here and node.gpus < _FULL_GPUS else None, gpus),
+        CPU_SCALE.name: Offer(True, f"{gigabytes(node.memory_bytes)} of memory" if here else "on the site's nodes"),
+        VIRTUAL_GPU_SCALE.name: _offer(missing_for_virtual_gpu(site), f"stands in for {listing(GPUS)}"),
+        ONE_GPU_SCALE.name: _offer(None if node.gpus else no_gpu, f"{gigabytes(node.gpu_bytes)} free"),
+        FULL_SCALE.name: _offer(no_gpu if not node.gpus else few if here and node.gpus < _FULL_GPUS else None, gpus),
     }
 
 

@@ -2,15 +2,16 @@
 
 from dataclasses import dataclass, replace
 
-from repro.case.invariants import Scale
 from repro.case.load import LoadedCase
 from repro.case.model import SizedModel, shrunk_model
-from repro.case.shrink import CPU
+from repro.case.scales import ScaleSpec
+from repro.case.shrink import CPU, first_layers
 from repro.case.variant import Variant
-from repro.checks.question import MEMORY, RERUN, VALUES, shallow_launch
-from repro.checks.table import MEASURED_CHECKS, NEED_A_GPU, VALUE_CHECKS
+from repro.checks.question import MEMORY, RERUN, UNLIMITED, VALUES, shallow_launch
+from repro.checks.table import MEASURED_CHECKS, VALUE_CHECKS
 from repro.contract.job import FORMAT, Backend, Job, Measuring, Model, Pass
 from repro.run.footprint import for_one_gpu
+from repro.run.gpu import TargetGpu
 
 FALLBACK_DEPTHS = [2, 3, 4]
 _GROWTH_STEPS = 16
@@ -38,11 +39,22 @@ def rerun_of(values: Launch) -> Launch:
     return Launch(RERUN, replace(job, passes=job.passes[:1], calibrate_up_to=0, reload=False), values.model)
 
 
+def without_limit(memory: Launch) -> Launch:
+    """Return the same launch on a virtual GPU that never runs out of memory."""
+    assert memory.job.virtual_gpu is not None, "only a virtual GPU can grow"
+    gpu = replace(memory.job.virtual_gpu, unlimited=True)
+    return Launch(UNLIMITED, replace(memory.job, virtual_gpu=gpu), memory.model)
+
+
 @dataclass(frozen=True)
 class Jobs:
     loaded: LoadedCase
-    scale: Scale
+    scale: ScaleSpec
     gpu_bytes: int
+    """What a real GPU of the site has free."""
+    gpu: TargetGpu
+    most_layers: int | None = None
+    """Of a model on the virtual GPU."""
 
     @property
     def checks(self) -> set[str]:
@@ -53,39 +65,48 @@ class Jobs:
         case = self.loaded.case
         if any(each.source.kind == "script" for each in self.loaded.variants):
             return False
-        if self.scale == "cpu":
-            return bool(self.checks & set(MEASURED_CHECKS) - set(NEED_A_GPU))
+        checks = self.checks & set(MEASURED_CHECKS) - set(self.scale.undecidable_checks)
+        if not self.scale.measures_gpu_memory:
+            return bool(checks)
         dumps = any(each.meaning.dump_memory_snapshot for each in self.loaded.variants)
         claimed = case.bug is not None and case.bug.claims_out_of_memory
-        return bool(self.checks & set(MEASURED_CHECKS) or case.gpu_memory or case.reported or dumps or claimed)
+        return bool(checks or self.gpu.is_stated or case.reported or dumps or claimed)
 
     @property
     def needs_values(self) -> bool:
         """Real ranks are needed, for their values or for a crash that fake collectives might hide."""
         bug = self.loaded.case.bug
         crashes = bug and not bug.claims_out_of_memory and any(each.check == "completes" for each in bug.claims)
-        hidden = bool(crashes) and self.scale == "one-gpu"
+        hidden = bool(crashes) and self.scale.measures_rank_0_only
         return bool(self.checks - {"completes", *MEASURED_CHECKS}) or hidden or not self.measures
 
     def launches(self, variant: Variant, model: SizedModel | None) -> list[Launch]:
-        if model and self.scale == "cpu":
-            model = shrunk_model(model, variant, self.loaded.divisors, CPU)
         launches = [self._values(variant, model)] if self.needs_values else []
         if "repeatable" in self.checks:
             launches.append(rerun_of(launches[0]))
         if self.measures:
+            model = model and self._model_to_measure(variant, model)
             launches += self.shallow(variant, model, variant.depths or []) or [self._measuring(MEMORY, variant, model)]
         return launches
 
     def shallow(self, variant: Variant, model: SizedModel | None, depths: list[int]) -> list[Launch]:
         """Launches to extrapolate from; none where the model is no deeper than they are."""
-        if self.scale != "one-gpu" or model is None or not depths or model.full["n_layer"] <= max(depths):
+        if not self.scale.shares_one_gpu or model is None or not depths or model.full["n_layer"] <= max(depths):
             return []
         return [self._measuring(shallow_launch(n), variant, model.changed(n_layer=n)) for n in depths]
 
+    def _model_to_measure(self, variant: Variant, model: SizedModel) -> SizedModel:
+        if not self.scale.measures_gpu_memory:
+            return shrunk_model(model, variant, self.loaded.divisors, CPU)
+        if self.most_layers and self.most_layers < model.full["n_layer"]:
+            return model.changed(**first_layers(model.full, self.most_layers))
+        return model
+
     def _values(self, variant: Variant, model: SizedModel | None) -> Launch:
         case = self.loaded.case
-        if model and self.scale == "one-gpu":
+        if model and self.scale.values_on_cpu:
+            model = shrunk_model(model, variant, self.loaded.divisors, CPU)
+        if model and self.scale.shares_one_gpu:
             peers = [each for each in self.loaded.variants if each.cell == variant.cell]
             model = for_one_gpu(model, variant, peers, self.loaded.divisors, self.gpu_bytes)
         passes = [Pass("main", case.start)]
@@ -107,7 +128,7 @@ class Jobs:
         return Launch(VALUES, job, model)
 
     def _measuring(self, name: str, variant: Variant, model: SizedModel | None) -> Launch:
-        on_gpu = self.scale != "cpu"
+        on_gpu = self.scale.measures_gpu_memory
         measuring = Measuring(
             growth_steps=_GROWTH_STEPS if "memory_growth" in self.checks else 0,
             explain=on_gpu,
@@ -124,7 +145,9 @@ class Jobs:
         measuring: Measuring | None,
     ) -> Job:
         """`sharing` is the backend with which several ranks make do with one GPU."""
-        meaning, on_cpu = variant.meaning, self.scale == "cpu"
+        meaning, scale = variant.meaning, self.scale
+        is_virtual = scale.has_virtual_gpu and measuring is not None
+        on_cpu = scale.values_on_cpu and not is_virtual
         name, config = (model.name, model.overrides) if model else (variant.model, variant.config)
         source = variant.source
         # Leaving the meta device gives each module new parameters, which would undo a tie.
@@ -133,7 +156,7 @@ class Jobs:
         return Job(
             format=FORMAT,
             device="cpu" if on_cpu else "cuda",
-            backend="gloo" if on_cpu else sharing if self.scale == "one-gpu" and meaning.ranks > 1 else "nccl",
+            backend="gloo" if on_cpu else sharing if scale.shares_one_gpu and meaning.ranks > 1 else "nccl",
             ranks=meaning.ranks,
             model=Model(name, config, variant.tie_embeddings, variant.dtype, on_meta, source.kind, source.arguments),
             sharding=meaning.sharding,
@@ -148,12 +171,13 @@ class Jobs:
             pooled_samples=None if measuring else self._pooled_samples(len(passes), dtypes != {"bfloat16"}),
             optimizer=variant.optimizer,
             files=source.files,
+            virtual_gpu=self.gpu.as_virtual if is_virtual else None,
         )
 
     def _pooled_samples(self, passes: int, float32: bool) -> int | None:
         """Alike for all variants, so that they sample the same elements."""
         variants = self.loaded.variants
-        if self.scale == "cpu" and all(each.meaning.ranks <= _UNPOOLED_RANKS for each in variants):
+        if self.scale.values_on_cpu and all(each.meaning.ranks <= _UNPOOLED_RANKS for each in variants):
             return None
         snapshots = 4 * passes * len(variants)
         return _SAMPLE_BYTES // (snapshots * (4 if float32 else 2))

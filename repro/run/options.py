@@ -4,7 +4,8 @@ import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from repro.case.invariants import Scale
+from repro.case.scales import Scale
+from repro.contract.gpus import GpuName
 from repro.stack.lock import Lock
 
 
@@ -27,6 +28,12 @@ class Options:
     """Those of a bundle."""
     inside: str | None = None
     """An image whose own packages take the place of the stack."""
+    gpu: GpuName | None = None
+    """Replaces the case's `gpu` and `gpu_memory`."""
+    claimed_only: bool = False
+    """For searches: leave out the variants that the report's claims do not need."""
+    layers: int | None = None
+    """For searches: measure at most this many layers on the virtual GPU."""
 
     def arguments(self, scale: Scale) -> str:
         """The arguments of `repro` that repeat this run."""
@@ -38,7 +45,7 @@ class Options:
     def changes(self) -> list[str]:
         """The arguments that change what is run, wherever it is run."""
         words = []
-        for option, value in (("--nodes", self.nodes), ("--ranks-per-node", self.ranks_per_node)):
+        for option, value in (("--nodes", self.nodes), ("--ranks-per-node", self.ranks_per_node), ("--gpu", self.gpu)):
             words += [option, str(value)] if value else []
         for pin in self.pins:
             words += ["--pin", pin]

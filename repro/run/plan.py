@@ -2,21 +2,23 @@
 
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import get_args
 
 from repro.base.errors import BadInput, CannotRun
-from repro.base.text import count, listing, suggest
-from repro.case.invariants import Scale
+from repro.base.text import suggest
 from repro.case.load import LoadedCase, find_case, load_case
 from repro.case.model import SizedModel, full_model
+from repro.case.scales import FULL_SCALE, ONE_GPU_SCALE, SCALES, VIRTUAL_GPU_SCALE, Scale, ScaleSpec
 from repro.case.variant import Variant
 from repro.checks.question import Question, StackMatch, Unit
-from repro.checks.table import NEED_A_GPU, OWN_CHECKS
+from repro.checks.table import OWN_CHECKS
 from repro.launch.machine import Machine
 from repro.launch.site import Site, check_image, load_site
+from repro.run.claimed import claimed_variants
+from repro.run.doubts import doubts_about_a_pass, other_ranks
+from repro.run.gpu import TargetGpu
 from repro.run.jobs import Jobs, Launch
 from repro.run.options import Options
-from repro.run.scale import largest_scale, node_of, unavailable
+from repro.run.scale import ScaleChooser, node_of
 from repro.run.software import Software
 from repro.stack.image.base import built_with_torch
 from repro.stack.installed import this_image
@@ -46,7 +48,7 @@ class Plan:
     options: Options
     jobs: Jobs
     scale_reason: str | None
-    """Why this is the largest scale here; None where the user chose it."""
+    """Why the run has this scale; None where the user chose it."""
     variants: list[Planned]
     site: Site
     machine: Machine
@@ -54,7 +56,15 @@ class Plan:
 
     @property
     def scale(self) -> Scale:
+        return self.jobs.scale.name
+
+    @property
+    def scale_spec(self) -> ScaleSpec:
         return self.jobs.scale
+
+    @property
+    def runs_on_cpu_only(self) -> bool:
+        return all(launch.job.device == "cpu" for planned in self.variants for launch in planned.launches)
 
     @property
     def cells(self) -> list[list[Planned]]:
@@ -69,7 +79,7 @@ class Plan:
         return min(map(str, obstacles), key=lambda each: each.startswith(_NOT_RUN))
 
     def nodes_of(self, planned: Planned, launch: Launch) -> int:
-        spread = self.site.has_nodes and self.scale != "one-gpu" and launch.job.processes > 1
+        spread = self.site.has_nodes and not self.scale_spec.shares_one_gpu and launch.job.processes > 1
         return planned.variant.nodes if spread else 1
 
     @property
@@ -78,16 +88,24 @@ class Plan:
 
     @property
     def needs_gpu(self) -> str:
-        timed = "step_time" in self.jobs.checks and any(each.variant.meaning.ranks > 1 for each in self.variants)
-        arguments = self.options.arguments("full" if timed else "one-gpu")
-        return f"CPU ranks cannot decide this; on a GPU machine: repro {arguments}"
+        """What to say of a check that this scale cannot decide, with the command that can."""
+        timed = "step_time" in self.jobs.checks
+        if not timed and all(planned.variant.source.kind != "script" for planned in self.variants):
+            arguments = self.options.arguments(VIRTUAL_GPU_SCALE.name)
+            return f"CPU ranks cannot decide this, but a virtual GPU can: repro {arguments}"
+        has_peers = any(planned.variant.meaning.ranks > 1 for planned in self.variants)
+        arguments = self.options.arguments((FULL_SCALE if timed and has_peers else ONE_GPU_SCALE).name)
+        who = "CPU ranks" if self.runs_on_cpu_only else "a virtual GPU"
+        return f"{who} cannot decide this; on a GPU machine: repro {arguments}"
 
     def refresh(self) -> None:
         """Check each variant against all that is known of its software by now."""
         case = self.loaded.case
         checks = [each.check for each in (case.bug.claims if case.bug else case.invariants)]
-        oom = ["completes"] if case.bug and case.bug.claims_out_of_memory else []
-        hopeless = self.scale == "cpu" and checks and set(checks) <= {*NEED_A_GPU, *oom}
+        undecidable = set(self.scale_spec.undecidable_checks)
+        if case.bug and case.bug.claims_out_of_memory and self.runs_on_cpu_only:
+            undecidable.add("completes")
+        hopeless = checks and set(checks) <= undecidable
         for each in self.variants:
             if each.lacks_model and (catalogue := each.software.catalogue):
                 each.model = full_model(each.variant, catalogue)
@@ -95,7 +113,7 @@ class Plan:
             try:
                 if hopeless:
                     raise CannotRun(self.needs_gpu)
-                each.software.require_support(each.variant, on_cpu=self.scale == "cpu")
+                each.software.require_support(each.variant, on_cpu=each.launches[0].job.device == "cpu")
             except CannotRun as error:
                 each.obstacle = each.obstacle or str(error)
         if {"completes", *OWN_CHECKS} & set(checks) or self.jobs.measures:
@@ -107,7 +125,7 @@ class Plan:
                     each.obstacle = each.obstacle or f"{_NOT_RUN} {blocked[0]} cannot run"
 
     def question(self) -> Question:
-        case = self.loaded.case
+        case, gpu = self.loaded.case, self.jobs.gpu
         matches = {each.software.match for each in self.variants}
         order: tuple[StackMatch, ...] = ("different", "approximate", "exact")
         match = next(each for each in order if each in matches)
@@ -119,38 +137,19 @@ class Plan:
             invariants=case.invariants,
             bug=case.bug,
             expected="reproduced" if case.bug and not self.options.fixed else "not_reproduced",
-            gpu_memory=case.gpu_memory,
-            reported=case.reported,
+            gpu_memory=gpu.memory_bytes if gpu.is_stated or self.scale_spec.has_virtual_gpu else None,
+            reported=[] if self.options.layers else case.reported,
             doubts=self._doubts(match),
             needs_gpu=self.needs_gpu,
-            other_ranks=self._other_ranks,
+            other_ranks=other_ranks(self.loaded),
+            other_gpu=gpu.departure,
         )
 
-    @property
-    def _other_ranks(self) -> str | None:
-        loaded = self.loaded
-        if loaded.case.bug is None or loaded.ranks == loaded.stated_ranks:
-            return None
-        return f"the report has {count(loaded.stated_ranks, 'rank')} and this run {loaded.ranks}"
-
     def _doubts(self, match: StackMatch) -> list[str]:
-        doubts, case = [], self.loaded.case
         firsts = [[model for each in cell if (model := each.launches[0].model)] for cell in self.cells]
-        if any(each.lost_differences(cell[0]) for cell in firsts for each in cell):
-            doubts.append("shrinking erased a difference between the variants' models")
-        if case.bug is None:
-            return doubts
-        if self.scale not in (case.bug.only_at or [*case.bug.shows_at, "full"]):
-            doubts.append(f"scale {self.scale} is not known to show the bug")
-        if match == "different":
-            doubts.append("these are not the case's versions")
-        if self._other_ranks:
-            doubts.append(self._other_ranks)
-        if len(self.cells) < len(case.matrix) and any(claim.cell is None for claim in case.bug.claims):
-            doubts.append("not every cell was run")
-        if case.bug.claims_out_of_memory and case.gpu_memory is None:
-            doubts.append("the case does not state the reporter's gpu_memory")
-        return doubts
+        erased = any(model.lost_differences(cell[0]) for cell in firsts for model in cell)
+        doubts = ["shrinking erased a difference between the variants' models"] if erased else []
+        return doubts + doubts_about_a_pass(self.jobs, match)
 
 
 def _unit(planned: Planned) -> Unit:
@@ -165,15 +164,16 @@ def make_plan(options: Options, machine: Machine) -> Plan:
     loaded = _chosen_cells(whole, options.cells)
     site, pins = _site(options), _asked_pins(options, loaded)
     machine, pinned_torch = node_of(site, machine), _torch_is_under_test(whole, pins)
-    wanted_of_site = (loaded.variants, Jobs(loaded, "one-gpu", machine.gpu_bytes).needs_values, machine, site)
-    scale, reason = (options.scale, None) if options.scale else largest_scale(*wanted_of_site)
-    if reason and (bug := loaded.case.bug) and bug.only_at and scale not in bug.only_at:
-        listed = [each for each in get_args(Scale) if each in bug.only_at]
-        scale = next((each for each in reversed(listed) if not unavailable(each, *wanted_of_site)), listed[0])
-        reason = f"the bug exists only at scale {listing(listed)}"
-    jobs = Jobs(loaded, scale, machine.gpu_bytes)
-    obstacle = unavailable(scale, *wanted_of_site)
-    gpu_lock = scale != "cpu" and site.runtime == "venv" and not this_image()  # An image is the same at every scale.
+    if options.claimed_only:
+        loaded = replace(loaded, variants=claimed_variants(loaded) or loaded.variants)
+    jobs = Jobs(loaded, ONE_GPU_SCALE, machine.gpu_bytes, TargetGpu.of(loaded.case, options.gpu), options.layers)
+    chooser = ScaleChooser(loaded.case, loaded.variants, jobs.needs_values, machine, site)
+    scale, reason = (SCALES[options.scale], None) if options.scale else chooser.default(options.gpu is not None)
+    if options.layers and not scale.has_virtual_gpu:
+        raise BadInput(f"--layers applies to scale {VIRTUAL_GPU_SCALE.name}, and this run has scale {scale.name}")
+    jobs, obstacle = replace(jobs, scale=scale), chooser.obstacle(scale)
+    uses_cuda = not scale.values_on_cpu or (scale.has_virtual_gpu and jobs.measures)
+    gpu_lock = uses_cuda and site.runtime == "venv" and not this_image()  # An image is the same at every scale.
     variants: list[Planned] = []
     for variant in loaded.variants:
         stack = variant.stack.for_gpus() if gpu_lock else variant.stack

@@ -3,9 +3,9 @@
 import shutil
 import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -13,16 +13,20 @@ from repro.base.text import count
 from repro.checks.evidence import Launched
 from repro.checks.failure import first_failure
 from repro.checks.question import MEMORY, VALUES
+from repro.checks.status import candidates
 from repro.checks.table import VALUE_CHECKS
 from repro.checks.verdict import judge
 from repro.contract import records
 from repro.contract.files import write_json
 from repro.launch.table import launcher_of
-from repro.run.jobs import FALLBACK_DEPTHS, Launch, rerun_of
+from repro.run.claimed import claimed_variants
+from repro.run.jobs import FALLBACK_DEPTHS, Launch, rerun_of, without_limit
 from repro.run.plan import Plan, Planned
 from repro.run.requests import request_for
 from repro.run.room import ALONE, at_once, share_of
 from repro.stack.installed import Installed
+
+_Work = tuple[Planned, Launch]
 
 
 class Display(Protocol):
@@ -51,6 +55,11 @@ class _Observer:
         self.planned.software.adopt(installed)
 
 
+def _wait_for(futures: list[Future[None]]) -> None:
+    for future in futures:
+        future.result()
+
+
 class Queue:
     def __init__(self, plan: Plan, folder: Path, display: Display) -> None:
         self.plan, self.folder, self.display = plan, folder, display
@@ -63,16 +72,40 @@ class Queue:
     def run(self) -> None:
         with ThreadPoolExecutor(at_once(self.plan)) as pool:
             try:
-                for work in (self._planned, self._reruns):
-                    for future in [pool.submit(self._run, *each) for each in work()]:
-                        future.result()
+                claimed, others = self._planned()
+                first, rest = ([pool.submit(self._run, *work) for work in part] for part in (claimed, others))
+                _wait_for(first)
+                if first and rest:
+                    self._show_claims()
+                _wait_for(rest)
+                _wait_for([pool.submit(self._run, *work) for work in self._reruns()])
             finally:
                 self._stop.set()
 
-    def _planned(self) -> list[tuple[Planned, Launch]]:
-        return [(each, launch) for each in self.plan.variants if each.obstacle is None for launch in each.launches]
+    def _planned(self) -> tuple[list[_Work], list[_Work]]:
+        """Return the launches that the report's claims need, and the others."""
+        needed = {variant.label for variant in claimed_variants(self.plan.loaded)}
+        claimed: list[_Work] = []
+        others: list[_Work] = []
+        for planned in self.plan.variants:
+            if planned.obstacle is None:
+                part = claimed if planned.variant.label in needed else others
+                part += [(planned, launch) for launch in planned.launches]
+        return claimed, others
 
-    def _reruns(self) -> list[tuple[Planned, Launch]]:
+    def _show_claims(self) -> None:
+        """Say what has come of the report's claims, while the other launches go on."""
+        question = self.plan.question()
+        needed = {variant.label for variant in claimed_variants(self.plan.loaded)}
+        verdict = judge(replace(question, units=[unit for unit in question.units if unit.label in needed]), self.folder)
+        findings = [finding for finding in verdict.findings if finding.role == "main"]
+        for claim in question.bug.claims if question.bug else []:
+            for finding in candidates(claim, findings):
+                self.display.say(f"So far: {finding.check} {finding.result} for {finding.label}: {finding.summary}")
+        if verdict.status == "reproduced":
+            self.display.say("So far: the report is reproduced. The variants that it does not rest on follow")
+
+    def _reruns(self) -> list[_Work]:
         """Values that went wrong from an equal start may do so by chance: only training again can tell."""
         checks = self.plan.jobs.checks
         if "repeatable" in checks or not checks & set(VALUE_CHECKS):
@@ -83,10 +116,13 @@ class Queue:
         return [(each, rerun_of(each.launches[0])) for each in self.plan.variants if each.variant.label in wrong]
 
     def _run(self, planned: Planned, launch: Launch) -> None:
-        share = share_of(self.plan, planned, launch)
+        share, is_virtual = share_of(self.plan, planned, launch), launch.job.virtual_gpu is not None
         failure = self._launch(planned, launch, share)
-        if failure in ("device_oom", "host_oom", "oom_kill") and 0 < share < ALONE:  # A neighbour may be to blame.
+        is_short_of_memory = failure in ("host_oom", "oom_kill") or (failure == "device_oom" and not is_virtual)
+        if is_short_of_memory and 0 < share < ALONE:  # A neighbour may be to blame.
             failure = self._launch(planned, launch, ALONE)
+        if launch.name == MEMORY and failure == "device_oom" and is_virtual:
+            self._run(planned, without_limit(launch))
         if launch.name == MEMORY and failure in ("device_oom", "timeout"):
             for shallow in self.plan.jobs.shallow(planned.variant, planned.model, FALLBACK_DEPTHS):
                 self._run(planned, shallow)
@@ -119,7 +155,7 @@ class Queue:
                     write_json(folder / records.LAUNCH, records.Launch("not_started", self._site_failed))
                 return None
             shutil.rmtree(folder, ignore_errors=True)  # Of an attempt beside others.
-            ranks = f"as rank 0 of {job.ranks}" if job.backend == "fake" else f"on {count(job.ranks, 'rank')}"
+            ranks = f"as rank 0 of {job.ranks}" if job.rank_0_only else f"on {count(job.ranks, 'rank')}"
             self.display.say(f"Training {name} {ranks}" + f", for {launch.name}" * (launch.name != VALUES))
             self.display.status(f"{name}: import")
             request = request_for(self.plan, planned, launch, self.folder, stack)

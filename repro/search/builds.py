@@ -10,9 +10,10 @@ from repro.base.text import count
 from repro.contract.job import FORMAT
 from repro.launch.containers import engines_of
 from repro.run.plan import Plan, make_plan
-from repro.search.bisect import bisect
+from repro.search.bisect import Boundary, bisect
 from repro.search.outcome import Outcome
 from repro.search.probe import Prober, Seen
+from repro.search.quicker import FEW_LAYERS, has_layers_to_spare, quicker
 from repro.stack.releases import published
 from repro.stack.spec import check_pin, override, package_name
 from repro.stack.uv import Progress
@@ -26,6 +27,8 @@ class Probed:
     reason: str
     folder: str | None
     cached: bool
+    layers: int | None = None
+    """Where it was measured on fewer layers than the model has."""
 
 
 @dataclass(frozen=True)
@@ -71,8 +74,8 @@ def over_versions(plan: Plan, package: str, ends: tuple[str, str], prober: Probe
     for end in (each for each in ends if Version(each) not in map(Version, days)):
         raise BadInput(f"the index has no {package} {end}, or it was yanked")
 
-    def probe(version: str) -> tuple[Seen, str | None]:
-        return prober(plan_of(version)), str(days[version]) if days[version] else None
+    def probe(version: str, layers: int | None) -> tuple[Seen, str | None]:
+        return prober(quicker(plan_of(version), layers)), str(days[version]) if days[version] else None
 
     return _search(plan, package, list(days), probe, progress)
 
@@ -85,12 +88,12 @@ def over_images(plan: Plan, images: list[str], prober: Prober, progress: Progres
     engine = engines_of(plans[images[0]].site)[0]
     engine.image_id(images[0])  # An engine that does not answer is no fault of one image.
 
-    def probe(image: str) -> tuple[Seen, str | None]:
+    def probe(image: str, layers: int | None) -> tuple[Seen, str | None]:
         try:
             exact = engine.ensure_image(image, progress)
         except CannotRun as error:
             return Seen("unknown", str(error)), None
-        return prober(plans[image], exact), engine.built_on(exact)
+        return prober(quicker(plans[image], layers), exact), engine.built_on(exact)
 
     return _search(plans[images[0]], None, images, probe, progress)
 
@@ -100,27 +103,42 @@ def _require_a_chance(*plans: Plan) -> None:
         raise CannotRun(plans[0].obstacle)
 
 
+def _on_few_layers(builds: int, outcome_of: Callable[[int, int | None], Outcome]) -> Boundary | None:
+    """Return the boundary that few layers give, if the whole model bears it out on both of its sides."""
+    boundary = bisect(builds, lambda index: outcome_of(index, FEW_LAYERS))
+    if boundary.kind not in ("break", "fix"):
+        return None
+    showing, passing = (
+        (boundary.before, boundary.after) if boundary.kind == "fix" else (boundary.after, boundary.before)
+    )
+    return boundary if outcome_of(showing, None) == "shows" and outcome_of(passing, None) == "passes" else None
+
+
 def _search(
     plan: Plan,
     package: str | None,
     builds: list[str],
-    probe: Callable[[str], tuple[Seen, str | None]],
+    probe: Callable[[str, int | None], tuple[Seen, str | None]],
     progress: Progress,
 ) -> Bisected:
     progress(f"Bisecting {count(len(builds), 'build')}")
     probed: dict[int, Probed] = {}
 
-    def outcome_of(index: int) -> Outcome:
+    def outcome_of(index: int, layers: int | None = None) -> Outcome:
         try:
-            seen, day = probe(builds[index])
+            seen, day = probe(builds[index], layers)
         except BadInput as error:  # Such as a LitGPT that lacks the model.
             seen, day = Seen("unknown", str(error)), None
         folder = str(seen.folder) if seen.folder else None
-        probed[index] = Probed(builds[index], day, seen.outcome, seen.reason, folder, seen.cached)
-        progress(f"{builds[index]}: {seen.outcome}{' (from the cache)' * seen.cached}")
+        probed[index] = Probed(builds[index], day, seen.outcome, seen.reason, folder, seen.cached, layers)
+        depth = f" at {count(layers, 'layer')}" if layers else ""
+        progress(f"{builds[index]}: {seen.outcome}{depth}{' (from the cache)' if seen.cached else ''}")
         return seen.outcome
 
-    found = bisect(len(builds), outcome_of)
+    found = _on_few_layers(len(builds), outcome_of) if has_layers_to_spare(plan) else None
+    if found is None:
+        probed.clear()
+        found = bisect(len(builds), outcome_of)
     changed = found.kind in ("break", "fix")
     before, after = probed[found.before], probed[found.after]
     sides: tuple[str | None, str | None, str | None, str | None] = (None, None, None, None)

@@ -9,7 +9,7 @@ from typing import Any
 
 from repro.base.text import count
 from repro.case.config import TIE
-from repro.case.shrink import CPU, Target
+from repro.case.shrink import CPU, Target, first_layers
 from repro.case.shrink import shrink as smaller_config
 from repro.run.plan import Plan, Planned
 from repro.search.flat import Flat
@@ -60,10 +60,13 @@ def dimensions_of(flat: Flat, planned: list[Planned], plan: Plan) -> list[Dimens
     if all(each.variant.source.kind != "script" for each in planned):
         steps = max(each.variant.meaning.training.steps for each in planned)
         found.append(_counted("steps", "step", steps, _each(_set_steps)))
-    models = [each.launches[0].model if plan.scale == "cpu" else each.model for each in planned]
+    models = [each.launches[0].model if plan.runs_on_cpu_only else each.model for each in planned]
     if configs := [each.sized for each in models if each]:
         sized = dict(zip(flat["variants"], configs, strict=True)) if len(configs) == len(planned) else {}
-        found += _of_models(sized, ranks) if sized else []
+        of_models = list(_of_models(sized, ranks)) if sized else []
+        # On a virtual GPU a narrower model is no quicker, and its peak would be mostly cuBLAS's workspaces.
+        is_virtual = plan.scale_spec.has_virtual_gpu and not plan.runs_on_cpu_only
+        found += [dimension for dimension in of_models if dimension.name == "layers" or not is_virtual]
     return [each for each in [*found, *_of_settings(flat, planned)] if each.smaller]
 
 
@@ -102,10 +105,6 @@ def _of_models(sized: dict[str, Flat], ranks: int) -> Iterator[Dimension]:
         for name, variant in flat["variants"].items():
             variant["config"] |= overrides(sized[name], value)
 
-    def layers(config: Flat, number: int) -> Flat:
-        patterns = {key: each[:number] for key, each in config.items() if key.endswith("_indices") and each}
-        return patterns | {"n_layer": min(number, config["n_layer"])}
-
     def by_rule(keys: tuple[str, ...], config: Flat, target: Target) -> Flat:
         return {key: each for key, each in smaller_config(config, {ranks}, target).items() if key in keys}
 
@@ -119,7 +118,7 @@ def _of_models(sized: dict[str, Flat], ranks: int) -> Iterator[Dimension]:
         return Dimension(name, f"a {name} of {first[keys[0]]}", smaller)
 
     first = next(iter(sized.values()))
-    yield _counted("layers", "layer", max(each["n_layer"] for each in sized.values()), partial(configure, layers))
+    yield _counted("layers", "layer", max(each["n_layer"] for each in sized.values()), partial(configure, first_layers))
     widths = [Target(n, CPU.vocabulary, CPU.sequence, None) for n in _COUNTS if 16 <= n < first["n_embd"]]
     yield sizes("width", _OF_WIDTH, widths)
     lengths = [Target(CPU.width, CPU.vocabulary, n, None) for n in _COUNTS if 2 <= n < first["block_size"] and n % 3]

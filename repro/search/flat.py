@@ -50,12 +50,12 @@ def flattened(plan: Plan, verdict: Verdict) -> tuple[Flat, list[Planned]]:
         for claim, found in met.items()
         if not (claim.check == "completes" and "error" in bug)
     ]
-    bug["shows_at"] = [plan.scale] * (plan.scale != "full" and "only_at" not in bug)
+    bug["shows_at"] = [] if plan.scale_spec.is_as_reported or "only_at" in bug else [plan.scale]
     flat = {
         "format": FORMAT,
         **case.model_dump(include={"title", "issue", "start", "batches", "timeout"}, exclude_defaults=True),
         "date": plan.loaded.day,
-        **({"gpu_memory": f"{int(case.gpu_memory)} B"} if case.gpu_memory else {}),
+        **_stated_gpu(plan),
         "variants": {each.variant.name: _spelt_out(each, plan) for each in planned},
         "invariants": [
             each.model_dump(exclude_none=True) | ({} if each.max is None else {"max": f"{int(each.max)} B"})
@@ -66,10 +66,18 @@ def flattened(plan: Plan, verdict: Verdict) -> tuple[Flat, list[Planned]]:
     return flat, planned
 
 
+def _stated_gpu(plan: Plan) -> Flat:
+    case = plan.loaded.case
+    if plan.options.gpu:
+        return {"gpu": plan.options.gpu}
+    size = {"gpu_memory": f"{int(case.gpu_memory)} B"} if case.gpu_memory else {}
+    return case.model_dump(include={"gpu"}, exclude_none=True) | size
+
+
 def _spelt_out(planned: Planned, plan: Plan) -> Flat:
     variant, source = planned.variant, planned.variant.source
     flags = variant.layers.flags().stated()
-    sized = planned.launches[0].model if plan.scale == "cpu" else None
+    sized = planned.launches[0].model if plan.runs_on_cpu_only else None
     sources = {"litgpt": {"model": source.name}, "workload": {"workload": source.name}}
     return deepcopy(
         {

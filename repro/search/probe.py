@@ -11,12 +11,15 @@ from pathlib import Path
 from repro.base import paths
 from repro.base.cache import held_part, used
 from repro.base.exclusive import exclusive
-from repro.base.text import listing
+from repro.base.text import label, listing
 from repro.case.invariants import Bug
+from repro.checks.failure import Failure
+from repro.checks.finding import Finding
 from repro.checks.verdict import Verdict, judge
 from repro.run import folder as layout
 from repro.run.plan import Plan
 from repro.search.outcome import Outcome
+from repro.stack.interpreter import source_files
 from repro.stack.lock import committed_lock, digest
 from repro.stack.uv import Progress
 
@@ -44,7 +47,8 @@ class Prober:
     fresh: bool = False
     trusts_passes: bool = True
     """A search sees the bug show at this scale, or else finds nothing. So it need not doubt that it could."""
-    signature: tuple[str, ...] | None = None
+    signatures: dict[int | None, tuple[str, ...]] = field(default_factory=dict)
+    """By the limit on layers, since the excess of a few layers may be another one than that of the whole model."""
     _done: set[Path] = field(default_factory=set)
 
     def __call__(self, plan: Plan, image_id: str = "") -> Seen:
@@ -63,7 +67,7 @@ class Prober:
                 verdict = self._verdict(folder)
         self._done.add(folder)
         used(folder)
-        outcome, reason = self._read(verdict, plan.loaded.case.bug)
+        outcome, reason = self._read(verdict, plan.loaded.case.bug, plan.options.layers)
         if outcome == "passes" and (doubts := layout.read_run(folder).question.doubts):
             reason += f", but {listing(doubts)}"
         return Seen(outcome, reason, folder, cached, verdict)
@@ -72,7 +76,7 @@ class Prober:
         question = layout.read_run(folder).question
         return judge(replace(question, doubts=[]) if self.trusts_passes else question, folder / layout.RECORDS)
 
-    def _read(self, verdict: Verdict, bug: Bug | None) -> tuple[Outcome, str]:
+    def _read(self, verdict: Verdict, bug: Bug | None, layers: int | None) -> tuple[Outcome, str]:
         if verdict.status == "not_reproduced":
             return "passes", verdict.reason
         if verdict.status == "inconclusive":
@@ -82,17 +86,30 @@ class Prober:
         if bug and verdict.status != "reproduced":
             return "differs", f"{verdict.reason}. {cause}"
         signature = signature_of(verdict, bug)
-        self.signature = self.signature or signature
-        return "shows" if signature == self.signature else "differs", cause
+        return "shows" if signature == self.signatures.setdefault(layers, signature) else "differs", cause
 
 
 def signature_of(verdict: Verdict, bug: Bug | None) -> tuple[str, ...]:
     """What tells one failure from another, beyond all that `bug` says."""
     violated = [each for each in verdict.findings if each.role == "main" and each.result == "violated"]
     failures = [verdict.failures[each.label] for each in violated if each.label in verdict.failures]
+    failures = [failure for failure in failures if not _is_past_a_ceiling(failure, violated)]
     errors = {re.sub(r"0x\w+|\d+|/\S+", "", f"{each.kind} {each.message}".splitlines()[0]) for each in failures}
     checks = set() if bug else {each.check for each in violated}
-    return verdict.cause.kind if verdict.cause else "", *sorted(checks), *sorted(() if bug and bug.error else errors)
+    kind = verdict.cause.kind if verdict.cause else ""
+    return kind, *sorted(checks), *sorted(() if bug and bug.error else errors), *_largest_excess(verdict, violated)
+
+
+def _is_past_a_ceiling(failure: Failure, violated: list[Finding]) -> bool:
+    """A smaller model with the same excess no longer runs out of memory."""
+    return failure.kind == "device_oom" and any(finding.check == "peak_memory" for finding in violated)
+
+
+def _largest_excess(verdict: Verdict, violated: list[Finding]) -> list[str]:
+    """Without its fusers Thunder is past any ratio, but with other tensors than those of the bug."""
+    labels = {finding.label for finding in violated if finding.check == "peak_memory"}
+    rows = [row for row in verdict.memory if label(row.cell, row.variant) in labels and row.gap and row.tensors]
+    return [f"{row.tensors[0].dtype} of {row.tensors[0].executor}" for row in rows[:1]]
 
 
 def _key(plan: Plan, image_id: str) -> str:
@@ -107,4 +124,4 @@ def _key(plan: Plan, image_id: str) -> str:
 
 @cache
 def _our_code() -> str:
-    return digest(*(each.read_text(encoding="utf-8") for each in sorted(paths.PACKAGE.rglob("*.py"))))
+    return digest(*(each.read_text(encoding="utf-8") for each in source_files(paths.PACKAGE)))

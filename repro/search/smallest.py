@@ -14,6 +14,7 @@ from repro.search.dimensions import Dimension, at, dimensions_of
 from repro.search.flat import Flat, flattened, write_flat
 from repro.search.outcome import Outcome
 from repro.search.probe import Prober, Seen, signature_of
+from repro.search.quicker import quicker
 from repro.search.shrink import Point, Shrunk, shrink
 from repro.stack.lock import digest
 from repro.stack.uv import Progress
@@ -56,6 +57,7 @@ class NotShown(Exception):
 
 def smallest(plan: Plan, out: Path, seconds: float, prober: Prober, progress: Progress) -> Smallest:
     """Writes the best case so far to `out` once no probe is left, the time is up, or the user interrupts."""
+    plan = quicker(plan)
     deadline, whole = time.monotonic() + seconds, prober(plan)
     if whole.outcome == "unknown":
         raise CannotRun(f"there is nothing to shrink, since the case is undecided here: {whole.reason}")
@@ -64,8 +66,8 @@ def smallest(plan: Plan, out: Path, seconds: float, prober: Prober, progress: Pr
     plan.refresh()
     flat, planned = flattened(plan, whole.verdict)
     dimensions = dimensions_of(flat, planned, plan)
-    if plan.loaded.case.bug is None and prober.signature:  # Its checks are claims now.
-        prober.signature = signature_of(whole.verdict, Bug.model_validate(flat["bug"]))
+    if plan.loaded.case.bug is None and prober.signatures:  # Its checks are claims now.
+        prober.signatures[None] = signature_of(whole.verdict, Bug.model_validate(flat["bug"]))
     seen: dict[str, Seen] = {}
 
     def run(edited: Flat) -> Seen:

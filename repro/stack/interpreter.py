@@ -13,9 +13,14 @@ from repro.contract.files import write_text
 _FOREIGN = ("PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV")
 
 
+def source_files(folder: Path) -> list[Path]:
+    """Return the Python and C files under a folder of this package, in order."""
+    return sorted(path for path in folder.rglob("*") if path.suffix in (".py", ".c", ".h"))
+
+
 def worker_source() -> dict[str, str]:
     """The worker's files, by their paths."""
-    files = [PACKAGE / "__init__.py", *(PACKAGE / "contract").rglob("*.py"), *(PACKAGE / "worker").rglob("*.py")]
+    files = [PACKAGE / "__init__.py", *source_files(PACKAGE / "contract"), *source_files(PACKAGE / "worker")]
     return {f"repro/{path.relative_to(PACKAGE)}": path.read_text(encoding="utf-8") for path in files}
 
 

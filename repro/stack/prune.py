@@ -18,6 +18,7 @@ from repro.stack.uv import Progress, downloads_folder, run_uv
 _DIGEST = r"[0-9a-f]{16}"
 _ENTRIES: dict[Part, str] = {
     "venvs": rf"{_DIGEST}-(py3\.\d+|other)",
+    "virtual-gpus": rf"{_DIGEST}|building-\w+",
     "probes": _DIGEST,
     "probe-cases": _DIGEST,
     "bundled-cases": _DIGEST,

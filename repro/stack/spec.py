@@ -77,6 +77,10 @@ def _check_python(text: str) -> str:
     return text
 
 
+def oldest_python(python_range: str) -> str:
+    return next(iter(SpecifierSet(python_range).filter(_PYTHONS)))
+
+
 PythonRange = Annotated[str, AfterValidator(_check_python)]
 Packages = Annotated[
     list[Annotated[str, AfterValidator(check_requirement)]], Field(min_length=1), AfterValidator(check_each_once)
@@ -108,7 +112,7 @@ class StackSpec(Schema):
 
     @property
     def oldest_python(self) -> str:
-        return next(iter(SpecifierSet(self.python).filter(_PYTHONS)))
+        return oldest_python(self.python)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
 """A cached virtual environment for each lock."""
 
 import platform
+import re
 import shutil
+import subprocess
 import sys
 from functools import partial
 from pathlib import Path
@@ -9,9 +11,11 @@ from pathlib import Path
 from packaging.specifiers import SpecifierSet
 
 from repro.base.cache import cache_part, held_part, used
+from repro.base.errors import CannotRun
 from repro.base.exclusive import exclusive
 from repro.stack.bytecode import compile_bytecode
 from repro.stack.lock import Lock
+from repro.stack.spec import oldest_python
 from repro.stack.uv import Progress, links_for, run_uv
 
 _FINISHED = "finished"
@@ -49,13 +53,27 @@ def ensure_venv(lock: Lock, python_range: str, progress: Progress) -> Path:
 
 
 def _install(lock: Lock, python_range: str, folder: Path, progress: Progress, descriptor: int) -> None:
-    request = sys.executable if _ours_fits(python_range) else python_range
-    run_uv(["venv", "--python", request, folder], f"find a Python {python_range}", progress, [descriptor])
+    request = sys.executable if _ours_fits(python_range) else _pyenv_python(python_range) or python_range
+    try:
+        run_uv(["venv", "--python", request, folder], f"find a Python {python_range}", progress, [descriptor])
+    except CannotRun as error:  # uv has looked on the PATH, and has tried to download one.
+        version = oldest_python(python_range)
+        remedy = f"run `uv python install {version}` or `pyenv install {version}`"
+        raise CannotRun(f"this stack needs Python {version}; {remedy}. Meanwhile uv {error}") from None
     (folder / "lock.txt").write_text(lock.text, encoding="utf-8")
     sync = ["pip", "sync", "--python", str(folder / "bin" / "python"), "--require-hashes", *links_for(lock.text)]
     run_uv([*sync, folder / "lock.txt"], "install the stack", progress, [descriptor])
     compile_bytecode(folder, _most_alike(folder, lock), [descriptor])
     (folder / _FINISHED).touch()
+
+
+def _pyenv_python(python_range: str) -> str | None:
+    """Return a Python in the range that pyenv has installed. uv sees only the one that pyenv has selected."""
+    if shutil.which("pyenv") is None:
+        return None
+    listed = subprocess.run(["pyenv", "whence", "--path", "python3"], capture_output=True, text=True).stdout
+    pythons = re.findall(r"^(.*/versions/(\d+\.\d+\.\d+)/bin/python3)$", listed, re.MULTILINE)
+    return next((path for path, version in reversed(pythons) if version in SpecifierSet(python_range)), None)
 
 
 def _most_alike(folder: Path, lock: Lock) -> Path | None:

@@ -1,6 +1,7 @@
 """`python -m repro.worker train FOLDER [NODE NODES ADDRESS PORT]` runs FOLDER/job.json, or one node's part of it.
 
-`catalogue FILE` lists LitGPT's models. `script FOLDER` is one rank of a job that runs a script.
+`catalogue FILE` lists LitGPT's models. `script FOLDER` is one rank of a job that runs a script, and
+`virtual-rank FOLDER` the one rank of a job on the virtual GPU.
 """
 
 import sys
@@ -12,6 +13,10 @@ if __name__ == "__main__":
         from repro.worker.launcher import launch
 
         launch(path, *sys.argv[3:])
+    elif command == "virtual-rank":
+        from repro.worker.launcher import be_virtual_rank
+
+        be_virtual_rank(path)
     elif command == "script":
         from repro.worker.script import run_script
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import nullcontext
 from datetime import timedelta
 
 import torch
@@ -11,7 +12,7 @@ import torch.distributed as dist
 from repro.contract import records
 from repro.contract.files import write_json
 from repro.contract.job import Job, Start, precise_pass
-from repro.worker import compat
+from repro.worker import compat, operators
 from repro.worker.assemble import assemble
 from repro.worker.environment import environment
 from repro.worker.memory.measure import measure
@@ -22,12 +23,22 @@ from repro.worker.recorder import Recorder
 from repro.worker.subject import Subject, local_part
 from repro.worker.train import Trainer
 from repro.worker.unsupported import Unsupported
+from repro.worker.virtual_gpu.values import SmallValues
 
 
 def run_rank(job: Job, recorder: Recorder) -> None:
     recorder.enter("connect")
+    if job.measuring and job.measuring.explain:
+        operators.reserve_dispatch_key()
+    with operators.observing(SmallValues(recorder.folder)) if job.virtual_gpu else nullcontext():
+        _connect_and_train(job, recorder)
+
+
+def _connect_and_train(job: Job, recorder: Recorder) -> None:
     device = _claim_device(job)
-    if job.backend == "fake":
+    if job.virtual_gpu:
+        dist.init_process_group(job.backend, store=dist.HashStore(), rank=0, world_size=job.ranks)
+    elif job.backend == "fake":
         dist.init_process_group("fake", store=compat.fake_store(), rank=0, world_size=job.ranks)
     else:
         dist.init_process_group(job.backend, timeout=timedelta(seconds=job.collective_timeout))

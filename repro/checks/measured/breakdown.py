@@ -1,16 +1,20 @@
 """Where the memory went at a variant's peak, and what makes up its gap to the reference."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from repro.base.text import gigabytes, listing
 from repro.checks.evidence import Trained
 from repro.checks.measured.peak import Peak, along_line
+from repro.checks.measured.tensors import counted, grouped
 from repro.checks.subject import Subject, depth
 from repro.contract import records
-from repro.contract.records import MemoryKind, Share
+from repro.contract.records import MemoryKind, Share, Tensors
 
 _Sizes = Counter[tuple[MemoryKind, str | None]]
+_Key = TypeVar("_Key")
 _WORTH_NAMING = 0.05
 
 
@@ -26,15 +30,23 @@ class Gap:
 
 def shares_at(peak: Peak, subject: Subject) -> list[Share]:
     """They add up to the peak: what the traced step does not account for is unattributed."""
-    if peak.basis == "measured":
-        sizes = _traced(subject.measured, peak.rank)
-    else:
-        passes = sorted((each.passes["main"] for each in subject.shallow), key=depth)[-2:]
-        depths, (lower, upper) = (depth(passes[0]), depth(passes[1])), (_traced(each, 0) for each in passes)
-        layers = subject.unit.layers or 0
-        sizes = Counter({key: round(along_line(depths, (lower[key], upper[key]), layers)) for key in lower | upper})
-    sizes["unattributed", None] += peak.allocated - sum(sizes.values())
+    sizes = _at_peak(peak, subject, lambda breakdown: _as_sizes(breakdown.shares))
+    sizes["unattributed", None] += peak.figure - sum(sizes.values())
     return _as_shares(sizes)
+
+
+def tensors_at(peak: Peak, subject: Subject) -> list[Tensors]:
+    return grouped(_at_peak(peak, subject, lambda breakdown: counted(breakdown.tensors)))
+
+
+def _at_peak(peak: Peak, subject: Subject, amounts: Callable[[records.Breakdown], Counter[_Key]]) -> Counter[_Key]:
+    """Return the amounts in the traced step of the launch that gave the peak, or extrapolate them as it was."""
+    if peak.basis != "extrapolated":
+        return amounts(_traced(subject.unlimited.passes["main"] if peak.needed else subject.measured, peak.rank))
+    passes = sorted((launched.passes["main"] for launched in subject.shallow), key=depth)[-2:]
+    lower, upper = (amounts(_traced(trained, 0)) for trained in passes)
+    depths, layers = (depth(passes[0]), depth(passes[1])), subject.unit.layers or 0
+    return Counter({key: round(along_line(depths, (lower[key], upper[key]), layers)) for key in lower | upper})
 
 
 def by_kind(shares: list[Share]) -> dict[MemoryKind, int]:
@@ -65,8 +77,8 @@ def largest(shares: list[Share]) -> str:
     return listing(phrases or ["nothing"])
 
 
-def _traced(trained: Trained, rank: int) -> _Sizes:
-    return _as_sizes(trained.launched.read(records.Breakdown, trained.folders[rank] / records.BREAKDOWN).shares)
+def _traced(trained: Trained, rank: int) -> records.Breakdown:
+    return trained.launched.read(records.Breakdown, trained.folders[rank] / records.BREAKDOWN)
 
 
 def _as_sizes(shares: list[Share]) -> _Sizes:

@@ -1,12 +1,13 @@
 """A variant's peak of device memory: measured, extrapolated from three depths, or bounded by running out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from repro.base.text import gigabytes, listing
 from repro.checks.evidence import Trained
 from repro.checks.finding import Undecided
 from repro.checks.subject import Subject, depth
+from repro.checks.virtual import ACCURACY
 from repro.contract import records
 
 STRAIGHTNESS = 0.02
@@ -25,19 +26,36 @@ class Peak:
     """Rank 0's figure, where there were other ranks."""
     stretch: str | None = None
     """When in training it was reached."""
+    needed: int | None = None
+    """Out of memory: the peak with no limit, where a virtual GPU has measured that."""
+    virtual: bool = False
+    """It was measured on a virtual GPU."""
+
+    @property
+    def figure(self) -> int:
+        """What is compared with a limit."""
+        return self.needed or self.allocated
 
     @property
     def lowest(self) -> float:
-        return self.allocated * (1 - STRAIGHTNESS * (self.basis == "extrapolated"))
+        return self.figure * (1 - self._uncertainty)
 
     @property
     def highest(self) -> float:
-        if self.basis == "out_of_memory":
+        if self.basis == "out_of_memory" and self.needed is None:
             return float("inf")
-        return self.allocated * (1 + STRAIGHTNESS * (self.basis == "extrapolated"))
+        return self.figure * (1 + self._uncertainty)
+
+    @property
+    def _uncertainty(self) -> float:
+        if self.basis == "extrapolated":
+            return STRAIGHTNESS
+        return ACCURACY if self.virtual else 0
 
     def __str__(self) -> str:
         size = gigabytes(self.allocated)
+        if self.needed:
+            return f"out of memory, and {gigabytes(self.needed)} with no limit"
         if self.basis != "measured":
             return f"{size} by extrapolation" if self.basis == "extrapolated" else f"out of memory at {size}"
         return size if self.rank_0 is None else f"{size} on rank {self.rank} ({gigabytes(self.rank_0)} on rank 0)"
@@ -52,6 +70,11 @@ def peak_of(subject: Subject) -> Peak:
     if oom and oom.allocated_bytes and oom.requested_bytes:
         _require_true_memory(full, subject)
         bound = Peak(oom.allocated_bytes + oom.requested_bytes, "out_of_memory", rank=oom.rank or 0, stretch=oom.phase)
+    if bound and subject.virtual_gpu:
+        unlimited = subject.unlimited.passes["main"]
+        return replace(
+            bound, needed=_measured(unlimited, subject).allocated if unlimited.finished else None, virtual=True
+        )
     try:
         peak = _extrapolated(subject)
     except Undecided:
@@ -62,8 +85,8 @@ def peak_of(subject: Subject) -> Peak:
 
 
 def _require_true_memory(trained: Trained, subject: Subject) -> None:
-    if trained.job.backend == "fake" and subject.unit.has_experts:
-        raise Undecided("the memory of experts depends on values, which fake collectives spoil: use scale full")
+    if trained.job.rank_0_only and subject.unit.has_experts:
+        raise Undecided("the memory of experts depends on values, which a stand-in for rank 0 lacks: use scale full")
 
 
 def _worst_rank(trained: Trained, subject: Subject) -> tuple[int, list[records.Memory]]:
@@ -78,7 +101,7 @@ def _measured(trained: Trained, subject: Subject) -> Peak:
     rank, ranks = _worst_rank(trained, subject)
     stretch, allocated = max(ranks[rank].peaks.items(), key=lambda item: item[1])
     rank_0 = max(ranks[0].peaks.values()) if ranks[1:] else None
-    return Peak(allocated, "measured", ranks[rank].reserved, rank, rank_0, stretch)
+    return Peak(allocated, "measured", ranks[rank].reserved, rank, rank_0, stretch, virtual=bool(subject.virtual_gpu))
 
 
 def _extrapolated(subject: Subject) -> Peak:

@@ -18,20 +18,16 @@ def judge_peak(peak: Peak, reference: Callable[[], Peak], reference_name: str, i
     answers = []
     if invariant.max is not None:
         summary = f"{peak} (ceiling {gigabytes(invariant.max)})"
-        answers.append(
-            Answer(_result(peak, invariant.max, invariant.max), summary, peak.allocated, invariant.max, "case")
-        )
+        answers.append(Answer(_result(peak, invariant.max, invariant.max), summary, peak.figure, invariant.max, "case"))
     if (ratio := invariant.max_ratio) is not None:
         try:
             other = reference()
         except Undecided as reason:
             answers.append(Answer("inconclusive", str(reason)))
         else:
-            summary = (
-                f"{peak}: {peak.allocated / other.allocated:.3f} times {reference_name}, {other} (limit {ratio:g})"
-            )
+            summary = f"{peak}: {peak.figure / other.figure:.3f} times {reference_name}, {other} (limit {ratio:g})"
             result = _result(peak, ratio * other.lowest, ratio * other.highest)
-            answers.append(Answer(result, summary, peak.allocated, ratio * other.allocated, "case"))
+            answers.append(Answer(result, summary, peak.figure, ratio * other.figure, "case"))
     return min(answers, key=lambda each: (("violated", "inconclusive", "held").index(each.result), each.limit or 0))
 
 

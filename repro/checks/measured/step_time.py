@@ -25,7 +25,7 @@ def _median_step(subject: Subject) -> tuple[float, float]:
     """The median time of the slowest rank after warm-up, and its relative standard error."""
     trained = subject.measured
     steps = trained.steps[max(1, trained.job.training.warmup_steps) :]
-    if trained.job.backend == "fake":
+    if trained.job.rank_0_only:
         raise Undecided("fake collectives take no time: use scale full")
     if trained.launched is not subject.memory:
         raise Undecided(f"{subject.name} did not run at its full depth")

@@ -1,17 +1,19 @@
 """A cell's memory figures, measured beside reported."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from repro.case.invariants import Invariant
 from repro.checks.finding import Result, Undecided
-from repro.checks.measured.breakdown import Gap, by_kind, gap_between, shares_at
+from repro.checks.measured.breakdown import Gap, by_kind, gap_between, shares_at, tensors_at
 from repro.checks.measured.peak import Peak, peak_of
 from repro.checks.measured.peak_memory import judge_peak
+from repro.checks.measured.tensors import MOST_LISTED, surplus
 from repro.checks.question import Question
 from repro.checks.subject import Subject
-from repro.contract.records import MemoryKind, Share
+from repro.checks.virtual import uncounted_bytes
+from repro.contract.records import MemoryKind, Share, Tensors
 
 
 @dataclass
@@ -28,6 +30,10 @@ class MemoryRow:
     reported: int | Literal["OOM"] | None = None
     reported_result: Result | None = None
     """What the case's own check makes of the reporter's figures."""
+    needed: int | None = None
+    """After running out of a virtual GPU's memory: the peak with no limit."""
+    tensors: list[Tensors] = field(default_factory=list)
+    """The largest parts of its gap; or of its peak, where it has no gap."""
 
 
 def memory_rows(subjects: list[Subject], question: Question) -> list[MemoryRow]:
@@ -37,8 +43,12 @@ def memory_rows(subjects: list[Subject], question: Question) -> list[MemoryRow]:
     for row in rows:
         if row is not reference and row.by_module and reference.by_module:
             row.gap = gap_between(row.by_module, reference.by_module)
+            extra = surplus(row.tensors, reference.tensors)
+            row.tensors = [group for group in extra if row.gap.by_kind.get(group.kind, 0) > 0]
         if invariant and row.reported and (row is not reference or invariant.max is not None):
             row.reported_result = _judge_reported(row, reference, invariant, question.gpu_memory)
+    for row in rows:
+        del row.tensors[MOST_LISTED:]
     return [row for row in rows if row.peak or row.reported]
 
 
@@ -48,14 +58,22 @@ def _row(subject: Subject, question: Question) -> MemoryRow:
     row.reported = figures[0] if figures else None
     with suppress(Undecided):  # The findings say why.
         row.peak = peak = peak_of(subject)
-        if (card := subject.card) and peak.basis != "out_of_memory":
-            row.fits = (
-                "no" if peak.lowest > card else "yes" if max(peak.highest, peak.reserved or 0) <= card else "perhaps"
-            )
-        if peak.basis != "out_of_memory":
+        row.needed = peak.needed
+        if peak.basis != "out_of_memory" or peak.needed:
+            row.fits = _fits(peak, subject)
             row.by_module = shares_at(peak, subject)
             row.by_kind = by_kind(row.by_module)
+            row.tensors = tensors_at(peak, subject)
     return row
+
+
+def _fits(peak: Peak, subject: Subject) -> Literal["yes", "no", "perhaps"] | None:
+    if subject.card is None:
+        return None
+    if peak.lowest > subject.card:
+        return "no"
+    most = max(peak.highest + uncounted_bytes(subject), peak.reserved or 0)
+    return "yes" if most <= subject.card and peak.basis != "out_of_memory" else "perhaps"
 
 
 def _judge_reported(row: MemoryRow, reference: MemoryRow, invariant: Invariant, card: int | None) -> Result:

@@ -112,7 +112,7 @@ class RunnerStage:
         code = [each for each in tree(paths.PACKAGE, "repro") if not each.name.startswith("repro/data/")]
         return [
             *scripts,
-            *(each for each in code if each.name.endswith((".py", ".html"))),
+            *(each for each in code if each.name.endswith((".py", ".c", ".h", ".html"))),
             *tree(paths.DOCKER, "docker"),
         ]
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from repro.contract.job import Job
+from repro.worker.memory.origins import TraceOutput
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,10 @@ class Compiler:
     def executors(self, module: torch.nn.Module) -> Executors:
         """What has run so far."""
         return Executors([])
+
+    def outputs(self, module: torch.nn.Module) -> list[TraceOutput]:
+        """Return the tensors that the calls in its traces make, if this compiler has traces."""
+        return []
 
     def dump_traces(self, module: torch.nn.Module, folder: Path) -> None:
         """Write the programs that ran, if this compiler has any to show."""

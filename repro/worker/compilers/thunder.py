@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,9 +15,12 @@ from repro.contract.job import DEFAULT_EXECUTORS, Job
 from repro.worker import compat
 from repro.worker.compilers.compiler import Compiler, Executors
 from repro.worker.compilers.inductor import DYNAMO_CACHE_SIZE
+from repro.worker.memory.origins import Origin, TraceOutput
 
 _OPTIONAL_DEFAULTS = ("cudnn", "nvfuser")
 """Default executors that Thunder drops without a word where their packages are absent."""
+_PLUMBING = ("broadcast_in_dim", "convert_element_type", "reshape", "slice_prim", "squeeze", "transpose")
+"""Operations that nearly every fused region has, and so say nothing of one."""
 
 
 class _Thunder(Compiler):
@@ -51,9 +56,28 @@ class _Thunder(Compiler):
         used = [str(symbol.executor.name) for symbol in symbols if symbol.executor is not None]
         return Executors(sorted(set(used) - {"python"}), used.count("nvfuser"))
 
+    def outputs(self, module: torch.nn.Module) -> list[TraceOutput]:
+        calls = [call for _, trace in self._traces(module) for call in trace.bound_symbols if call.sym.executor]
+        return [output for call in calls for output in _outputs_of(call)]
+
     def dump_traces(self, module: torch.nn.Module, folder: Path) -> None:
         for name, trace in self._traces(module):
             write_text(folder / f"{name}.txt", f"{trace}\n")
+
+
+def _outputs_of(call: Any) -> Iterator[TraceOutput]:
+    from thunder.core.dtypes import to_torch_dtype
+    from thunder.core.proxies import TensorProxy
+
+    made_by = str(call.sym.name)
+    if call.sym.is_fusion:  # Its number would tell one layer's region from the next one's.
+        operations = dict.fromkeys(str(part.sym.name) for part in call.subsymbols if part.sym.name not in _PLUMBING)
+        made_by = f"the region {re.sub(r'[0-9]+$', '', made_by)} ({', '.join(operations)})"
+    for tensor in call.flat_proxy_outs:
+        if isinstance(tensor, TensorProxy) and all(isinstance(size, int) for size in tensor.shape):
+            shape, dtype = tuple(map(int, tensor.shape)), to_torch_dtype(tensor.dtype)
+            origin = Origin(shape, str(dtype).removeprefix("torch."), made_by, str(call.sym.executor.name))
+            yield TraceOutput(str(call.sym.name), tensor.name, math.prod(shape) * dtype.itemsize, origin)
 
 
 class ThunderJit(_Thunder):

@@ -6,14 +6,13 @@ A block is known by the tensor that it backs, or else by the code that made it, 
 from __future__ import annotations
 
 import re
-from collections import Counter
+from collections import Counter, deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from repro.contract.records import Breakdown, MemoryKind, Share
-
-Frames = list[dict[str, Any]]
-"""A Python stack, innermost first."""
+from repro.contract.records import Breakdown, MemoryKind, Share, Tensors
+from repro.worker.memory.origins import Frames, Origin, Origins
 
 _MARKER = "mark_phase"
 _GATHERS = re.compile(r"all_gather|unshard(?!ed_grad)")
@@ -34,6 +33,18 @@ class Mark:
 
     phase: str
     labels: dict[int, Label]
+    tensors: dict[int, Origin] = field(default_factory=dict)
+    """The shapes and dtypes of those storages."""
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """A tensor that an operator returned."""
+
+    allocations: int
+    """How many the history had by then. That tells its block from others that had the same address."""
+    address: int
+    origin: Origin
 
 
 @dataclass(frozen=True)
@@ -55,16 +66,22 @@ class _Block:
     died_at: int | None = None
     freed_by: Frames = field(default_factory=list)
     label: Label | None = None
+    seen: Origin | None = None
 
 
 def attribute(
-    alive: dict[int, int], history: list[dict[str, Any]], marks: list[Mark], code: list[ModuleCode]
+    alive: dict[int, int],
+    history: list[dict[str, Any]],
+    marks: list[Mark],
+    code: list[ModuleCode],
+    sightings: Sequence[Sighting] = (),
+    origins: Origins | None = None,
 ) -> Breakdown:
     """`alive` has the size of each block that existed before the history, by address."""
     live = {address: _Block(size) for address, size in alive.items()}
     blocks = list(live.values())
     total, mark = sum(alive.values()), -1
-    peak = (total, -1, 0)
+    peak, allocations, unapplied = (total, -1, 0), 0, deque(sightings)
     for index, event in enumerate(history):
         frames = event.get("frames", [])
         if event["action"] == "alloc" and frames and frames[0]["name"] == _MARKER:
@@ -72,6 +89,7 @@ def attribute(
             for address, label in marks[mark].labels.items():
                 if address in live:
                     live[address].label = live[address].label or label
+                    live[address].seen = live[address].seen or marks[mark].tensors.get(address)
         elif event["action"] == "alloc":
             live[event["addr"]] = _Block(event["size"], index, mark, frames)
             blocks.append(live[event["addr"]])
@@ -81,17 +99,32 @@ def attribute(
         elif event["action"] == "free_requested" and (block := live.pop(event["addr"], None)):
             block.died, block.died_at, block.freed_by = index, mark, frames
             total -= block.size
+        allocations += event["action"] == "alloc"
+        while unapplied and unapplied[0].allocations <= allocations:
+            sighting = unapplied.popleft()
+            if (block := live.get(sighting.address)) and block.born >= 0:
+                block.seen = block.seen or sighting.origin
 
     _, moment, peak_mark = peak
     sizes: Counter[Label] = Counter()
+    counts: Counter[tuple[Label, Origin, int]] = Counter()
+    origins = origins or Origins([])
     for block in blocks:
         if block.born <= moment and (block.died is None or block.died > moment):
             kind = _kind(block, marks)
             # A wrapper gathers in its caller's frame, which says nothing about whose parameters they are.
             module = None if kind == "gathered parameters" else _module(block.made_by, code)
-            sizes[block.label or Label(kind, module)] += block.size
+            label = block.label or Label(kind, module)
+            sizes[label] += block.size
+            counts[label, origins.of(block.size, block.made_by, block.seen), block.size] += 1
     shares = [Share(label.kind, label.module, size) for label, size in sizes.most_common()]
-    return Breakdown(marks[peak_mark].phase, shares)
+    tensors = [
+        Tensors(
+            origin.shape, origin.dtype, count, count * size, label.module, origin.made_by, origin.executor, label.kind
+        )
+        for (label, origin, size), count in counts.items()
+    ]
+    return Breakdown(marks[peak_mark].phase, shares, sorted(tensors, key=lambda group: -group.bytes))
 
 
 def _kind(block: _Block, marks: list[Mark]) -> MemoryKind:

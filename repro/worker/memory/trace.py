@@ -5,12 +5,19 @@ from __future__ import annotations
 import inspect
 import pickle
 import re
+import threading
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from repro.contract.records import Breakdown, MemoryKind, Phase
-from repro.worker.memory.attribution import Label, Mark, ModuleCode, attribute
+from repro.worker import operators
+from repro.worker.memory.attribution import Label, Mark, ModuleCode, Sighting, attribute
+from repro.worker.memory.origins import Origin, Origins
 from repro.worker.subject import local_part
 from repro.worker.train import Trainer
 
@@ -23,15 +30,18 @@ def trace_step(trainer: Trainer, step: int, dump: Path | None) -> Breakdown:
         """`attribute` finds these one-byte allocations in the history by this function's name."""
         # From the first forward to the last backward, FSDP may leave gathered copies in the parameters' places.
         at_rest = not marks or phase in ("optimizer", "record")
-        marks.append(Mark(phase, _labels(trainer, at_rest)))
-        torch.empty(1, dtype=torch.uint8, device=trainer.subject.device)
+        marks.append(_mark(phase, trainer, at_rest))
+        torch.UntypedStorage(1, device=trainer.subject.device)
         enter("record", None)  # This step is ours, so a failure in it is not the variant's.
 
     before = torch.cuda.memory._snapshot()["segments"]
     torch.cuda.memory._record_memory_history(stacks="python")
-    trainer.enter = mark_phase
-    trainer.accumulate(step)
-    trainer.update(step)
+    trainer.enter, lookout = mark_phase, _Lookout(trainer.subject.device)
+    job = trainer.subject.task.job
+    # nvFuser compiles for a new length on threads that could not enter Python, since it holds the interpreter's lock.
+    with nullcontext() if job.uses_thunder and job.training.dynamic_lengths else operators.observing(lookout):
+        trainer.accumulate(step)
+        trainer.update(step)
     mark_phase("record", None)
     trainer.enter = enter
     trainer.output = None  # What their graph still holds was saved for backward, and is seen to go now.
@@ -42,18 +52,59 @@ def trace_step(trainer: Trainer, step: int, dump: Path | None) -> Breakdown:
 
     blocks = [block for segment in before for block in segment["blocks"] if block["state"] == "active_allocated"]
     alive = {block["address"]: block["requested_size"] for block in blocks}
-    return attribute(alive, snapshot["device_traces"][trainer.subject.device.index], marks, _module_code(trainer))
+    subject = trainer.subject
+    history, origins = (
+        snapshot["device_traces"][subject.device.index],
+        Origins(subject.compiler.outputs(subject.module)),
+    )
+    return attribute(alive, history, marks, _module_code(trainer), lookout.sightings, origins)
 
 
-def _labels(trainer: Trainer, with_parameters: bool) -> dict[int, Label]:
-    """The storages that we know by name at this moment."""
+class _Lookout:
+    """An observer of operators, which notes each tensor that one returns."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.sightings: list[Sighting] = []
+        self._device = device
+        self._before = self._allocations()
+        self._thread = threading.local()
+
+    def __call__(self, call: operators.Call, run: Callable[[], Any]) -> Any:
+        if getattr(self._thread, "is_in_operator", False):  # The `empty` that an operator calls is not worth naming.
+            return run()
+        self._thread.is_in_operator = True
+        try:
+            result = run()
+        finally:
+            self._thread.is_in_operator = False
+        allocations = self._allocations() - self._before
+        for tensor in operators.cuda_tensors(result):
+            origin = replace(_origin_of(tensor), made_by=call.name, executor="eager")
+            self.sightings.append(Sighting(allocations, tensor.untyped_storage().data_ptr(), origin))
+        return result
+
+    def _allocations(self) -> int:
+        return int(torch.cuda.memory_stats_as_nested_dict(self._device)["allocation"]["all"]["allocated"])
+
+
+def _origin_of(tensor: torch.Tensor) -> Origin:
+    """A view of a part of a storage says nothing of the shape of the whole."""
+    elements = tensor.untyped_storage().nbytes() // tensor.element_size()
+    shape = tuple(tensor.shape) if tensor.numel() == elements else (elements,)
+    return Origin(shape, str(tensor.dtype).removeprefix("torch."))
+
+
+def _mark(phase: Phase, trainer: Trainer, with_parameters: bool) -> Mark:
+    """Return the start of a phase, with the storages that we know by name at this moment."""
     labels: dict[int, Label] = {}
+    tensors: dict[int, Origin] = {}
 
     def label(tensor: object, kind: MemoryKind, module: str) -> None:
         if isinstance(tensor, torch.Tensor) and tensor.is_cuda:
             address = local_part(tensor).untyped_storage().data_ptr()
             known = labels.get(address, Label(kind, module)).module
             labels[address] = Label(kind, _common_module(known, module))
+            tensors[address] = _origin_of(local_part(tensor))
 
     label(trainer.output, "temporaries", "logits")
     for held in trainer.subject.parameters() if with_parameters else ():
@@ -64,7 +115,7 @@ def _labels(trainer: Trainer, with_parameters: bool) -> dict[int, Label]:
             label(value, "optimizer state", module)
     for held in trainer.subject.buffers():
         label(held.tensor, "parameters", "buffers")
-    return labels
+    return Mark(phase, labels, tensors)
 
 
 def _common_module(first: str | None, second: str) -> str | None:

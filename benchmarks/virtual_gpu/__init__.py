@@ -1,0 +1,1 @@
+"""How quick and how accurate the virtual GPU is."""

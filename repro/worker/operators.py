@@ -1,0 +1,165 @@
+"""Lets the worker see the ATen operators that run on plain tensors, without changing what torch does with them.
+
+A TorchDispatchMode would change it: under one, autograd stops accumulating in place and Dynamo stops compiling.
+So we register kernels under a dispatch key that torch leaves to projects outside its own tree.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+_KEY_NAME = "Fake"
+_KEY = torch._C._dispatch_key_parse(_KEY_NAME)
+_LOWER_KEYS = torch._C._dispatch_keyset_full_after(_KEY).remove(torch._C.DispatchKey.PythonDispatcher)
+_PLAIN_KEYS = tuple(getattr(torch._C.DispatchKey, name) for name in ("CUDA", "CPU", "BackendSelect"))
+_OVERWRITE_SELF = ("aten::copy_", "aten::fill_", "aten::zero_")
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of an operator."""
+
+    operator: Any
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        """The name without its overload, such as `aten::add`."""
+        return str(self.operator._schema.name)
+
+    def parameters(self) -> Iterator[tuple[Any, Any]]:
+        """Yield each parameter of the operator's schema that was given a value, with that value."""
+        parameters = self.operator._schema.arguments
+        yield from zip(parameters, self.arguments, strict=False)
+        yield from (
+            (parameter, self.keywords[parameter.name]) for parameter in parameters if parameter.name in self.keywords
+        )
+
+    def written_tensors(self) -> list[torch.Tensor]:
+        """Return the CUDA tensors among the arguments that the operator changes."""
+        return cuda_tensors([value for parameter, value in self.parameters() if _is_written(parameter)])
+
+    def read_tensors(self) -> list[torch.Tensor]:
+        """Return the CUDA tensors among the arguments, but for those whose every byte the operator replaces."""
+        tensors = []
+        for parameter, value in self.parameters():
+            replaced = _is_written(parameter) and (parameter.is_out or self.name in _OVERWRITE_SELF)
+            tensors += [tensor for tensor in cuda_tensors(value) if not (replaced and tensor.is_contiguous())]
+        return tensors
+
+
+Observer = Callable[[Call, Callable[[], Any]], Any]
+"""It is given a call and a function that carries the call out, and returns the call's result."""
+
+_observers: list[Observer] = []
+
+
+def cuda_tensors(value: Any) -> list[torch.Tensor]:
+    """Return the dense CUDA tensors in an argument or a result. torch's pytree would keep them alive in a cycle."""
+    if isinstance(value, (list, tuple)):
+        return [tensor for item in value for tensor in cuda_tensors(item)]
+    return [value] if isinstance(value, torch.Tensor) and value.is_cuda and value.layout == torch.strided else []
+
+
+@cache
+def reserve_dispatch_key() -> Any:
+    """Turn our key on, with no kernel behind it. Call it before compiling: Dynamo recompiles when the keys change."""
+    library = torch.library.Library("_", "IMPL")
+    if not torch._C._dispatch_has_backend_fallback(_KEY):
+        library.m.fallback_fallthrough(_KEY_NAME)
+    torch._C._dispatch_tls_set_dispatch_key_included(_KEY, True)
+    return library
+
+
+@contextmanager
+def observing(observer: Observer) -> Iterator[None]:
+    """Pass every operator that computes through `observer`, on this thread and on those of its backward passes."""
+    reserve_dispatch_key()
+    library = None if _observers else _register_kernels()
+    _observers.append(observer)
+    try:
+        yield
+    finally:
+        _observers.remove(observer)
+        if library:
+            library._destroy()
+
+
+def unobserved() -> Any:
+    """Return a context in which operators go past the observers."""
+    return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_KEY))
+
+
+def _register_kernels() -> Any:
+    library, kernel = torch.library.Library("aten", "IMPL"), torch.compiler.disable(_kernel)
+    for full_name in torch._C._dispatch_get_all_op_names():
+        namespace, _, name = full_name.partition("::")
+        if namespace == "aten":
+            packet, _, overload = name.partition(".")
+            operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
+            if _computes(operator):
+                library.impl(name, partial(kernel, operator), _KEY_NAME, with_keyset=True)
+    return library
+
+
+def _computes(operator: Any) -> bool:
+    """Return whether it writes values to tensors, by itself and not only by calling other operators."""
+    schema, has_kernel = operator._schema, partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
+    if operator.is_view or torch.Tag.inplace_view in operator.tags:
+        return False
+    if has_kernel("CompositeImplicitAutograd") and not has_kernel("CUDA"):
+        return False
+    if any(str(parameter.type) in ("Storage", "Stream") for parameter in schema.arguments):
+        return False
+    return schema.is_mutable or any("Tensor" in str(result.type) for result in schema.returns)
+
+
+def _is_written(parameter: Any) -> bool:
+    return parameter.alias_info is not None and parameter.alias_info.is_write
+
+
+def _kernel(operator: Any, keys: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    with torch._C.DisableTorchFunction():
+        call, keys = Call(operator, _with_tensors_for_numbers(operator, arguments), keywords), keys & _LOWER_KEYS
+        if keys.highestPriorityTypeId() not in _PLAIN_KEYS:  # A subclass, or a compiler that is tracing.
+            return _dispatch_again(call)
+        run = partial(_redispatch, call, keys)
+        for observer in _observers:
+            run = partial(observer, call, run)
+        return run()
+
+
+def _redispatch(call: Call, keys: Any) -> Any:
+    if any(_is_wrapped_number(*pair) for pair in call.parameters()):  # Only a new dispatch can wrap it again.
+        return _dispatch_again(call)
+    return call.operator.redispatch(keys, *call.arguments, **call.keywords)
+
+
+def _is_wrapped_number(parameter: Any, value: Any) -> bool:
+    """Inside torch a number may stand in for a tensor. Python is handed it as a plain number."""
+    return isinstance(value, (int, float, complex)) and isinstance(parameter.type, torch.TensorType)
+
+
+def _with_tensors_for_numbers(operator: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Few operators take a number for a tensor from Python. The others get a tensor that promotes as it would."""
+    numbers = list(map(_is_wrapped_number, operator._schema.arguments, arguments))
+    if not any(numbers) or torch._C._should_allow_numbers_as_tensors(operator.overloadpacket.__name__):
+        return arguments
+    other = next((value for value in arguments if isinstance(value, torch.Tensor)), 0)
+    with unobserved():
+        return tuple(
+            torch.tensor(value, dtype=torch.result_type(other, value), device="cpu") if is_number else value
+            for value, is_number in zip(arguments, numbers, strict=True)
+        )
+
+
+def _dispatch_again(call: Call) -> Any:
+    with unobserved():
+        return call.operator(*call.arguments, **call.keywords)

@@ -1,0 +1,150 @@
+"""Computes small integer and boolean results on the CPU, and stops a launch that reads any other value.
+
+Models branch on such results: on whether a mask is all ones, for example. stand_in/values.c tracks which bytes of
+device memory are true. It calls back here before the host reads any that are not.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import signal
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from repro.contract import records
+from repro.worker.operators import Call, cuda_tensors, unobserved
+from repro.worker.unsupported import Unsupported
+
+MOST_ELEMENTS = 1 << 16
+"""Larger results are not computed."""
+_MOST_ARITHMETIC_ELEMENTS = 16
+"""Of floating-point arithmetic, only constants are: Inductor folds them on the device, and reads the result."""
+
+_TORCH = str(Path(torch.__file__).parent)
+_WORKER = str(Path(__file__).parent.parent)
+_AGREEMENT_CHECKS = (f"{_TORCH}/distributed/utils.py", f"{_TORCH}/distributed/fsdp/_exec_order_utils.py")
+"""Here DDP and FSDP read what the other ranks sent, only to check that it equals their own."""
+
+
+class SmallValues:
+    """An observer of operators, which keeps the stand-in's account of true values up to date."""
+
+    def __init__(self, rank_folder: Path) -> None:
+        self._stop_file = rank_folder / records.VIRTUAL_GPU_STOP
+        self._stand_in = ctypes.PyDLL(None)
+        if not hasattr(self._stand_in, "virtual_gpu_knows"):  # Going on could use a real GPU in its place.
+            raise Unsupported("the virtual GPU could not be loaded; the cache may be on a disk that is mounted noexec")
+        for function in ("virtual_gpu_knows", "virtual_gpu_remember", "virtual_gpu_forget"):
+            getattr(self._stand_in, function).argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+        self._callback = ctypes.CFUNCTYPE(None)(torch.compiler.disable(self._on_unknown_read))
+        self._stand_in.virtual_gpu_on_unknown_read(self._callback)
+
+    def __call__(self, call: Call, run: Callable[[], Any]) -> Any:
+        read, written = call.read_tensors(), call.written_tensors()
+        computable = _is_repeatable(call) and all(self._stand_in.virtual_gpu_knows(*_span(tensor)) for tensor in read)
+        if computable and read and not written and _has_dynamic_shape(call):
+            return _moved(_on_cpu(call), read[0].device)
+
+        self._stand_in.virtual_gpu_enter_operator()
+        try:
+            result = run()
+        finally:
+            skipped_kernel = self._stand_in.virtual_gpu_leave_operator()
+        if not skipped_kernel:  # Any work was done by copies or by other operators, which keep their own account.
+            return result
+
+        outputs = [*written, *cuda_tensors(result)]
+        for tensor in outputs:
+            self._stand_in.virtual_gpu_forget(*_span(tensor))
+        if computable and _are_worth_computing(outputs, read) and _compute(call, result):
+            for tensor in outputs:
+                self._stand_in.virtual_gpu_remember(*_span(tensor))
+        return result
+
+    def _on_unknown_read(self) -> None:
+        frames = [frame for frame in traceback.extract_stack() if not frame.filename.startswith(_WORKER)]
+        if frames and frames[-1].filename in _AGREEMENT_CHECKS:
+            return
+        reader = next((frame for frame in reversed(frames) if not frame.filename.startswith((_TORCH, "<"))), None)
+        where = f"{Path(reader.filename).name}:{reader.lineno} in {reader.name}" if reader else "torch"
+        self._stop_file.write_text(
+            f"{where} reads a value that the virtual GPU does not compute, as a router of experts would; "
+            "memory may depend on it, so this needs a real GPU",
+            encoding="utf-8",
+        )
+        signal.raise_signal(records.STACK_SIGNAL)
+        os._exit(1)  # An exception could not leave the C code that called us.
+
+
+def _is_repeatable(call: Call) -> bool:
+    return torch.Tag.nondeterministic_seeded not in call.operator.tags
+
+
+def _has_dynamic_shape(call: Call) -> bool:
+    """Indexing has that tag too, but leaves a mask to `nonzero`."""
+    return torch.Tag.dynamic_output_shape in call.operator.tags and call.name != "aten::index"
+
+
+def _are_worth_computing(outputs: list[torch.Tensor], read: list[torch.Tensor]) -> bool:
+    """A mask that is made or compared in floating point does not count as arithmetic."""
+    is_arithmetic = all(any(tensor.is_floating_point() for tensor in tensors) for tensors in (outputs, read))
+    most = _MOST_ARITHMETIC_ELEMENTS if is_arithmetic else MOST_ELEMENTS
+    return all(tensor.numel() <= most for tensor in outputs)
+
+
+def _compute(call: Call, result: Any) -> bool:
+    """Write the true values of the call's results and written arguments, and return whether the CPU could."""
+    try:
+        values = _on_cpu(call)
+    except (RuntimeError, IndexError):  # They stay unknown, which stops the launch if anything reads them.
+        return False
+    if not call.written_tensors():
+        with unobserved():
+            for target, value in zip(_as_list(result), _as_list(values), strict=True):
+                if cuda_tensors(target):
+                    _host_view(target).copy_(value)
+    return True
+
+
+def _on_cpu(call: Call) -> Any:
+    """Run the call on the CPU, on the same bytes."""
+    with unobserved():
+        keywords = {name: _for_cpu(value) for name, value in call.keywords.items()}
+        return call.operator(*map(_for_cpu, call.arguments), **keywords)
+
+
+def _for_cpu(value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        return [_for_cpu(item) for item in value]
+    if isinstance(value, torch.device):
+        return torch.device("cpu")
+    return _host_view(value) if cuda_tensors(value) else value
+
+
+def _host_view(tensor: torch.Tensor) -> torch.Tensor:
+    address, size = _span(tensor)
+    if not size:
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    flat = torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=tensor.dtype)
+    return flat.as_strided(tensor.shape, tensor.stride())
+
+
+def _span(tensor: torch.Tensor) -> tuple[int, int]:
+    """Return the address of the tensor's first element, and the bytes from there to the end of its last."""
+    if not tensor.numel():
+        return 0, 0
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), (last + 1) * tensor.element_size()
+
+
+def _moved(result: Any, device: torch.device) -> Any:
+    return result.to(device) if isinstance(result, torch.Tensor) else tuple(tensor.to(device) for tensor in result)
+
+
+def _as_list(result: Any) -> list[Any]:
+    return list(result) if isinstance(result, (list, tuple)) else [result]
