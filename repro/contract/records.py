@@ -237,6 +237,8 @@ class Summary:
     loss_dtype: str = "float32"
     draws_random: bool = False
     """The forward used torch's random numbers, as dropout does."""
+    executors_given: list[str] = field(default_factory=list)
+    """Those that Thunder was given, in order, with `default` spelt out."""
 
 
 @dataclass(frozen=True)

@@ -152,7 +152,10 @@ def _of_settings(flat: Flat, planned: list[Planned]) -> Iterator[Dimension]:
             if executor in (executors := variant["executors"] or each.variant.meaning.compiler.executors):
                 variant["executors"] = [other for other in executors if other != executor] or ["torch"]
 
-    executors = (name for each in planned for name in each.variant.meaning.compiler.executors if name != "torch")
+    lists = (
+        flat["variants"][item.variant.name]["executors"] or item.variant.meaning.compiler.executors for item in planned
+    )
+    executors = (name for names in lists for name in names if name != "torch")
     for executor in dict.fromkeys(executors):
         text = "Thunder's default executors" if executor == "default" else f"the executor {executor}"
         yield optional(f"executor {executor}", text, partial(without, executor))

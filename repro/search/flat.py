@@ -13,6 +13,8 @@ from repro.case.flags import Flags
 from repro.case.invariants import Claim
 from repro.case.load import load_case
 from repro.case.write import case_text
+from repro.checks.evidence import Launched
+from repro.checks.question import UNLIMITED
 from repro.checks.status import candidates
 from repro.checks.verdict import Verdict
 from repro.contract.files import write_text
@@ -103,6 +105,15 @@ def _spelt_out(planned: Planned, plan: Plan) -> Flat:
             "env": variant.env,
         }
     )
+
+
+def spell_out_executors(flat: Flat, planned: list[Planned], records: Path) -> None:
+    """Name the executors that each variant ran with. An executor cannot be left out while `default` brings it back."""
+    for variant, launch in ((item.variant, launch) for item in planned for launch in item.launches):
+        for name in (launch.name, UNLIMITED):
+            trained = Launched(variant.name, records / variant.label / name).passes["main"]
+            if trained.finished and trained.summaries[0].executors_given:
+                flat["variants"][variant.name]["executors"] = trained.summaries[0].executors_given
 
 
 def factored(flat: Flat) -> Flat:

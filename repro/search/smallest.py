@@ -9,9 +9,10 @@ from repro.base.cache import held_part
 from repro.base.errors import BadInput, CannotRun
 from repro.case.invariants import Bug
 from repro.contract.job import FORMAT
+from repro.run.folder import RECORDS
 from repro.run.plan import Plan, make_plan
 from repro.search.dimensions import Dimension, at, dimensions_of
-from repro.search.flat import Flat, flattened, write_flat
+from repro.search.flat import Flat, flattened, spell_out_executors, write_flat
 from repro.search.outcome import Outcome
 from repro.search.probe import Prober, Seen, signature_of
 from repro.search.quicker import quicker
@@ -65,6 +66,8 @@ def smallest(plan: Plan, out: Path, seconds: float, prober: Prober, progress: Pr
         raise NotShown(f"there is nothing to shrink, since the case does not reproduce here: {whole.reason}")
     plan.refresh()
     flat, planned = flattened(plan, whole.verdict)
+    if whole.folder and not plan.runs_on_cpu_only:
+        spell_out_executors(flat, planned, whole.folder / RECORDS)
     dimensions = dimensions_of(flat, planned, plan)
     if plan.loaded.case.bug is None and prober.signatures:  # Its checks are claims now.
         prober.signatures[None] = signature_of(whole.verdict, Bug.model_validate(flat["bug"]))

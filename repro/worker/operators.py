@@ -137,7 +137,11 @@ def _kernel(operator: Any, keys: Any, /, *arguments: Any, **keywords: Any) -> An
 
 
 def _redispatch(call: Call, keys: Any) -> Any:
-    if any(_is_wrapped_number(*pair) for pair in call.parameters()):  # Only a new dispatch can wrap it again.
+    # An operator that is given a number may wrap it in a CUDA tensor for another, and Python cannot be handed that.
+    if any(
+        isinstance(parameter.type, torch.NumberType) or _is_wrapped_number(parameter, value)
+        for parameter, value in call.parameters()
+    ):
         return _dispatch_again(call)
     return call.operator.redispatch(keys, *call.arguments, **call.keywords)
 

@@ -87,7 +87,9 @@ def _summarize(subject: Subject, recorder: Recorder) -> None:
     if task.job.compiler.dump_traces and dist.get_rank() == 0:
         subject.compiler.dump_traces(subject.module, recorder.folder / "traces")
     notes = subject.scheme.notes
-    summary = records.Summary(executors.used, executors.fusions, notes, task.loss_dtype, task.draws_random)
+    summary = records.Summary(
+        executors.used, executors.fusions, notes, task.loss_dtype, task.draws_random, subject.compiler.given
+    )
     write_json(recorder.pass_folder / records.SUMMARY, summary)
 
 

@@ -4,13 +4,13 @@ import json
 import os
 import signal
 import subprocess
-import uuid
 from pathlib import Path
 
 import psutil
 import pytest
 
 from tests.stack import planted
+from tests.stack.cgroups import limited_cgroup
 from tests.support import REPRO, finding, repro, results, run, wait_for, write_case
 
 pytestmark = pytest.mark.stack
@@ -70,21 +70,8 @@ def test_a_rank_that_dies_without_a_word_is_a_crash(fault, message):
 
 @pytest.fixture
 def small_cgroup():
-    """A control group of 100 MB inside this process's own."""
-    own = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
-    root, limit = (
-        ("memory" + own["memory"], "memory.limit_in_bytes") if "memory" in own else (own[""][1:], "memory.max")
-    )
-    group = Path("/sys/fs/cgroup", root, f"repro-test-{uuid.uuid4().hex}")
-    try:
-        group.mkdir()
-        (group / limit).write_text(str(100 * 2**20))
-    except OSError as error:
-        if group.exists():
-            group.rmdir()
-        pytest.skip(f"cannot limit a control group's memory: {error}")
-    yield group
-    group.rmdir()
+    with limited_cgroup(100 * 2**20) as group:
+        yield group
 
 
 def test_an_out_of_memory_kill_is_never_the_bug(small_cgroup):

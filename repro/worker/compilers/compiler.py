@@ -25,6 +25,8 @@ class Compiler:
         self.spec = job.compiler
         self.missing: list[str] = []
         """Executors that were asked for and are not installed."""
+        self.given: list[str] = []
+        """The others, in order, with `default` spelt out."""
 
     def compile(self, module: torch.nn.Module) -> torch.nn.Module:
         return module

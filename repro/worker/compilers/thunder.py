@@ -32,12 +32,14 @@ class _Thunder(Compiler):
         super().__init__(job)
         installed = {str(executor.name): executor for executor in thunder.get_all_executors()}
         defaults = [str(executor.name) for executor in thunder.get_default_executors()]
+        defaults += [name for name in _OPTIONAL_DEFAULTS if name not in (*defaults, *self.spec.executors)]
+        # As in the benchmark, an executor may be listed twice. It then fuses twice, which changes what is saved.
         names: list[str] = []
         for name in self.spec.executors:
-            names += [*defaults, *_OPTIONAL_DEFAULTS] if name == DEFAULT_EXECUTORS else [name]
-        names = list(dict.fromkeys(names))
-        self._executors = [installed[name] for name in names if name in installed]
-        self.missing = [name for name in names if name not in installed]
+            names += defaults if name == DEFAULT_EXECUTORS else [name]
+        self.given = [name for name in names if name in installed]
+        self.missing = [name for name in dict.fromkeys(names) if name not in installed]
+        self._executors = [installed[name] for name in self.given]
 
     def _functions(self, module: torch.nn.Module) -> list[Any]:
         raise NotImplementedError
@@ -71,7 +73,8 @@ def _outputs_of(call: Any) -> Iterator[TraceOutput]:
 
     made_by = str(call.sym.name)
     if call.sym.is_fusion:  # Its number would tell one layer's region from the next one's.
-        operations = dict.fromkeys(str(part.sym.name) for part in call.subsymbols if part.sym.name not in _PLUMBING)
+        names = list(dict.fromkeys(str(part.sym.name) for part in call.subsymbols))
+        operations = [name for name in names if name not in _PLUMBING] or names
         made_by = f"the region {re.sub(r'[0-9]+$', '', made_by)} ({', '.join(operations)})"
     for tensor in call.flat_proxy_outs:
         if isinstance(tensor, TensorProxy) and all(isinstance(size, int) for size in tensor.shape):

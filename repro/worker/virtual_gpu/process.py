@@ -40,8 +40,8 @@ def rank_variables(gpu: VirtualGpu, rank_folder: Path) -> dict[str, str]:
         "CUDA_VISIBLE_DEVICES": "0",
         "CUDA_CACHE_DISABLE": "1",  # NVRTC would reach its cache through the driver's private interface.
         # What the compilers learn by timing kernels here must not reach a cache that a real GPU uses.
-        "TRITON_CACHE_DIR": os.path.join(tempfile.gettempdir(), "triton"),
-        "TORCHINDUCTOR_CACHE_DIR": os.path.join(tempfile.gettempdir(), "inductor"),
+        "TRITON_CACHE_DIR": str(Path(tempfile.gettempdir(), "triton")),
+        "TORCHINDUCTOR_CACHE_DIR": str(Path(tempfile.gettempdir(), "inductor")),
         "TORCHINDUCTOR_COMPILE_THREADS": "1",  # Each of a pool's processes would import torch again.
         # nvFuser would hold the interpreter's lock while its threads wait for it in our observer of operators.
         "NVFUSER_DISABLE": ",".join(filter(None, [os.environ.get("NVFUSER_DISABLE"), "parallel_compile"])),
