@@ -25,13 +25,15 @@ def _peak(cell: str, scale: str, gpu: str, folder: Path) -> int | str:
     """Return the cell's allocated bytes at that scale, or the reason why there is no figure."""
     out = folder / scale / cell
     if not out.exists():
-        options = ["--cell", cell, "--scale", scale, "--gpu", gpu, "--site", ROOT / "sites" / "current.yaml"]
+        options = ["--cell", cell, "--scale", scale, "--gpu", gpu, "--site", str(ROOT / "sites" / "current.yaml")]
         subprocess.run([sys.executable, "-m", "repro", "run", _CASE, *options, "--out", out], stdout=subprocess.DEVNULL)
     if not (out / "verdict.json").exists():
         return "it did not run"
     verdict = json.loads((out / "verdict.json").read_text(encoding="utf-8"))
     completes = verdict["findings"][0]
-    return verdict["memory"][0]["peak"]["allocated"] if completes["result"] == "held" else completes["summary"]
+    if completes["result"] != "held":
+        return str(completes["summary"])
+    return int(verdict["memory"][0]["peak"]["allocated"])
 
 
 def compare(cells: list[str], gpu: str, folder: Path, jobs: int) -> bool:

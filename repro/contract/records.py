@@ -248,6 +248,8 @@ class Memory:
     peaks: dict[str, int]
     """The most allocated in each stretch: `setup`, `first forward`, `forward` and so on."""
     reserved: int
+    garbage: int = 0
+    """What the first steps left in reference cycles, as compilers do, and Python had not collected by the last."""
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import shutil
 from copy import deepcopy
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from repro.base.schema import FORMAT
 from repro.case.config import TIE
@@ -12,6 +12,7 @@ from repro.case.files import copies_folder
 from repro.case.flags import Flags
 from repro.case.invariants import Claim
 from repro.case.load import load_case
+from repro.case.schema import Executor
 from repro.case.write import case_text
 from repro.checks.evidence import Launched
 from repro.checks.question import UNLIMITED
@@ -112,8 +113,9 @@ def spell_out_executors(flat: Flat, planned: list[Planned], records: Path) -> No
     for variant, launch in ((item.variant, launch) for item in planned for launch in item.launches):
         for name in (launch.name, UNLIMITED):
             trained = Launched(variant.name, records / variant.label / name).passes["main"]
-            if trained.finished and trained.summaries[0].executors_given:
-                flat["variants"][variant.name]["executors"] = trained.summaries[0].executors_given
+            given = trained.summaries[0].executors_given if trained.finished else []
+            if given and set(given) <= set(get_args(Executor)):
+                flat["variants"][variant.name]["executors"] = given
 
 
 def factored(flat: Flat) -> Flat:

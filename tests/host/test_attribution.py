@@ -1,4 +1,5 @@
-from repro.worker.memory.attribution import Label, Mark, ModuleCode, attribute
+from repro.worker.memory.attribution import Label, Mark, ModuleCode, Sighting, attribute
+from repro.worker.memory.origins import Origin
 
 CODE = [ModuleCode("MLP", "model.py", range(10, 20))]
 MARK = ("alloc", 99, 1, "mark_phase")
@@ -53,3 +54,18 @@ def test_each_block_at_the_peak_gets_its_kind():
         ("optimizer state", "head", 2),
         ("parameters", "head", 1),
     ]
+
+
+def test_a_tensor_is_matched_with_the_block_that_had_its_address_when_it_was_seen():
+    events = history(
+        MARK,
+        ("alloc", 5, 16, "forward"),
+        ("free_requested", 5, 16, "forward"),
+        ("alloc", 5, 16, "forward"),
+        ("alloc", 6, 16, "forward"),
+    )
+    first, second = Origin((4,), "float32", "aten::mul", "eager"), Origin((8,), "bfloat16", "aten::tanh", "eager")
+
+    breakdown = attribute({}, events, [Mark("forward", {})], CODE, [Sighting(2, 5, first), Sighting(4, 5, second)])
+
+    assert [(group.dtype, group.made_by) for group in breakdown.tensors] == [("bfloat16", "aten::tanh"), (None, None)]

@@ -73,7 +73,7 @@ def test_a_scripts_arguments_stay_as_they_were_typed():
 
 
 def test_all_skips_what_this_machine_cannot_decide_and_says_why():
-    result = repro("all", "thunder-1176", "thunderfx-fsdp2-memory", "--out", "out")
+    result = repro("all", "thunder-1176", "thunderfx-fsdp2-memory", "--scale", "cpu", "--out", "out")
 
     assert result.returncode == 3
     assert result.stdout.count("CPU ranks cannot decide this") == 2

@@ -47,7 +47,7 @@ def test_show_prints_the_resolved_plan():
     plan = yaml.safe_load(repro("show", "thunder-866").stdout)
     jobs = [each["jobs"]["values"] for each in plan["variants"].values()]
     assert [(job["ranks"], job["sharding"]["kind"]) for job in jobs] == [(8, "fsdp1"), (8, "thunder_fsdp")]
-    assert "the largest scale here" in plan["runs_on"]
+    assert "the default here" in plan["runs_on"]
 
 
 def test_validate_reports_every_bad_file():
@@ -96,10 +96,10 @@ def test_a_limit_exits_3_by_name_before_any_install(keys, arguments, words):
     assert not Path("cache").exists()
 
 
-def test_thunder_1176_is_inconclusive_at_once_and_judges_the_reporters_figures():
-    code, verdict = run("thunder-1176")
+def test_at_scale_cpu_thunder_1176_is_inconclusive_at_once_and_judges_the_reporters_figures():
+    code, verdict = run("thunder-1176", "--scale", "cpu")
     assert (code, {each["result"] for each in verdict["findings"]}) == (3, {"inconclusive"})
-    assert all("repro run thunder-1176 --scale one-gpu" in each["summary"] for each in verdict["findings"])
+    assert all("repro run thunder-1176 --scale virtual-gpu" in each["summary"] for each in verdict["findings"])
     assert not Path("cache").exists()
     violated = [(row["cell"], row["variant"]) for row in verdict["memory"] if row["reported_result"] == "violated"]
     assert violated == [("stablecode-8k", "fsdp2-thunder"), ("stablecode-16k", "fsdp2-thunder")]

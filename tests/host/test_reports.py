@@ -208,7 +208,7 @@ def test_out_picks_the_format_and_overwrites_nothing():
 
 def test_a_report_that_cannot_be_drawn_leaves_the_verdict():
     Path("matplotlib.py").write_text("raise ImportError('broken')")
-    result = repro("run", "thunder-1176", "--json", "--out", "out", PYTHONPATH=str(Path.cwd()))
+    result = repro("run", "thunder-1176", "--scale", "cpu", "--json", "--out", "out", PYTHONPATH=str(Path.cwd()))
     assert (result.returncode, json.loads(result.stdout)["status"]) == (3, "inconclusive")
     assert "not every report was written" in result.stderr
 
@@ -218,8 +218,7 @@ def test_the_folder_of_all_cases_has_an_index_a_table_and_one_junit_file():
         "all",
         "thunder-1176",
         write_case("a <b>.yaml"),
-        "--out",
-        "out",
+        *("--scale", "cpu", "--out", "out"),
         UV_OFFLINE="1",
         UV_CACHE_DIR=str(Path("none").resolve()),
         REPRO_CACHE_DIR="cache",

@@ -14,7 +14,11 @@ from repro import __version__
 from tests.support import REPRO, ROOT, repro, write_case
 
 STYLE = re.compile(r"\x1b\[[0-9;]*m")
-COMMANDS = [["judge", ROOT / "records/no-fusion"], ["run", "thunder-866", "--scale", "full"], ["all", "thunder-1176"]]
+COMMANDS = [
+    ["judge", ROOT / "records/no-fusion"],
+    ["run", "thunder-866", "--scale", "full"],
+    ["all", "thunder-1176", "--scale", "cpu"],
+]
 
 
 def on_a_terminal(arguments, **environment):

@@ -19,7 +19,7 @@ def test_every_kind_of_junit_report_is_valid():
     subprocess.run(download, check=True)
     with tarfile.open("pytest-8.3.5.tar.gz") as archive:
         schema = xmlschema.XMLSchema(archive.extractfile("pytest-8.3.5/testing/example_scripts/junit-10.xsd").read())
-    repro("all", "thunder-1176", "--out", "all")
+    repro("all", "thunder-1176", "--scale", "cpu", "--out", "all")
 
     for folder in (hostile_run(), ROOT / "records/thunder-1176", ROOT / "records/out-of-memory", Path("all")):
         text = repro("report", folder, "--format", "junit").stdout

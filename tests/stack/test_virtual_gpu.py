@@ -125,15 +125,16 @@ def test_out_of_memory_is_torchs_own_error_and_comes_with_the_need():
 
     larger = json.loads(repro("run", case, "--gpu", "H200", "--json", "--out", "larger").stdout)
 
-    assert (row(larger, "only")["fits"], row(larger, "only")["peak"]["allocated"]) == ("yes", needed)
+    assert row(larger, "only")["fits"] == "yes"
+    assert row(larger, "only")["peak"]["allocated"] == pytest.approx(needed, rel=0.001)  # cuBLAS's workspaces differ.
     assert larger["status"] == "inconclusive"  # That it fits another GPU does not make the report wrong.
 
 
 def test_a_branch_on_a_small_mask_is_taken_as_on_a_real_gpu():
     case = with_change(
-        "positions = torch.arange(512, device=hidden.device)",
+        "positions = torch.arange(256, device=hidden.device)",
         "mask = (positions[:, None] >= positions).sum(1) > int(os.environ['LEAST'])",
-        "assert len(mask.nonzero()) == 512 - int(os.environ['LEAST'])",
+        "assert len(mask.nonzero()) == 256 - int(os.environ['LEAST'])",
         "return hidden if mask.all() else hidden.tanh().tanh().tanh()",
         variants={"all-true": {"env": {"LEAST": "0"}}, "some-false": {"env": {"LEAST": "3"}}},
     )
@@ -150,8 +151,8 @@ def test_a_branch_on_a_small_mask_is_taken_as_on_a_real_gpu():
     ("line", "reason"),
     [
         ("torch.fft.fft(hidden)", "does not know the CUDA call cufft"),
-        ("hidden[hidden > 0]", "bug.py:26 in change reads a value that the virtual GPU does not compute"),
-        ("float(hidden.mean())", "bug.py:26 in change reads a value that the virtual GPU does not compute"),
+        ("hidden[hidden > 0]", "bug.py:27 in change reads a value that the virtual GPU does not compute"),
+        ("float(hidden.mean())", "bug.py:27 in change reads a value that the virtual GPU does not compute"),
     ],
 )
 def test_what_it_cannot_know_is_inconclusive_though_the_model_would_swallow_an_error(line, reason):
@@ -159,6 +160,23 @@ def test_what_it_cannot_know_is_inconclusive_though_the_model_would_swallow_an_e
 
     assert (code, verdict["status"], verdict["memory"]) == (3, "inconclusive", [])
     assert reason in finding(verdict, "only", "completes")["summary"]
+
+
+@pytest.mark.parametrize(("steps", "result"), [(1, "inconclusive"), (99, "violated")])
+def test_garbage_that_only_the_first_step_leaves_convicts_nobody(steps, result):
+    case = with_change(
+        "__import__('gc').disable()",
+        "change.calls = getattr(change, 'calls', 0) + 1",
+        "cycle = [torch.empty_like(hidden) for _ in range(2 * (change.calls <= int(os.environ['STEPS'])))]",
+        "cycle.append(cycle)",
+        "return hidden",
+        variants={"clean": {"env": {"STEPS": "0"}}, "littering": {"env": {"STEPS": str(steps)}}},
+        invariants=[{"check": "peak_memory", "max_ratio": 1.1}],
+    )
+
+    found = finding(run(case)[1], "littering", "peak_memory")
+
+    assert (found["result"], "1.07 GB of garbage" in found["summary"]) == (result, steps == 1)
 
 
 def test_a_model_with_experts_is_inconclusive():

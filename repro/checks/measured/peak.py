@@ -30,6 +30,8 @@ class Peak:
     """Out of memory: the peak with no limit, where a virtual GPU has measured that."""
     virtual: bool = False
     """It was measured on a virtual GPU."""
+    garbage: int = 0
+    """The part of it that another run might not have, since it depends on when Python collects garbage."""
 
     @property
     def figure(self) -> int:
@@ -38,7 +40,7 @@ class Peak:
 
     @property
     def lowest(self) -> float:
-        return self.figure * (1 - self._uncertainty)
+        return (self.figure - self.garbage) * (1 - self._uncertainty)
 
     @property
     def highest(self) -> float:
@@ -58,6 +60,8 @@ class Peak:
             return f"out of memory, and {gigabytes(self.needed)} with no limit"
         if self.basis != "measured":
             return f"{size} by extrapolation" if self.basis == "extrapolated" else f"out of memory at {size}"
+        if self.garbage > ACCURACY * self.allocated:
+            size += f" (with {gigabytes(self.garbage)} of garbage that Python had yet to collect)"
         return size if self.rank_0 is None else f"{size} on rank {self.rank} ({gigabytes(self.rank_0)} on rank 0)"
 
 
@@ -101,7 +105,8 @@ def _measured(trained: Trained, subject: Subject) -> Peak:
     rank, ranks = _worst_rank(trained, subject)
     stretch, allocated = max(ranks[rank].peaks.items(), key=lambda item: item[1])
     rank_0 = max(ranks[0].peaks.values()) if ranks[1:] else None
-    return Peak(allocated, "measured", ranks[rank].reserved, rank, rank_0, stretch, virtual=bool(subject.virtual_gpu))
+    memory, virtual = ranks[rank], subject.virtual_gpu is not None
+    return Peak(allocated, "measured", memory.reserved, rank, rank_0, stretch, virtual=virtual, garbage=memory.garbage)
 
 
 def _extrapolated(subject: Subject) -> Peak:

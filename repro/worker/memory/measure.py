@@ -6,6 +6,7 @@ import gc
 import math
 import os
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -18,9 +19,16 @@ from repro.worker.recorder import Recorder
 from repro.worker.subject import Subject
 from repro.worker.train import Trainer
 
+_WATCHDOG_SECONDS = 0.3
+"""torch holds a collective's tensors until its watchdog, which looks every 0.1 s, has seen the collective end.
+
+A step takes no time on a virtual GPU, so without this pause several steps' tensors would be held at once.
+"""
+
 
 def measure(subject: Subject, measuring: Measuring, recorder: Recorder) -> None:
-    on_gpu, training = subject.device.type == "cuda", subject.task.job.training
+    job = subject.task.job
+    on_gpu, training = subject.device.type == "cuda", job.training
     meter = _PeakMeter(recorder)
     trainer = Trainer(subject, meter.enter if on_gpu else recorder.enter)
     for step in range(1, training.steps + 1):
@@ -28,14 +36,20 @@ def measure(subject: Subject, measuring: Measuring, recorder: Recorder) -> None:
         trainer.accumulate(step)
         trainer.update(step)
         recorder.step(records.Step(step, math.nan, [], time.perf_counter() - began))
+        if job.virtual_gpu and job.ranks > 1:
+            time.sleep(_WATCHDOG_SECONDS)
     if on_gpu:
         meter.enter("record", None)
-        write_json(recorder.pass_folder / records.MEMORY, records.Memory(meter.peaks, meter.reserved))
+        memory = records.Memory(meter.peaks, meter.reserved)
+        write_json(recorder.pass_folder / records.MEMORY, memory)
     trainer.enter = recorder.enter
 
     if measuring.explain or measuring.dump_snapshot:
         snapshot = recorder.folder / records.MEMORY_SNAPSHOT if measuring.dump_snapshot else None
+        garbage = _collect_garbage()
         write_json(recorder.pass_folder / records.BREAKDOWN, trace_step(trainer, training.steps + 1, snapshot))
+        if garbage and not _collect_garbage():  # Garbage that every step leaves is no matter of chance.
+            write_json(recorder.pass_folder / records.MEMORY, replace(memory, garbage=garbage))
     for step in range(training.steps + 1, training.steps + 1 + measuring.growth_steps):
         trainer.accumulate(step)
         trainer.update(step)
@@ -60,6 +74,13 @@ class _PeakMeter:
         torch.cuda.reset_peak_memory_stats()
         self.stretch = "setup" if step is None else f"first {phase}" if step == 1 else phase
         self.recorder.enter(phase, step)
+
+
+def _collect_garbage() -> int:
+    """Return the bytes of device memory that only reference cycles were holding."""
+    before = torch.cuda.memory_allocated()
+    gc.collect()
+    return int(before - torch.cuda.memory_allocated())
 
 
 def _resident_bytes() -> int | None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import re
 import signal
 import traceback
 from collections.abc import Callable
@@ -27,8 +28,19 @@ _MOST_ARITHMETIC_ELEMENTS = 16
 
 _TORCH = str(Path(torch.__file__).parent)
 _WORKER = str(Path(__file__).parent.parent)
-_AGREEMENT_CHECKS = (f"{_TORCH}/distributed/utils.py", f"{_TORCH}/distributed/fsdp/_exec_order_utils.py")
-"""Here DDP and FSDP read what the other ranks sent, only to check that it equals their own."""
+_OUR_WRAPPERS = (_WORKER, f"{_TORCH}/_ops.py", f"{_TORCH}/_dynamo/eval_frame.py")
+_HARMLESS_READS = re.compile(
+    r"""
+    # DDP, FSDP and DTensor read what the other ranks sent, only to check that it equals their own.
+    /torch/distributed/utils\.py:_verify_param_shape_across_processes$
+    | /torch/distributed/fsdp/_exec_order_utils\.py:
+    | /torch/distributed/_?tensor/_?random\.py:
+    # ThunderFX notes the range of each input, for the scripts that it can write to repeat a graph.
+    | /thunder/dynamo/utils\.py:_get_min_and_val$
+    """,
+    re.VERBOSE,
+)
+"""The functions, as FILE:NAME, that read values on which no memory depends."""
 
 
 class SmallValues:
@@ -67,8 +79,8 @@ class SmallValues:
         return result
 
     def _on_unknown_read(self) -> None:
-        frames = [frame for frame in traceback.extract_stack() if not frame.filename.startswith(_WORKER)]
-        if frames and frames[-1].filename in _AGREEMENT_CHECKS:
+        frames = [frame for frame in traceback.extract_stack() if not frame.filename.startswith(_OUR_WRAPPERS)]
+        if frames and _HARMLESS_READS.search(f"{frames[-1].filename}:{frames[-1].name}"):
             return
         reader = next((frame for frame in reversed(frames) if not frame.filename.startswith((_TORCH, "<"))), None)
         where = f"{Path(reader.filename).name}:{reader.lineno} in {reader.name}" if reader else "torch"

@@ -1,7 +1,7 @@
 /* The CUDA driver, libcuda. Triton and nvFuser load and launch their kernels through it. */
 #include "stand_in.h"
 
-enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2 };
+enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_SUPPORTED = 801 };
 enum { FUNCTION_MAX_THREADS_PER_BLOCK = 0, FUNCTION_REGISTERS = 4 };
 enum { POINTER_ON_DEVICE = 3 };
 
@@ -18,6 +18,9 @@ int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t
   if (status) *status = *function == NULL;
   return 0;
 }
+
+/* NVIDIA's own libraries reach the driver's private interface through this. NVRTC compiles well without it. */
+int cuGetExportTable(const void **table) { *table = NULL; return NOT_SUPPORTED; }
 
 /* The device and its context */
 

@@ -11,7 +11,10 @@
 
 /* Callers look functions up in these libraries by handle, which preloading alone would not catch. With the first two
    replaced, a driver that is installed on the machine is never loaded. */
-static const char *const REPLACED[] = {"libcuda.so", "libnvidia-ml.so", "libcudart.so", "libcudnn.so"};
+static const char *const REPLACED[] = {
+    "libcuda.so", "libnvidia-ml.so", "libcudnn.so",
+    STACK_CUDA_VERSION < 13000 ? "libcudart.so.12" : "libcudart.so.13", /* cuDNN's front end refuses to find both. */
+};
 
 typedef void *Dlopen(const char *, int);
 
