@@ -38,6 +38,7 @@ def rank_variables(gpu: VirtualGpu, rank_folder: Path) -> dict[str, str]:
         **{name: ":".join(filter(None, [value, os.environ.get(name)])) for name, value in prepended.items()},
         "TRITON_LIBCUDA_PATH": str(folder),
         "CUDA_VISIBLE_DEVICES": "0",
+        "CUDA_CACHE_DISABLE": "1",  # NVRTC would reach its cache through the driver's private interface.
         # What the compilers learn by timing kernels here must not reach a cache that a real GPU uses.
         "TRITON_CACHE_DIR": str(Path(tempfile.gettempdir(), "triton")),
         "TORCHINDUCTOR_CACHE_DIR": str(Path(tempfile.gettempdir(), "inductor")),

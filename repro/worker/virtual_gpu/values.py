@@ -36,7 +36,7 @@ _HARMLESS_READS = re.compile(
     | /torch/distributed/fsdp/_exec_order_utils\.py:
     | /torch/distributed/_?tensor/_?random\.py:
     # ThunderFX notes the range of each input, for the scripts that it can write to repeat a graph.
-    | /thunder/dynamo/utils\.py:_get_min_and_val$
+    | /thunder/dynamo/utils\.py:(_get_min_and_val|_get_example_input_tensor_metadata)$
     """,
     re.VERBOSE,
 )
