@@ -11,10 +11,10 @@
 
 /* Callers look functions up in these libraries by handle, which preloading alone would not catch. With the first two
    replaced, a driver that is installed on the machine is never loaded. */
-static const char *const REPLACED[] = {
-    "libcuda.so", "libnvidia-ml.so", "libcudnn.so",
-    STACK_CUDA_VERSION < 13000 ? "libcudart.so.12" : "libcudart.so.13", /* cuDNN's front end refuses to find both. */
-};
+static const char *const REPLACED[] = {"libcuda.so", "libnvidia-ml.so", "libcudart.so", "libcudnn.so"};
+
+/* cuDNN's front end tries both runtimes, and refuses to find both. */
+static const char *const OTHER_RUNTIME = STACK_CUDA_VERSION < 13000 ? "libcudart.so.13" : "libcudart.so.12";
 
 typedef void *Dlopen(const char *, int);
 
@@ -29,6 +29,7 @@ __attribute__((noinline)) static const char *own_path(void) {
 /* Return the position in REPLACED of the library at `path`, or -1. */
 static int replaced_index(const char *path) {
   const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
+  if (strcmp(name, OTHER_RUNTIME) == 0) return -1;
   for (size_t index = 0; index < sizeof REPLACED / sizeof *REPLACED; index++)
     if (strncmp(name, REPLACED[index], strlen(REPLACED[index])) == 0) return index;
   return -1;
