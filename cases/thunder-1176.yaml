@@ -46,3 +46,4 @@ bug:
     - {check: peak_memory, variant: fsdp2-thunder, cell: stablecode-8k}
     - {check: peak_memory, variant: fsdp2-thunder, cell: stablecode-16k}
   shows_at: [virtual-gpu]
+  fixed_in: [lightning-thunder==0.2.0.dev20250112]

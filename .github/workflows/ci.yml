@@ -29,12 +29,12 @@ jobs:
 
   cases:
     runs-on: ubuntu-latest
-    timeout-minutes: 40
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version: "3.11" # uv downloads the other Pythons that the virtual GPU's stacks need.
       - name: Make room for the torch releases
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /usr/local/.ghcup
       - run: make cases ARGS="--out runs/all"

@@ -147,12 +147,16 @@ class Slurm:
 
 
 def base_archive(folder):
-    """This machine's distribution, with Python and no torch."""
+    """This machine's distribution, with Python, a C compiler and no torch."""
     need_programs("mmdebstrap")
     release = dict(line.split("=", 1) for line in Path("/etc/os-release").read_text().splitlines() if "=" in line)
     sources = Path(f"/etc/apt/sources.list.d/{release['ID']}.sources")
     sources = sources if sources.exists() else Path("/etc/apt/sources.list")
-    wanted = ["--variant=essential", "--include=python3,python3-venv,libstdc++6", release["VERSION_CODENAME"]]
+    wanted = [
+        "--variant=essential",
+        "--include=python3,python3-venv,libstdc++6,gcc,libc6-dev",
+        release["VERSION_CODENAME"],
+    ]
     made = subprocess.run(["mmdebstrap", *wanted, folder / "base.tar", sources], capture_output=True, text=True)
     need(made.returncode == 0, f"mmdebstrap failed: {made.stderr[-400:]}")
     return folder / "base.tar"

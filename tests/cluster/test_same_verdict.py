@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.cluster import BASE, MARKS
-from tests.support import ROOT, repro, run, write_site
+from tests.support import ROOT, repro, run, write_case, write_site
 
 pytestmark = MARKS
 RANKS = int(os.environ.get("REPRO_TEST_RANKS", 2))
@@ -96,3 +96,16 @@ def test_two_slurm_nodes_with_docker(engine, slurm, pushed, from_a_venv):
     assert list(nodes()) == ["node 0 (n1)", "node 1 (n2)"]
     assert [(each["reference"], each["id"]) for each in verdict["images"]] == [(pushed["pushed"], pushed["id"])]
     assert Path("out/records/thunder/values/job.sbatch").read_text() in printed
+
+
+def test_the_virtual_gpu_gives_one_figure_in_a_venv_and_in_a_container(engine):
+    flags = {"distributed_mode": "fsdp", "max_iters": 2, "n_layers": 2}
+    case = write_case(flags=flags, variants={"only": {}}, invariants=[{"check": "peak_memory", "max": "80 GB"}])
+    site = write_site(runtime="docker", base_image=BASE)
+
+    code, in_a_container = run(case, "--site", site)
+    in_a_venv = json.loads(repro("run", case, "--json", "--out", "venv").stdout)
+
+    assert (code, in_a_container["scale"], len(in_a_container["images"])) == (0, "virtual-gpu", 1)
+    assert in_a_container["memory"][0]["peak"] == in_a_venv["memory"][0]["peak"]
+    assert in_a_container["memory"][0]["peak"]["allocated"] > 10**10

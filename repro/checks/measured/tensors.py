@@ -8,6 +8,7 @@ from repro.contract.records import MemoryKind, Tensors
 
 MOST_LISTED = 8
 _MOST_IN_A_SENTENCE = 4
+_WORTH_NAMING = 0.01
 _ENOUGH = 0.9
 """A sentence names tensors until they make up this share of the whole."""
 
@@ -63,7 +64,8 @@ def _one_of(candidates: list[Tensors]) -> Tensors:
 def sentence_about(groups: list[Tensors], whole_bytes: int) -> str:
     """Return a sentence, with a space before it, on the largest of the groups. It is empty if none is known."""
     named: list[Tensors] = []
-    for group in [group for group in groups if group.dtype][:_MOST_IN_A_SENTENCE]:
+    known = [group for group in groups if group.dtype and group.bytes >= _WORTH_NAMING * whole_bytes]
+    for group in known[:_MOST_IN_A_SENTENCE]:
         if sum(earlier.bytes for earlier in named) < _ENOUGH * whole_bytes:
             named.append(group)
     return f" The largest tensors in it: {'; '.join(map(_phrase, named))}." if named else ""

@@ -71,11 +71,11 @@ def _outputs_of(call: Any) -> Iterator[TraceOutput]:
     from thunder.core.dtypes import to_torch_dtype
     from thunder.core.proxies import TensorProxy
 
-    made_by = str(call.sym.name)
+    made_by = f"the operation {call.sym.name}"
     if call.sym.is_fusion:  # Its number would tell one layer's region from the next one's.
         names = list(dict.fromkeys(str(part.sym.name) for part in call.subsymbols))
         operations = [name for name in names if name not in _PLUMBING] or names
-        made_by = f"the region {re.sub(r'[0-9]+$', '', made_by)} ({', '.join(operations)})"
+        made_by = f"the region {re.sub(r'[0-9]+$', '', call.sym.name)} ({', '.join(operations)})"
     for tensor in call.flat_proxy_outs:
         if isinstance(tensor, TensorProxy) and all(isinstance(size, int) for size in tensor.shape):
             shape, dtype = tuple(map(int, tensor.shape)), to_torch_dtype(tensor.dtype)
