@@ -66,7 +66,7 @@ def _blame_for_memory(failure: Failure, launched: Launched, subject: Subject) ->
     if card is None:
         return "inconclusive", "; state the reporter's gpu_memory to decide whether it should fit"
     if launched.job.rank_0_only and subject.unit.has_experts:
-        return "inconclusive", "; the routing of experts depends on values, which a stand-in for rank 0 does not have"
+        return "inconclusive", "; fake collectives spoil the routing of experts"
     if launched.job.virtual_gpu:
         return _blame_for_virtual_memory(failure, subject, card)
     environment = launched.read(records.Environment, launched.rank_folders[failure.rank or 0] / records.ENVIRONMENT)

@@ -85,7 +85,7 @@ def test_bad_arguments_exit_2_and_leave_nothing(arguments, words):
         ({}, ["--scale", "full"], "this machine has no usable GPU"),
         ({}, ["--site", "current.yaml"], "this interpreter has no torch"),
         ({"pins": ["torch==2.5.0"]}, ["--site", "current.yaml"], "cannot apply pins"),
-        ({"invariants": [{"check": "peak_memory", "max_ratio": 1.1}]}, [], "repro run case.yaml --scale one-gpu"),
+        ({"invariants": [{"check": "peak_memory", "max_ratio": 1.1}]}, ["--scale", "cpu"], "--scale virtual-gpu"),
     ],
 )
 def test_a_limit_exits_3_by_name_before_any_install(keys, arguments, words):

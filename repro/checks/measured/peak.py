@@ -90,7 +90,7 @@ def peak_of(subject: Subject) -> Peak:
 
 def _require_true_memory(trained: Trained, subject: Subject) -> None:
     if trained.job.rank_0_only and subject.unit.has_experts:
-        raise Undecided("the memory of experts depends on values, which a stand-in for rank 0 lacks: use scale full")
+        raise Undecided("the memory of experts depends on values, which fake collectives spoil: use scale full")
 
 
 def _worst_rank(trained: Trained, subject: Subject) -> tuple[int, list[records.Memory]]:
