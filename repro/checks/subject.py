@@ -53,8 +53,11 @@ class Subject:
 
     @cached_property
     def executors_missing(self) -> list[str]:
-        """Asked for, and not installed. Recorded before training, so a launch that failed tells them too."""
-        for launched in self.planned:
+        """Asked for, and not installed. Recorded before training, so a launch that failed tells them too.
+
+        Beside a virtual GPU, CPU ranks lack the GPU's executors as they do at scale cpu, and are not asked.
+        """
+        for launched in [self.memory] if self.virtual_gpu else self.planned:
             with suppress(Undecided):
                 return launched.read(list[str], launched.rank_folders[0] / records.EXECUTORS_MISSING)
         return []

@@ -112,8 +112,9 @@ def _images(subjects: list[Subject]) -> list[Image]:
 
 
 def _devices(subjects: list[Subject]) -> list[str]:
-    devices = set()
+    """Return the GPUs that ranks ran on, or the CPUs if none did."""
+    devices: dict[str, set[str]] = {"cpu": set(), "cuda": set()}
     for launched in (each for subject in subjects for each in subject.planned):
         with suppress(Undecided):
-            devices.add(launched.environment.device)
-    return sorted(devices)
+            devices[launched.job.device].add(launched.environment.device)
+    return sorted(devices["cuda"] or devices["cpu"])

@@ -222,15 +222,30 @@ def test_a_rank_whose_host_memory_runs_away_is_stopped_before_the_kernel_stops_i
 
 
 @pytest.mark.long
+def test_thunder_on_the_newest_stack_is_judged_by_the_executors_that_its_gpu_had():
+    variants = {"eager": {}, "thunder": {"flags": {"compile": "thunder_jit"}}}
+    flags = {"max_iters": 2, "n_layers": 1, "distributed_mode": "ddp"}
+    ceiling = {"check": "peak_memory", "max": "1 MB"}
+    case = write_case(stack="2026-07", model="pythia-70m", flags=flags, variants=variants, invariants=["loss", ceiling])
+
+    _, verdict = run(case, PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True")
+
+    assert results(verdict, "thunder") == {"completes": "held", "loss": "held", "peak_memory": "violated"}
+    assert verdict["devices"] == ["NVIDIA H100 80GB HBM3 (virtual)"]
+
+
+@pytest.mark.long
 def test_thunder_1176_gives_the_reports_figures():
     code, verdict = run("thunder-1176")
 
     assert (code, verdict["status"]) == (0, "reproduced")
-    sharded = [row for row in verdict["memory"] if row["variant"].startswith("fsdp2") and row["reported"] != "OOM"]
+    # The reporter's figure for Llama under ThunderFX has garbage in it: see docs/virtual-gpu.md.
+    rows = [row for row in verdict["memory"] if (row["cell"], row["variant"]) != ("llama-3-8b", "fsdp2-thunder")]
+    sharded = [row for row in rows if row["variant"].startswith("fsdp2") and row["reported"] != "OOM"]
     assert [row["peak"]["allocated"] for row in sharded] == pytest.approx(
         [row["reported"] for row in sharded], rel=0.005
     )
-    assert (len(sharded), verdict["failures"]["stablecode-16k/fsdp2-thunder"]["kind"]) == (5, "device_oom")
+    assert (len(sharded), verdict["failures"]["stablecode-16k/fsdp2-thunder"]["kind"]) == (4, "device_oom")
 
 
 @pytest.mark.long

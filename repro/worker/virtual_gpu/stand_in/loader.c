@@ -13,7 +13,7 @@
    replaced, a driver that is installed on the machine is never loaded. */
 static const char *const REPLACED[] = {"libcuda.so", "libnvidia-ml.so", "libcudart.so", "libcudnn.so"};
 
-/* cuDNN's front end tries both runtimes, and refuses to find both. */
+/* cuDNN's front end tries both runtimes, and refuses to find both. The machine may have the other one. */
 static const char *const OTHER_RUNTIME = STACK_CUDA_VERSION < 13000 ? "libcudart.so.13" : "libcudart.so.12";
 
 typedef void *Dlopen(const char *, int);
@@ -29,7 +29,6 @@ __attribute__((noinline)) static const char *own_path(void) {
 /* Return the position in REPLACED of the library at `path`, or -1. */
 static int replaced_index(const char *path) {
   const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
-  if (strcmp(name, OTHER_RUNTIME) == 0) return -1;
   for (size_t index = 0; index < sizeof REPLACED / sizeof *REPLACED; index++)
     if (strncmp(name, REPLACED[index], strlen(REPLACED[index])) == 0) return index;
   return -1;
@@ -37,6 +36,7 @@ static int replaced_index(const char *path) {
 
 /* The last call must compile to a jump, as it does with -O2: glibc searches the RUNPATH of whoever called it. */
 void *dlopen(const char *path, int flags) {
+  if (path && strcmp(path, OTHER_RUNTIME) == 0) path = "/the virtual GPU has only the CUDA runtime of its torch";
   int index = path ? replaced_index(path) : -1;
   /* torch loads a wheel's library by its path so that others, which name it as a dependency, can be loaded. */
   if (index >= 2 && strchr(path, '/')) real_dlopen()(path, flags);
