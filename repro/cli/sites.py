@@ -26,7 +26,7 @@ def doctor(site: Site = None, as_json: Json = False) -> None:
     lines = []
     for topic, offers in found.items():
         lines.append(topic.capitalize())
-        lines += [f"  {'yes' if e.available else 'no ':<3}  {name:<8} {e.detail}" for name, e in offers.items()]
+        lines += [f"  {'yes' if e.available else 'no ':<3}  {name:<12} {e.detail}" for name, e in offers.items()]
     print(json.dumps(plain(found), indent=2) if as_json else "\n".join(lines))
 
 

@@ -3,6 +3,7 @@
 import importlib.util
 from dataclasses import dataclass
 
+from repro.base import paths
 from repro.base.errors import CannotRun
 from repro.base.text import count, gigabytes, listing
 from repro.case.scales import CPU_SCALE, FULL_SCALE, ONE_GPU_SCALE, VIRTUAL_GPU_SCALE
@@ -13,6 +14,8 @@ from repro.launch.site import Site
 from repro.run.scale import missing_for_virtual_gpu, node_of
 from repro.stack.current import installed_versions
 from repro.stack.installed import this_image
+from repro.stack.spec import shipped_stack
+from repro.stack.venv import missing_python
 
 _FULL_GPUS = 8
 
@@ -54,10 +57,19 @@ def _scales(node: Machine, site: Site) -> dict[str, Offer]:
     few = f"needs a GPU for each rank: {_FULL_GPUS} for most reports, and there are {node.gpus}"
     return {
         CPU_SCALE.name: Offer(True, f"{gigabytes(node.memory_bytes)} of memory" if here else "on the site's nodes"),
-        VIRTUAL_GPU_SCALE.name: _offer(missing_for_virtual_gpu(site), f"stands in for {listing(GPUS)}"),
+        VIRTUAL_GPU_SCALE.name: _virtual_gpu(site),
         ONE_GPU_SCALE.name: _offer(None if node.gpus else no_gpu, f"{gigabytes(node.gpu_bytes)} free"),
         FULL_SCALE.name: _offer(no_gpu if not node.gpus else few if here and node.gpus < _FULL_GPUS else None, gpus),
     }
+
+
+def _virtual_gpu(site: Site) -> Offer:
+    details = [f"stands in for {listing(GPUS)}"]
+    if site.runtime == "venv" and not this_image():
+        for name in paths.shipped(paths.STACKS):
+            if python := missing_python(shipped_stack(name).for_gpus().spec.python):
+                details.append(f"Unless uv can download it, stack {name} lacks {python}")
+    return _offer(missing_for_virtual_gpu(site), ". ".join(details))
 
 
 def _venv() -> Offer:

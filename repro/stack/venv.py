@@ -57,14 +57,28 @@ def _install(lock: Lock, python_range: str, folder: Path, progress: Progress, de
     try:
         run_uv(["venv", "--python", request, folder], f"find a Python {python_range}", progress, [descriptor])
     except CannotRun as error:  # uv has looked on the PATH, and has tried to download one.
-        version = oldest_python(python_range)
-        remedy = f"run `uv python install {version}` or `pyenv install {version}`"
-        raise CannotRun(f"this stack needs Python {version}; {remedy}. Meanwhile uv {error}") from None
+        raise CannotRun(f"this stack needs {_how_to_get(python_range)}. Meanwhile uv {error}") from None
     (folder / "lock.txt").write_text(lock.text, encoding="utf-8")
     sync = ["pip", "sync", "--python", str(folder / "bin" / "python"), "--require-hashes", *links_for(lock.text)]
     run_uv([*sync, folder / "lock.txt"], "install the stack", progress, [descriptor])
     compile_bytecode(folder, _most_alike(folder, lock), [descriptor])
     (folder / _FINISHED).touch()
+
+
+def missing_python(python_range: str) -> str | None:
+    """Return a Python in the range with the command that supplies it, or None if this machine has one."""
+    if _ours_fits(python_range) or _pyenv_python(python_range):
+        return None
+    try:
+        run_uv(["python", "find", python_range], f"find a Python {python_range}", lambda line: None)
+    except CannotRun:
+        return _how_to_get(python_range)
+    return None
+
+
+def _how_to_get(python_range: str) -> str:
+    version = oldest_python(python_range)
+    return f"Python {version}; run `uv python install {version}` or `pyenv install {version}`"
 
 
 def _pyenv_python(python_range: str) -> str | None:

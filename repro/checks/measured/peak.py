@@ -75,10 +75,10 @@ def peak_of(subject: Subject) -> Peak:
         _require_true_memory(full, subject)
         bound = Peak(oom.allocated_bytes + oom.requested_bytes, "out_of_memory", rank=oom.rank or 0, stretch=oom.phase)
     if bound and subject.virtual_gpu:
-        unlimited = subject.unlimited.passes["main"]
-        return replace(
-            bound, needed=_measured(unlimited, subject).allocated if unlimited.finished else None, virtual=True
-        )
+        if not subject.unlimited.passes["main"].finished:
+            return replace(bound, virtual=True)
+        unlimited = _measured(subject.unlimited.passes["main"], subject)
+        return replace(bound, needed=unlimited.allocated, garbage=unlimited.garbage, virtual=True)
     try:
         peak = _extrapolated(subject)
     except Undecided:

@@ -46,7 +46,8 @@ def memory_rows(subjects: list[Subject], question: Question) -> list[MemoryRow]:
             extra = surplus(row.tensors, reference.tensors)
             row.tensors = [group for group in extra if row.gap.by_kind.get(group.kind, 0) > 0]
         if invariant and row.reported and (row is not reference or invariant.max is not None):
-            row.reported_result = _judge_reported(row, reference, invariant, question.gpu_memory)
+            reporters_bytes = None if question.other_gpu else question.gpu_memory
+            row.reported_result = _judge_reported(row, reference, invariant, reporters_bytes)
     for row in rows:
         del row.tensors[MOST_LISTED:]
     return [row for row in rows if row.peak or row.reported]
