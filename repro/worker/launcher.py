@@ -19,7 +19,7 @@ from repro.contract.files import write_json
 from repro.contract.job import Job
 from repro.worker import case_files, haste
 from repro.worker.recorder import Recorder
-from repro.worker.virtual_gpu.process import keep_threads_in_order, rank_variables, wait_for_rank
+from repro.worker.virtual_gpu.process import rank_variables, wait_for_rank
 
 
 def launch(folder: Path, node: str = "0", nodes: str = "1", address: str = "127.0.0.1", port: str = "0") -> None:
@@ -109,7 +109,6 @@ def _be_rank(folder: Path, job: Job, recorder: Recorder) -> None:
     if job.model.kind == "script":  # In an interpreter that has imported nothing, as under torchrun.
         os.execv(sys.executable, [*worker, "script", str(folder)])
     if job.virtual_gpu:  # Only a new program can have a library preloaded.
-        keep_threads_in_order()
         variables = os.environ | rank_variables(job.virtual_gpu, recorder.folder)
         os.execve(sys.executable, [*worker, "virtual-rank", str(folder)], variables)
     _train(job, recorder)

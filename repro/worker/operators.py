@@ -74,8 +74,13 @@ def reserve_dispatch_key() -> Any:
     library = torch.library.Library("_", "IMPL")
     if not torch._C._dispatch_has_backend_fallback(_KEY):
         library.m.fallback_fallthrough(_KEY_NAME)
-    torch._C._dispatch_tls_set_dispatch_key_included(_KEY, True)
+    include_dispatch_key()
     return library
+
+
+def include_dispatch_key() -> None:
+    """Let the observers see this thread's operators. Autograd's own threads inherit that."""
+    torch._C._dispatch_tls_set_dispatch_key_included(_KEY, True)
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from repro.contract.records import Phase
 from repro.worker import compat
 from repro.worker.subject import Subject
 from repro.worker.tasks import Batch
+from repro.worker.virtual_gpu.backward import backward_in_order
 
 Enter = Callable[[Phase, "int | None"], None]
 
@@ -64,7 +65,10 @@ class Trainer:
             self.output = task.forward(self.subject.module, batch)
         loss = task.loss(self.output, batch) / self.training.accumulation
         self.enter("backward", step)
-        loss.backward()
+        if task.job.virtual_gpu:
+            backward_in_order(loss)
+        else:
+            loss.backward()
         self.observer.trained_on(batch, self.output.detach())
 
 

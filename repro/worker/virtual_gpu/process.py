@@ -48,16 +48,6 @@ def rank_variables(gpu: VirtualGpu, rank_folder: Path) -> dict[str, str]:
     }
 
 
-def keep_threads_in_order() -> None:
-    """Keep a thread that is woken from taking the core of the thread that woke it.
-
-    That is rare on a GPU machine, which has cores to spare. With few cores it reorders autograd's threads, and memory
-    that depends on their order would differ from run to run.
-    """
-    with suppress(OSError):
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-
-
 def wait_for_rank(pid: int, rank_folder: Path) -> int:
     """Return the rank's wait status. If we or the stand-in stopped it, write the reason as its outcome."""
     while (waited := os.waitpid(pid, os.WNOHANG))[0] == 0:
