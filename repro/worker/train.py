@@ -13,7 +13,7 @@ from repro.contract.records import Phase
 from repro.worker import compat
 from repro.worker.subject import Subject
 from repro.worker.tasks import Batch
-from repro.worker.virtual_gpu.backward import backward_in_order
+from repro.worker.virtual_gpu.backward import run_backward
 
 Enter = Callable[[Phase, "int | None"], None]
 
@@ -65,10 +65,7 @@ class Trainer:
             self.output = task.forward(self.subject.module, batch)
         loss = task.loss(self.output, batch) / self.training.accumulation
         self.enter("backward", step)
-        if task.job.virtual_gpu:
-            backward_in_order(loss)
-        else:
-            loss.backward()
+        run_backward(loss, task.job)
         self.observer.trained_on(batch, self.output.detach())
 
 
