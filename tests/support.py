@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import tarfile
 import time
 from pathlib import Path
 
@@ -12,6 +13,8 @@ import pytest
 import yaml
 
 ROOT = Path(__file__).parent.parent
+GPU_RUNS = ROOT / "tests" / "data" / "gpu_runs"
+FORMAT_1 = ROOT / "tests" / "data" / "format_1"
 REPRO = [sys.executable, "-m", "repro"]
 CASE_866 = (ROOT / "cases" / "thunder-866.yaml").read_text()
 OLDEST, NEWEST = "2024-07", "2026-07"
@@ -64,6 +67,16 @@ def write_case(name="case.yaml", **keys):
 def write_workload_case(source=WORKLOAD, **keys):
     Path("bug.py").write_text(source)
     return write_case(**{"model": None, "workload": "bug.py", "flags": {"max_iters": 3}} | keys)
+
+
+def gpu_run(name):
+    """Unpack a stored GPU run into a run folder of that name here, and return the folder."""
+    if not Path(name).exists():
+        with tarfile.open(GPU_RUNS / f"{name}.tar.gz") as bundle:
+            kept = ("bundle/records/", "bundle/run.json", "bundle/case.")
+            bundle.extractall(members=[entry for entry in bundle if entry.name.startswith(kept)], filter="data")
+        Path("bundle").rename(name)
+    return Path(name)
 
 
 def example(page, language):

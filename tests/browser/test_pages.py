@@ -10,7 +10,7 @@ from selenium.webdriver.common.by import By
 from repro.contract.files import write_json
 from repro.report.summary import Line, Summary
 from tests.host.hostile import MARKUP, TENSOR, hostile_run
-from tests.support import ROOT, need, repro
+from tests.support import gpu_run, need, repro
 
 pytestmark = [pytest.mark.browser, pytest.mark.xdist_group("browser")]
 OFFLINE = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
@@ -41,7 +41,7 @@ def visit(browser, page, width):
 
 @pytest.mark.parametrize(("name", "charts"), [("thunder-1176", 4), ("grouped-queries", 4)])
 def test_a_page_fits_a_wide_and_a_narrow_screen(browser, name, charts):
-    repro("report", ROOT / "records" / name, "--out", "page.html")
+    repro("report", gpu_run(name), "--out", "page.html")
 
     for width, columns in ((1280, 2), (360, 1)):
         visit(browser, "page.html", width)
@@ -65,7 +65,7 @@ def test_markup_in_a_title_an_error_or_a_tensor_is_shown_and_not_run(browser, wi
 
 
 def test_the_index_leads_to_each_case(browser):
-    shutil.copytree(ROOT / "records/no-fusion", "all/no-fusion")
+    shutil.copytree(gpu_run("no-fusion"), "all/no-fusion")
     lines = [Line("no-fusion", "one-gpu", "reproduced", True, "", "x"), Line("other", "cpu", "skipped", None, MARKUP)]
     write_json(Path("all/summary.json"), Summary(lines))
     repro("report", "all", "--out", "all/index.html")

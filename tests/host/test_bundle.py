@@ -14,7 +14,7 @@ from repro.cli.arguments import ScaleName, plan_from
 from repro.contract.files import write_text
 from repro.report import unbundle
 from tests.host.synthetic import make_run
-from tests.support import ROOT, WORKLOAD, repro
+from tests.support import ROOT, WORKLOAD, gpu_run, repro
 
 PIN = "litgpt==0.4.11"
 
@@ -53,7 +53,7 @@ def files():
 
 @pytest.mark.parametrize("name", ["thunder-1176", "thunderfx-fsdp2-memory"])
 def test_a_stored_gpu_run_gives_the_same_verdict_from_its_bundle(name):
-    folder = ROOT / "records" / name
+    folder = gpu_run(name)
 
     bundle = repro("bundle", folder).stdout.strip()
 

@@ -8,9 +8,7 @@ import pytest
 
 from repro.contract.files import plain
 from repro.run.folder import judge_folder
-from tests.support import ROOT, finding, repro
-
-RECORDS = ROOT / "records"
+from tests.support import finding, gpu_run, repro
 
 
 def verdict(folder="run"):
@@ -18,7 +16,7 @@ def verdict(folder="run"):
 
 
 def copy(name):
-    shutil.copytree(RECORDS / name, "run")
+    shutil.copytree(gpu_run(name), "run")
 
 
 def alter(pattern, change):
@@ -48,14 +46,14 @@ def row(found, variant, cell=None):
 @pytest.mark.parametrize("cell", ["stablecode-8k", "stablecode-16k", "llama-3-8b"])
 @pytest.mark.parametrize(("variant", "share"), [("fsdp2-inductor", 0.005), ("fsdp1-inductor", 0.01)])
 def test_one_gpu_gives_the_figures_of_eight(cell, variant, share):
-    found = row(verdict(RECORDS / "thunder-1176"), variant, cell)
+    found = row(verdict(gpu_run("thunder-1176")), variant, cell)
     assert found["peak"]["allocated"] == pytest.approx(found["reported"], rel=share)
     assert sum(found["by_kind"].values()) == found["peak"]["allocated"]
     assert found["by_kind"]["unattributed"] < 0.01 * found["peak"]["allocated"]
 
 
 def test_a_pass_on_other_versions_does_not_close_thunder_1176():
-    result = repro("judge", RECORDS / "thunder-1176")
+    result = repro("judge", gpu_run("thunder-1176"))
     assert result.returncode == 3
     assert "these are not the case's versions" in " ".join(result.stdout.split())
     lines = [line.split() for line in result.stdout.splitlines()]
@@ -76,7 +74,7 @@ def test_the_reporters_gap_would_reproduce_but_not_without_the_fusers():
 
 
 def test_a_real_excess_trips_the_ratio_and_is_explained():
-    found = verdict(RECORDS / "no-fusion")
+    found = verdict(gpu_run("no-fusion"))
     gap = row(found, "unfused")["gap"]
     assert (found["status"], found["cause"]["kind"]) == ("reproduced", "memory")
     assert (next(iter(gap["by_kind"])), gap["by_module"][0]["module"]) == ("saved for backward", "Block")
@@ -105,7 +103,7 @@ def test_a_peak_that_the_traced_step_does_not_show_is_unattributed():
     ],
 )
 def test_a_planted_retention_has_its_kind(cell, variant, kind):
-    gap = row(verdict(RECORDS / "planted-retention"), variant, cell)["gap"]
+    gap = row(verdict(gpu_run("planted-retention")), variant, cell)["gap"]
     assert next(iter(gap["by_kind"].items())) == (kind, pytest.approx(2e9, rel=0.05))
 
 
@@ -129,7 +127,7 @@ def test_an_extrapolated_figure_near_its_limit_decides_nothing():
 
 
 def test_out_of_memory_is_a_result_with_its_phase_and_bytes():
-    found = verdict(RECORDS / "out-of-memory")
+    found = verdict(gpu_run("out-of-memory"))
     failure = found["failures"]["eager"]
     assert (failure["kind"], failure["phase"], failure["requested_bytes"]) == ("device_oom", "forward", 1.25 * 2**30)
     assert (found["status"], row(found, "eager")["fits"]) == ("reproduced", "no")

@@ -22,7 +22,7 @@ from repro.run import execute
 from repro.run.folder import judge_folder
 from tests.host.hostile import MARKUP, TENSOR, hostile_run
 from tests.host.synthetic import Training, keep_run, make_run, prepare, tensors, write_pass
-from tests.support import ROOT, repro, write_case
+from tests.support import GPU_RUNS, gpu_run, repro, write_case
 
 GITHUB = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 ACTED_ON = re.compile(r"[@#$_*<\[~`\\&]|://|www\.|:\w+:|(?i:\bgh-\d)")
@@ -75,7 +75,7 @@ def test_markdown_has_the_answer_first_and_all_that_the_verdict_says():
 
 
 def test_markdown_of_a_gpu_run_has_measured_beside_reported_and_the_real_versions():
-    text = report(ROOT / "records/thunder-1176", "markdown")
+    text = report(gpu_run("thunder-1176"), "markdown")
     assert "| stablecode-8k/fsdp2-thunder | 35.21 | 37.79 | held | yes | 56.69 | violated | -37.88% |" in text
     assert any(re.match(r"Python 3.12.3, torch 2.11.0, .*nvfuser.* on NVIDIA H200", each) for each in shown(text))
     assert "The case</summary>" not in text, "the reader has a shipped one"
@@ -173,16 +173,15 @@ def test_values_that_are_not_finite_are_drawn_past_the_limit():
 
 
 def test_memory_is_stacked_by_kind_with_reported_beside_measured():
-    charts = drawn_texts(report(ROOT / "records/thunder-1176", "html"))
+    charts = drawn_texts(report(gpu_run("thunder-1176"), "html"))
     assert len(charts) == 4
     assert {"saved for backward", "reported", "35.21", "56.69", "~34.93"} <= set(charts[0])
     assert "OOM" in charts[1]
 
 
-@pytest.mark.parametrize(
-    "folder", sorted(each.parent for each in ROOT.glob("records/*/run.json")), ids=lambda e: e.name
-)
-def test_stored_gpu_runs_are_reported_in_every_format(folder):
+@pytest.mark.parametrize("run", sorted(path.name.removesuffix(".tar.gz") for path in GPU_RUNS.iterdir()))
+def test_stored_gpu_runs_are_reported_in_every_format(run):
+    folder = gpu_run(run)
     status = judge_folder(folder).verdict.status
     for name in FORMATS:
         assert status.replace("_", " ") in report(folder, name).lower()
@@ -279,4 +278,4 @@ def test_the_rerun_line_says_which_files_it_needs():
     (folder / "case.files").mkdir()
     (folder / "case.files/bug.py").touch()
     assert all("It needs bug.py." in report(folder, each).replace("`", "") for each in ("markdown", "html"))
-    assert "your own site file in place of" in report(ROOT / "records/thunder-1176", "markdown")
+    assert "your own site file in place of" in report(gpu_run("thunder-1176"), "markdown")

@@ -11,11 +11,11 @@ from pathlib import Path
 import pytest
 
 from repro import __version__
-from tests.support import REPRO, ROOT, repro, write_case
+from tests.support import GPU_RUNS, REPRO, repro, write_case
 
 STYLE = re.compile(r"\x1b\[[0-9;]*m")
 COMMANDS = [
-    ["judge", ROOT / "records/no-fusion"],
+    ["judge", GPU_RUNS / "no-fusion.tar.gz"],
     ["run", "thunder-866", "--scale", "full"],
     ["all", "thunder-1176", "--scale", "cpu"],
 ]

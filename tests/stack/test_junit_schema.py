@@ -9,7 +9,7 @@ import pytest
 import xmlschema
 
 from tests.host.hostile import hostile_run
-from tests.support import ROOT, repro
+from tests.support import gpu_run, repro
 
 pytestmark = pytest.mark.stack
 
@@ -21,7 +21,7 @@ def test_every_kind_of_junit_report_is_valid():
         schema = xmlschema.XMLSchema(archive.extractfile("pytest-8.3.5/testing/example_scripts/junit-10.xsd").read())
     repro("all", "thunder-1176", "--scale", "cpu", "--out", "all")
 
-    for folder in (hostile_run(), ROOT / "records/thunder-1176", ROOT / "records/out-of-memory", Path("all")):
+    for folder in (hostile_run(), gpu_run("thunder-1176"), gpu_run("out-of-memory"), Path("all")):
         text = repro("report", folder, "--format", "junit").stdout
         schema.validate(text)
         assert not schema.is_valid(text.replace("<testcase ", "<testcase unknown='1' "))
