@@ -5,9 +5,9 @@ The processor time of `repro import` on awkward texts, at a quarter of its size 
 
 import time
 
-from repro.intake.draft import draft_of
-from repro.intake.report import MOST_BYTES, read_report
-from repro.run.known import known
+from repro.importer.draft import draft_of
+from repro.importer.release_index import load_release_index
+from repro.importer.report import MOST_BYTES, read_report
 
 COMMAND = (
     "torchrun --nproc-per-node 8 benchmark_litgpt.py --model_name phi-2 --distributed_mode fsdp --compile thunder\n"
@@ -34,7 +34,7 @@ UNITS = {
 
 
 def seconds(unit: str, size: int) -> float:
-    raw, published = (COMMAND + "\n" + unit * (size // len(unit)))[:size].encode(), known()
+    raw, published = (COMMAND + "\n" + unit * (size // len(unit)))[:size].encode(), load_release_index()
     began = time.process_time()
     draft_of(read_report(raw, "report"), None, published)
     return time.process_time() - began

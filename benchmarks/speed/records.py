@@ -12,13 +12,13 @@ from pathlib import Path
 import numpy as np
 import yaml
 
-from repro.contract import records
-from repro.contract.files import plain, write_json, write_text
-from repro.contract.job import FORMAT, Job, PassName
 from repro.launch.machine import Machine
+from repro.protocol import records
+from repro.protocol.io import to_jsonable, write_json, write_text
+from repro.protocol.job import FORMAT, Job, PassName
 from repro.run import folder as layout
 from repro.run.describe import describe
-from repro.run.options import Options
+from repro.run.options import RunOptions
 from repro.run.plan import make_plan
 from repro.worker.probes.history_pool import Rows, Share, write_history
 from repro.worker.probes.pool import write_index
@@ -44,18 +44,18 @@ def write_run(folder: Path, ranks: int, steps: int) -> None:
         "bug": {"violates": ["weights"]},
     }
     write_text(folder / layout.CASE, yaml.safe_dump(case, sort_keys=False))
-    plan = make_plan(Options(str(folder / layout.CASE), "full"), Machine(ranks, 10**15, 80 * 10**9))
-    layout.write_run(folder, layout.Run(FORMAT, plan.question(), describe(plan)))
+    plan = make_plan(RunOptions(str(folder / layout.CASE), "full"), Machine(ranks, 10**15, 80 * 10**9))
+    layout.write_run(folder, layout.RunFile(FORMAT, plan.question(), describe(plan)))
     for number, planned in enumerate(plan.variants):
         launch, job = folder / layout.RECORDS / planned.variant.label / "values", planned.launches[0].job
         write_json(launch / records.JOB, job)
-        write_json(launch / records.LAUNCH, records.Launch("exited", code=0))
+        write_json(launch / records.LAUNCH, records.LaunchRecord("exited", code=0))
         _write_pass(launch, job, "main", seed=number)
         if number:
             _write_pass(launch, job, "control", seed=0)
             continue
         _write_pass(launch, job, "main-precise", seed=0)
-        write_json(launch / "rank-0" / "main-precise" / records.CALIBRATION, records.Calibration("float32"))
+        write_json(launch / "rank-0" / "main-precise" / records.CALIBRATION, records.CalibrationRecord("float32"))
         for rank in launch.glob("rank-*"):
             for name in ("main", "main-precise"):
                 shutil.copytree(rank / name, rank / name.replace("main", "control"), copy_function=os.link)
@@ -69,26 +69,26 @@ def _write_pass(launch: Path, job: Job, name: PassName, seed: int) -> None:
             f'{{"step": {n}, "loss": {5 + seed + 1 / n}, "samples": ["{n}-{rank}"], "seconds": 1}}\n' for n in steps
         )
         write_text(own / records.STEPS, "".join(lines))
-        write_json(own / records.SUMMARY, records.Summary(["torch"] * job.uses_thunder, 0, []))
+        write_json(own / records.SUMMARY, records.PassSummary(["torch"] * job.uses_thunder, 0, []))
     holders, limit = 1 if name.endswith("precise") else job.ranks, (job.pooled_samples or 0) // len(SHAPES)
     pieces = [{rank: _piece(each, rank, holders, limit) for rank in range(holders)} for each in SHAPES]
-    stated = plain(pieces)
+    stated = to_jsonable(pieces)
     for kind, (snapshot, size) in enumerate(_SIZES.items()):
         random = np.random.default_rng([seed, kind])
         values = np.abs(random.normal(0, size, sum(each[0].sample_size for each in pieces)))
         sketches = random.normal(0, size, (sum(records.sketch_rows(snapshot, e[0]) for e in pieces), records.BUCKETS))
-        totals = plain([records.Totals(seed * 10 + kind, 1.0, 1.0, 1.0)])
+        totals = to_jsonable([records.Totals(seed * 10 + kind, 1.0, 1.0, 1.0)])
         write_index(first, snapshot, [{"pieces": each, "copies": totals} for each in stated], values, sketches)
     write_index(first, "buffers", [], np.zeros(0), np.zeros((0, records.BUCKETS)))
     write_history(first, _history(min(len(steps), job.history_rows // (4 * len(SHAPES))), seed))
 
 
-def _piece(name: str, rank: int, ranks: int, limit: int) -> records.Piece:
+def _piece(name: str, rank: int, ranks: int, limit: int) -> records.ShardSpec:
     shape, size = SHAPES[name], math.prod(SHAPES[name])
     share = -(-size // ranks)
     offset = min(size, rank * share)
     count = min(share, size - offset)
-    return records.Piece(
+    return records.ShardSpec(
         name, shape, "bfloat16", "flat", (count,), 0, offset, count, records.sample_stride(size, limit)
     )
 

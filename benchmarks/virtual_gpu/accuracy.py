@@ -16,7 +16,7 @@ import yaml
 
 from benchmarks.speed.timing import ROOT
 from benchmarks.tables import heading, row
-from repro.checks.virtual import ACCURACY
+from repro.analysis.peak import ACCURACY
 
 _CASE = Path(__file__).with_suffix(".yaml")
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from repro.base.schema import Schema, key_error
+from repro.utils.schema import Schema, key_error
 
 _FP8 = "FP8 training is not supported"
 _PROFILER = "there is no profiler hook"

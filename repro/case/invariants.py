@@ -16,34 +16,13 @@ from pydantic import (
     model_validator,
 )
 
-from repro.base.schema import Schema, key_error
-from repro.case.scales import Scale
+from repro.registry.checks import CHECKS, CheckSpec
+from repro.registry.scales import SCALES
 from repro.stack.spec import Pins
+from repro.utils.schema import OneOf, Schema, key_error
 
-CheckName = Literal[
-    "completes",
-    "local_shapes",
-    "weight_shapes",
-    "weights",
-    "loss",
-    "gradients",
-    "finite",
-    "reload",
-    "replicas",
-    "repeatable",
-    "peak_memory",
-    "memory_growth",
-    "step_time",
-]
-
-_OPTIONS: dict[str, tuple[str, ...]] = {
-    "weights": ("rtol", "atol"),
-    "loss": ("rtol", "atol"),
-    "gradients": ("rtol", "atol"),
-    "peak_memory": ("max", "max_ratio"),
-    "memory_growth": ("max", "max_objects"),
-    "step_time": ("max_ratio",),
-}
+CheckName = Annotated[str, OneOf(CHECKS)]
+ScaleName = Annotated[str, OneOf(SCALES)]
 
 
 def _check_size(value: Any) -> Any:
@@ -83,7 +62,7 @@ class Invariant(Schema):
 
     @model_validator(mode="after")
     def _check_options(self) -> "Invariant":
-        allowed = _OPTIONS.get(self.check, ())
+        allowed = self.spec.options
         for name, value in self:
             if name != "check" and value is not None and name not in allowed:
                 takes = " and ".join(allowed) or "no options"
@@ -93,9 +72,14 @@ class Invariant(Schema):
         return self
 
     @property
+    def spec(self) -> CheckSpec:
+        """The row of its check."""
+        return CHECKS[self.check]
+
+    @property
     def compares(self) -> bool:
         """It needs a reference beside the variant."""
-        return self.check in ("local_shapes", "weights", "loss", "gradients") or self.max_ratio is not None
+        return self.spec.compares or self.max_ratio is not None
 
 
 class Claim(Schema):
@@ -110,6 +94,11 @@ class Claim(Schema):
     """Left out, any cell of the matrix does."""
     says: Annotated[str, Field(min_length=1)] | None = None
     """Text that the finding must contain. Any other violation of the check is a different failure."""
+
+    @property
+    def spec(self) -> CheckSpec:
+        """The row of its check."""
+        return CHECKS[self.check]
 
 
 class Reported(Schema):
@@ -131,9 +120,9 @@ class Bug(Schema):
     violates: list[Claim] = []
     error: Annotated[str, Field(min_length=1)] | None = None
     """For a crash: text that its message contains. It implies a claim on `completes`, unless `reload` is claimed."""
-    shows_at: list[Scale] = []
+    shows_at: list[ScaleName] = []
     """Scales smaller than full that are known to show the bug. A pass at any other is inconclusive."""
-    only_at: list[Scale] = []
+    only_at: list[ScaleName] = []
     """For a bug that no other scale has, such as one of gloo: a run gets the largest of these by default."""
     fixed_in: Pins = []
     """The pins that `--fixed` applies."""

@@ -1,17 +1,24 @@
-"""A case file."""
+"""A case file.
 
+The JSON Schema of a case, for editors.
+"""
+
+import ast
 import datetime
+import inspect
 import re
+from collections.abc import Iterator
+from itertools import pairwise
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, PositiveFloat, Tag, model_validator
 
-from repro.base.schema import FORMAT, Schema, key_error
 from repro.case.flags import Flags
 from repro.case.invariants import Bug, Invariant, PositiveSize, Reported
-from repro.contract.gpus import GpuName, gpu_named
-from repro.contract.job import Dtype, OptimizerName, Start
+from repro.protocol.job import Dtype, OptimizerName, Start
+from repro.protocol.virtual_gpu import GpuName, gpu_named
 from repro.stack.spec import Pins, StackSpec
+from repro.utils.schema import FORMAT, Schema, key_error
 
 LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
@@ -88,7 +95,7 @@ class OptimizerChoice(Schema):
         return self
 
 
-class Setup(Schema):
+class Overrides(Schema):
     """One way to run the case. What it leaves out, it takes from the case."""
 
     stack: StackChoice | None = None
@@ -124,14 +131,14 @@ class Setup(Schema):
     """Environment variables of the ranks."""
 
 
-class Cell(Setup):
+class Cell(Overrides):
     """One row of a matrix. It lies between the case and the variants."""
 
     variants: Annotated[list[str], Field(min_length=1)] | None = None
     """The variants that it runs, its reference first. By default all."""
 
 
-class Case(Setup):
+class Case(Overrides):
     """A bug report, or a property to guard, as something that can be run."""
 
     format: int = FORMAT
@@ -148,7 +155,7 @@ class Case(Setup):
     """Whether ranks get different batches. Equal ones, as in the benchmark, hide a missing reduction."""
     timeout: PositiveFloat = 600
     """The seconds that may pass with no rank reaching a new phase."""
-    variants: Annotated[dict[Name, Setup], Field(min_length=1)]
+    variants: Annotated[dict[Name, Overrides], Field(min_length=1)]
     """The first is the reference."""
     matrix: dict[Name, Cell] = {}
     """Named cells, each of which runs the variants and is judged on its own."""
@@ -169,3 +176,33 @@ class Case(Setup):
             name: cell.variants or list(self.variants) for name, cell in self.matrix.items()
         }
         return cells or {None: list(self.variants)}
+
+
+def case_json_schema() -> dict[str, Any]:
+    schema = Case.model_json_schema()
+    definitions = schema["$defs"]
+    for model in _with_subclasses(Schema):
+        if own := schema if model is Case else definitions.get(model.__name__):
+            for key, text in _key_docstrings(model):
+                own["properties"][key] = dict(sorted({**own["properties"][key], "description": text}.items()))
+    for name in ("Invariant", "Claim"):  # Either may be just the check's name.
+        full = definitions[name]
+        definitions[name] = {"anyOf": [{"enum": full["properties"]["check"]["enum"]}, full]}
+    for name in ("Overrides", "Cell"):
+        definitions[name]["type"] = ["object", "null"]
+    definitions["Reported"]["properties"]["peak_memory"] = {"type": "string", "examples": ["35.21 GB", "OOM"]}
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
+
+
+def _with_subclasses(model: type[Schema]) -> list[type[Schema]]:
+    return [model, *(each for child in model.__subclasses__() for each in _with_subclasses(child))]
+
+
+def _key_docstrings(model: type[Schema]) -> Iterator[tuple[str, str]]:
+    """Pydantic can read them too, but only on import, which costs every command a tenth of its start."""
+    for owner in (each for each in reversed(model.__mro__) if issubclass(each, Schema)):
+        (definition,) = ast.parse(inspect.getsource(owner)).body
+        for pair in pairwise(ast.iter_child_nodes(definition)):
+            match pair:
+                case ast.AnnAssign(ast.Name(key)), ast.Expr(ast.Constant(str(text))) if key in model.model_fields:
+                    yield key, inspect.cleandoc(text)

@@ -4,16 +4,16 @@ from dataclasses import dataclass, replace
 from datetime import date
 from typing import Any
 
-from repro.base.document import Document, Location, canonical
-from repro.base.errors import BadInput
-from repro.base.text import label
-from repro.case.config import TIE, typed
 from repro.case.flags import Flags
-from repro.case.meaning import FlagError, Meaning, resolve_flags
-from repro.case.schema import Case, Setup
-from repro.case.source import Source, source_of
-from repro.contract.job import Dtype, Optimizer
+from repro.case.resolve_flags import FlagError, ResolvedFlags, resolve_flags
+from repro.case.schema import Case, Overrides
+from repro.case.source import ModelSource, source_of
+from repro.models.litgpt.config import TIE, typed
+from repro.protocol.job import Dtype, OptimizerConfig
 from repro.stack.spec import Stack, StackSpec, override, shipped_stack
+from repro.utils.errors import BadInput
+from repro.utils.text import label
+from repro.utils.yaml_file import Location, YamlFile, canonical
 
 _CONFIG_FLAGS = {"n_layers": "n_layer", "block_size": "block_size"}
 
@@ -22,23 +22,23 @@ _CONFIG_FLAGS = {"n_layers": "n_layer", "block_size": "block_size"}
 class Variant:
     cell: str | None
     name: str
-    layers: "Layers"
+    layers: "OverrideChain"
     stack: Stack
     pins: list[str]
     own_pins: list[str]
     """Those of `pins` that set it apart from other variants or cells."""
     nodes: int
     gpus_per_node: int
-    source: Source
+    source: ModelSource
     config: dict[str, Any]
     cpu_config: dict[str, Any]
     tie_embeddings: bool
     dtype: Dtype | None
     """None for a workload's or a script's own."""
-    optimizer: Optimizer
+    optimizer: OptimizerConfig
     depths: list[int] | None
     env: dict[str, str]
-    meaning: Meaning
+    resolved_flags: ResolvedFlags
 
     @property
     def model(self) -> str:
@@ -50,15 +50,15 @@ class Variant:
 
 
 @dataclass(frozen=True)
-class Layers:
+class OverrideChain:
     """The case, a cell and a variant, each with its place in the file. A later one overrides an earlier one."""
 
-    document: Document
-    setups: list[tuple[Location, Setup]]
+    document: YamlFile
+    setups: list[tuple[Location, Overrides]]
 
     @classmethod
-    def of(cls, document: Document, case: Case, cell: str | None, variant: str) -> "Layers":
-        between: list[tuple[Location, Setup]] = [(("matrix", cell), case.matrix[cell])] if cell else []
+    def of(cls, document: YamlFile, case: Case, cell: str | None, variant: str) -> "OverrideChain":
+        between: list[tuple[Location, Overrides]] = [(("matrix", cell), case.matrix[cell])] if cell else []
         return cls(document, [((), case), *between, (("variants", variant), case.variants[variant])])
 
     def error(self, message: str, *keys: Location) -> BadInput:
@@ -113,10 +113,10 @@ class Layers:
             cpu_config=self._merged([_overrides(each.cpu_config) for each in setups]),
             tie_embeddings=tied,
             dtype=self._last("dtype") or ("bfloat16" if source.kind == "litgpt" else None),
-            optimizer=Optimizer(**dict(optimizer or {})),
+            optimizer=OptimizerConfig(**dict(optimizer or {})),
             depths=self._last("depths"),
             env=self._merged([each.env for each in setups]),
-            meaning=self._with_executors(meaning),
+            resolved_flags=self._with_executors(meaning),
         )
 
     def _last(self, key: str) -> Any:
@@ -142,7 +142,7 @@ class Layers:
                     config.pop(key, None)
         return config
 
-    def _with_executors(self, meaning: Meaning) -> Meaning:
+    def _with_executors(self, meaning: ResolvedFlags) -> ResolvedFlags:
         executors = self._last("executors")
         if executors is None:
             return meaning

@@ -3,15 +3,14 @@
 from contextlib import suppress
 from dataclasses import replace
 
-from repro.base.text import count, gigabytes, listing
+from repro.analysis.peak import peak_of, uncounted_bytes
 from repro.case.invariants import Bug
-from repro.checks.evidence import Launched
-from repro.checks.failure import Failure, first_failure
-from repro.checks.finding import Answer, Result, Undecided
-from repro.checks.measured.peak import peak_of
-from repro.checks.subject import Subject, depth
-from repro.checks.virtual import uncounted_bytes
-from repro.contract import records
+from repro.protocol import records
+from repro.results.failures import Failure, first_failure
+from repro.results.finding import CheckResult, Inconclusive, Result
+from repro.results.reader import LaunchRecords
+from repro.results.variant_records import VariantRecords, depth
+from repro.utils.text import count, gigabytes, listing
 
 
 def matches_signature(failure: Failure, bug: Bug | None) -> bool:
@@ -25,25 +24,25 @@ def matches_signature(failure: Failure, bug: Bug | None) -> bool:
     return bug.error in "\n".join(lines)
 
 
-def completes(subject: Subject, bug: Bug | None) -> tuple[Answer, Failure | None]:
+def completes(subject: VariantRecords, bug: Bug | None) -> tuple[CheckResult, Failure | None]:
     for launched in subject.planned:
         if not launched.passes["main"].finished:
             failure = replace(first_failure(launched), launch=launched.folder.name)
             result, caveat = _blame(failure, launched, subject, bug)
-            return Answer(result, failure.summary + caveat), failure
+            return CheckResult(result, failure.summary + caveat), failure
     finished = _finished(subject.planned, subject)
     if subject.card is None or not subject.is_measured or subject.measured.job.device == "cpu":
-        return Answer("held", finished), None
+        return CheckResult("held", finished), None
     peak, card = peak_of(subject), f"the reporter's card of {gigabytes(subject.card)}"
     if peak.lowest > subject.card:
         message = f"it would run out of memory on {card}: it needs {peak}"
-        return Answer("violated", message), Failure("would_not_fit", message)
+        return CheckResult("violated", message), Failure("would_not_fit", message)
     if peak.highest + uncounted_bytes(subject) > subject.card:
-        return Answer("inconclusive", f"{finished}, but {peak} is too near {card} to tell"), None
-    return Answer("held", finished), None
+        return CheckResult("inconclusive", f"{finished}, but {peak} is too near {card} to tell"), None
+    return CheckResult("held", finished), None
 
 
-def _blame(failure: Failure, launched: Launched, subject: Subject, bug: Bug | None) -> tuple[Result, str]:
+def _blame(failure: Failure, launched: LaunchRecords, subject: VariantRecords, bug: Bug | None) -> tuple[Result, str]:
     """Whether the failure counts against the variant; if it might seem to and does not, why."""
     if failure.kind == "device_oom":
         return _blame_for_memory(failure, launched, subject)
@@ -57,7 +56,7 @@ def _blame(failure: Failure, launched: Launched, subject: Subject, bug: Bug | No
     return "violated" if counts else "inconclusive", ""
 
 
-def _blame_for_memory(failure: Failure, launched: Launched, subject: Subject) -> tuple[Result, str]:
+def _blame_for_memory(failure: Failure, launched: LaunchRecords, subject: VariantRecords) -> tuple[Result, str]:
     card = subject.card
     if launched.job.model.kind == "script":
         return "inconclusive", "; a script's share of the card is not measured"
@@ -69,19 +68,19 @@ def _blame_for_memory(failure: Failure, launched: Launched, subject: Subject) ->
         return "inconclusive", "; fake collectives spoil the routing of experts"
     if launched.job.virtual_gpu:
         return _blame_for_virtual_memory(failure, subject, card)
-    environment = launched.read(records.Environment, launched.rank_folders[failure.rank or 0] / records.ENVIRONMENT)
+    environment = launched.read(records.RankEnvironment, launched.rank_folders[failure.rank or 0] / records.ENVIRONMENT)
     room = (environment.device_bytes or 0) - max(0, (environment.device_bytes_taken or 0) - records.CONTEXT_BYTES)
     if room >= 0.99 * card:
         return "violated", ""
     smaller = f"; only {gigabytes(room)} were to be had here, and the reporter had {gigabytes(card)}"
-    with suppress(Undecided):
+    with suppress(Inconclusive):
         peak = peak_of(subject)
         if peak.lowest > card or peak.highest <= card:
             return "violated" if peak.lowest > card else "held", f"{smaller}, where it needs {peak}"
     return "inconclusive", smaller
 
 
-def _blame_for_virtual_memory(failure: Failure, subject: Subject, card: int) -> tuple[Result, str]:
+def _blame_for_virtual_memory(failure: Failure, subject: VariantRecords, card: int) -> tuple[Result, str]:
     """What the virtual GPU sets aside for the CUDA context is an estimate, so the result must not hang on it."""
     peak = peak_of(subject)
     need = f"; with no limit it needs {gigabytes(peak.needed)}" if peak.needed else ""
@@ -90,7 +89,7 @@ def _blame_for_virtual_memory(failure: Failure, subject: Subject, card: int) -> 
     return "inconclusive", f"{need}; that is too near the GPU's {gigabytes(card)} to tell"
 
 
-def _finished(launches: list[Launched], subject: Subject) -> str:
+def _finished(launches: list[LaunchRecords], subject: VariantRecords) -> str:
     trained = launches[0].passes["main"]
     who = count(len(trained.summaries), "rank")
     if trained.job.model.kind == "script":

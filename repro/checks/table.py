@@ -2,42 +2,42 @@
 
 from collections.abc import Callable
 
+from repro.analysis.comparison import Comparison
 from repro.case.invariants import CheckName, Invariant
-from repro.checks.evidence import Trained
-from repro.checks.finding import Answer
-from repro.checks.measured.growth import memory_growth
-from repro.checks.measured.peak_memory import peak_memory
-from repro.checks.measured.step_time import step_time
-from repro.checks.own.finite import finite
-from repro.checks.own.reload import reload
-from repro.checks.own.replicas import replicas
-from repro.checks.subject import Subject
-from repro.checks.values.gradients import gradients
-from repro.checks.values.loss import loss
-from repro.checks.values.pair import Pair
-from repro.checks.values.shapes import local_shapes, weight_shapes
-from repro.checks.values.weights import weights
+from repro.checks.finite import finite
+from repro.checks.gradients import gradients
+from repro.checks.loss import loss
+from repro.checks.memory_growth import memory_growth
+from repro.checks.peak_memory import peak_memory
+from repro.checks.reload import reload
+from repro.checks.replicas import replicas
+from repro.checks.shapes import local_shapes, weight_shapes
+from repro.checks.step_time import step_time
+from repro.checks.weights import weights
+from repro.results.finding import CheckResult
+from repro.results.reader import PassRecords
+from repro.results.variant_records import VariantRecords
 
-SHAPE_CHECKS: dict[CheckName, Callable[[Pair, Invariant], Answer]] = {
+SHAPE_CHECKS: dict[CheckName, Callable[[Comparison, Invariant], CheckResult]] = {
     "local_shapes": local_shapes,
     "weight_shapes": weight_shapes,
 }
 
-VALUE_CHECKS: dict[CheckName, Callable[[Pair, Invariant], Answer]] = {
+VALUE_CHECKS: dict[CheckName, Callable[[Comparison, Invariant], CheckResult]] = {
     "weights": weights,
     "loss": loss,
     "gradients": gradients,
 }
 """These depend on the start, so the control repeats them."""
 
-OWN_CHECKS: dict[CheckName, Callable[[Trained], Answer]] = {
+OWN_CHECKS: dict[CheckName, Callable[[PassRecords], CheckResult]] = {
     "finite": finite,
     "reload": reload,
     "replicas": replicas,
 }
 """These need no reference, and judge it too."""
 
-MEASURED_CHECKS: dict[CheckName, Callable[[Subject, Subject, Invariant], Answer]] = {
+MEASURED_CHECKS: dict[CheckName, Callable[[VariantRecords, VariantRecords, Invariant], CheckResult]] = {
     "peak_memory": peak_memory,
     "memory_growth": memory_growth,
     "step_time": step_time,

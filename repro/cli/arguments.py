@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from repro.contract.gpus import GPUS, GpuName, gpu_named
+from repro.protocol.virtual_gpu import GPUS, GpuName, gpu_named
 
 if TYPE_CHECKING:
     from repro.run.plan import Plan
@@ -21,14 +21,14 @@ class ScaleName(str, Enum):
 
 def case_names(incomplete: str) -> list[str]:
     """For the shell, which offers files where there is none."""
-    from repro.base import paths
+    from repro.utils import paths
 
     here = [each.name for each in Path().glob("*.y*ml")]
     return [each for each in [*paths.shipped(paths.CASES), *sorted(here)] if each.startswith(incomplete)]
 
 
 def stack_names(incomplete: str) -> list[str]:
-    from repro.base import paths
+    from repro.utils import paths
 
     return [each for each in paths.shipped(paths.STACKS) if each.startswith(incomplete)] + case_names(incomplete)
 
@@ -75,11 +75,11 @@ def plan_from(
     gpu: str | None = None,
 ) -> "Plan":
     from repro.launch.machine import this_machine
-    from repro.run.options import Options
+    from repro.run.options import RunOptions
     from repro.run.plan import make_plan
 
     pins = _built(pins) if pins else []
-    options = Options(
+    options = RunOptions(
         case,
         scale.value if scale else None,
         site,
@@ -94,14 +94,14 @@ def plan_from(
         gpu=None if gpu is None else _gpu_name(gpu),
     )
     if may_be_a_bundle(case):
-        from repro.report.unbundle import is_bundle, options_from
+        from repro.bundle.read import is_bundle, options_from
 
         options = options_from(Path(case), options) if is_bundle(Path(case)) else options
     return make_plan(options, this_machine())
 
 
 def _gpu_name(text: str) -> GpuName:
-    from repro.base.errors import BadInput
+    from repro.utils.errors import BadInput
 
     try:
         return gpu_named(text)
@@ -110,14 +110,14 @@ def _gpu_name(text: str) -> GpuName:
 
 
 def may_be_a_bundle(case: str) -> bool:
-    from repro.base import paths
+    from repro.utils import paths
 
     return case not in paths.shipped(paths.CASES) and not case.endswith((".yaml", ".yml"))
 
 
 def _built(pins: list[str]) -> list[str]:
-    from repro.report.progress import ProgressDisplay
-    from repro.stack.local import local_pin, names_a_path
+    from repro.report.console import ProgressDisplay
+    from repro.stack.local_wheel import local_pin, names_a_path
 
     with ProgressDisplay() as display:
         return [local_pin(_path(each), display.say) if names_a_path(each) else each for each in pins]

@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from repro.base.errors import BadInput
 from repro.cli.arguments import Json
+from repro.utils.errors import BadInput
 
 
 class Action(str, Enum):
@@ -26,12 +26,12 @@ def cache(
     as_json: Json = False,
 ) -> None:
     """Show the size of the cache, or remove what it holds. A run makes it again, but a local pin needs its source."""
-    from repro.base.paths import cache_folder
-    from repro.base.text import size
-    from repro.contract.files import plain
-    from repro.report.progress import ProgressDisplay
+    from repro.protocol.io import to_jsonable
+    from repro.report.console import ProgressDisplay
     from repro.stack.prune import prune, usage_by_part, usage_of
     from repro.stack.uv import downloads_folder
+    from repro.utils.paths import cache_folder
+    from repro.utils.text import size
 
     if action == Action.size and (older_than or downloads):
         raise BadInput("--older-than and --downloads go with `repro cache prune`")
@@ -40,7 +40,7 @@ def cache(
     if action == Action.prune:
         with ProgressDisplay() as display:
             removed = prune(older_than, downloads, display.say)
-        found, freed = plain(removed), size(removed.bytes - removed.shared_bytes)
+        found, freed = to_jsonable(removed), size(removed.bytes - removed.shared_bytes)
         lines = [f"Removed {removed.entries} of the entries in {cache_folder()}, which freed {freed}"]
         if removed.shared_bytes:
             holder = "Other environments hold" if downloads else "uv's cache, which --downloads prunes, holds"
@@ -49,7 +49,7 @@ def cache(
         parts, uv = usage_by_part(), downloads_folder()
         total, shared = (sum(getattr(each, key) for each in parts.values()) for key in ("bytes", "shared_bytes"))
         downloaded = usage_of([uv.resolve()]).bytes
-        found = {"folder": str(cache_folder()), "bytes": total, "parts": plain(parts)}
+        found = {"folder": str(cache_folder()), "bytes": total, "parts": to_jsonable(parts)}
         found |= {"downloads_folder": str(uv), "downloads_bytes": downloaded}
         lines = [f"{size(total)} in {cache_folder()}"]
         lines += [f"  {name:<14}{e.entries:>5}{size(e.bytes):>11}" for name, e in parts.items() if e.entries]

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 import typer
 
 from repro import __version__
-from repro.base.errors import BadInput
 from repro.cli import cache, corpus, importing, reporting, searching, sharing, sites
 from repro.cli.arguments import (
     Case,
@@ -34,10 +33,11 @@ from repro.cli.arguments import (
     plan_from,
     stack_names,
 )
-from repro.cli.running import carry_out
+from repro.pipeline import run_case
+from repro.utils.errors import BadInput
 
 if TYPE_CHECKING:
-    from repro.run.folder import Judged
+    from repro.run.folder import RunResult
 
 app = typer.Typer(
     help="Reproduce distributed-training bug reports.\n\n"
@@ -65,8 +65,8 @@ def _options(version: Version = False) -> None:
 @app.command("list")
 def list_cases(as_json: Json = False) -> None:
     """List the shipped cases."""
-    from repro.base import paths
     from repro.case.load import find_case, load_case
+    from repro.utils import paths
 
     cases = [load_case(find_case(name)) for name in paths.shipped(paths.CASES)]
     rows = [{"case": each.name, "stack": each.variants[0].stack.name, "title": each.case.title} for each in cases]
@@ -104,7 +104,7 @@ def validate(
 ) -> None:
     """Check cases without running them."""
     from repro.case.load import find_case, load_case
-    from repro.case.validate import check_models
+    from repro.models.validate import check_models
 
     problems = []
     for file in files:
@@ -116,7 +116,7 @@ def validate(
             continue
         print(f"{file}: valid" + "; the model is checked once the stack is locked or installed" * unchecked)
         for variant in loaded.variants:
-            for note in variant.meaning.notes:
+            for note in variant.resolved_flags.notes:
                 print(f"{file}: note: {variant.label}: {note}", file=sys.stderr)
     if problems:
         raise BadInput("\n".join(problems))
@@ -125,7 +125,7 @@ def validate(
 @app.command()
 def schema() -> None:
     """Print the JSON Schema of a case, for editors."""
-    from repro.case.json_schema import case_json_schema
+    from repro.case.schema import case_json_schema
 
     print(json.dumps(case_json_schema(), indent=2))
 
@@ -137,7 +137,7 @@ def lock(
     ],
 ) -> None:
     """Resolve a stack into a lock with hashes and LitGPT's model catalogue, and pin its base image by digest."""
-    from repro.report.progress import ProgressDisplay
+    from repro.report.console import ProgressDisplay
     from repro.run.locking import lock_stacks
 
     with ProgressDisplay() as display:
@@ -148,7 +148,7 @@ def lock(
 @app.command(hidden=True)
 def releases() -> None:
     """Print the table of releases that `import` goes by, as the index has it today."""
-    from repro.report.progress import ProgressDisplay
+    from repro.report.console import ProgressDisplay
     from repro.stack.releases import shipped_releases_now
 
     with ProgressDisplay() as display:
@@ -180,7 +180,7 @@ def run(
     plan = plan_from(case, scale, site, nodes, ranks_per_node, pin, fixed, cell, jobs, image, inside, gpu)
     if dry_run:
         sites.print_commands(plan, out or layout.default_folder(plan.loaded.name), as_json)
-    _conclude(carry_out(plan, layout.claim_folder(out, plan.loaded.name)), as_json)
+    _conclude(run_case(plan, layout.claim_folder(out, plan.loaded.name)), as_json)
 
 
 @app.command()
@@ -188,7 +188,7 @@ def judge(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder, or a bundle.")], as_json: Json = False
 ) -> None:
     """Judge a run's records again. Needs no torch, and changes nothing."""
-    from repro.report.unbundle import judge_folder_or_bundle
+    from repro.bundle.read import judge_folder_or_bundle
 
     _conclude(judge_folder_or_bundle(folder), as_json)
 
@@ -206,13 +206,13 @@ app.command()(cache.cache)
 app.command(hidden=True)(sites.node)
 
 
-def _conclude(judged: "Judged", as_json: bool) -> NoReturn:
-    from repro.contract.files import plain
-    from repro.report.sheet import unexpected_pass
+def _conclude(judged: "RunResult", as_json: bool) -> NoReturn:
+    from repro.protocol.io import to_jsonable
     from repro.report.terminal import print_report
+    from repro.report.view import unexpected_pass
 
     if as_json:
-        print(json.dumps(plain(judged.verdict), indent=2))
+        print(json.dumps(to_jsonable(judged.verdict), indent=2))
         if warning := unexpected_pass(judged.verdict):
             print(f"{judged.verdict.case}: {warning}", file=sys.stderr)
     else:

@@ -8,7 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from repro.cli.main import main
-from repro.stack.installed import ARGUMENTS, ROOT
+from repro.stack.interpreter import ARGUMENTS, ROOT
 
 
 def become_owner_of(folder: Path) -> None:

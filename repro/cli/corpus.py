@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from repro.base.errors import BadInput, CannotRun
 from repro.cli.arguments import Jobs, Json, Out, Scale, Site, case_names, plan_from
-from repro.cli.running import carry_out, sparing_the_verdict
+from repro.pipeline import run_case, sparing_the_verdict
+from repro.utils.errors import BadInput, CannotRun
 
 Cases = Annotated[
     list[str] | None,
@@ -26,11 +26,11 @@ def run_all(
     as_json: Json = False,
 ) -> None:
     """Run every case that this machine can decide, and print a table."""
-    from repro.base import paths
-    from repro.contract.files import plain, write_json
+    from repro.protocol.io import to_jsonable, write_json
     from repro.report.formats import write_overview
-    from repro.report.summary import Line, Overview, Summary, print_summary
-    from repro.run.folder import SUMMARY, Judged, claim_folder
+    from repro.report.summary import CaseRow, SuiteResult, SuiteSummary, print_summary
+    from repro.run.folder import SUMMARY, RunResult, claim_folder
+    from repro.utils import paths
 
     names = cases or paths.shipped(paths.CASES)
     plans = [plan_from(name, scale, site, jobs=jobs) for name in names]  # Bad input shows before anything runs.
@@ -42,18 +42,18 @@ def run_all(
         both = zip(names, plans, has_fix, strict=True)
         plans = [plan_from(name, scale, site, fixed=True, jobs=jobs) if fix else plan for name, plan, fix in both]
     folder = claim_folder(out, "all", records=False)
-    runs: dict[str, Judged] = {}
+    runs: dict[str, RunResult] = {}
     lines = [  # So that a run that is cut short never reads as a pass.
-        Line(plan.loaded.name, plan.scale, "skipped", None, obstacle)
-        if (obstacle := "it has no fixed_in" if fixed and not fix else plan.obstacle)
-        else Line(plan.loaded.name, plan.scale, "inconclusive", False, "it had not ended when this was written")
+        CaseRow(plan.loaded.name, plan.scale, "skipped", None, skip_reason)
+        if (skip_reason := "it has no fixed_in" if fixed and not fix else plan.skip_reason)
+        else CaseRow(plan.loaded.name, plan.scale, "inconclusive", False, "it had not ended when this was written")
         for plan, fix in zip(plans, has_fix, strict=True)
     ]
 
     def store() -> None:
-        write_json(folder / SUMMARY, Summary(lines))
+        write_json(folder / SUMMARY, SuiteSummary(lines))
         with sparing_the_verdict():
-            write_overview(Overview(Summary(lines), runs), folder)
+            write_overview(SuiteResult(SuiteSummary(lines), runs), folder)
 
     store()
     for index, plan in enumerate(plans):
@@ -61,14 +61,14 @@ def run_all(
             continue
         name = plan.loaded.name
         try:
-            runs[name] = carry_out(plan, claim_folder(folder / name, name))
-            lines[index] = Line.of(runs[name])
+            runs[name] = run_case(plan, claim_folder(folder / name, name))
+            lines[index] = CaseRow.of(runs[name])
         except (BadInput, CannotRun) as error:
-            lines[index] = Line(name, plan.scale, "inconclusive", False, str(error))
+            lines[index] = CaseRow(name, plan.scale, "inconclusive", False, str(error))
         store()
-    summary = Summary(lines)
+    summary = SuiteSummary(lines)
     if as_json:
-        print(json.dumps(plain(summary), indent=2))
+        print(json.dumps(to_jsonable(summary), indent=2))
     else:
         print_summary(summary, folder)
     raise typer.Exit(summary.exit_code)

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from repro.base.errors import BadInput
+from repro.utils.errors import BadInput
 
 File = Annotated[
     str, typer.Argument(metavar="FILE", help="The report's text, or `gh issue view --json`'s; - for stdin.")
@@ -17,15 +17,14 @@ Day = Annotated[datetime | None, typer.Option("--date", metavar="DAY", formats=[
 
 def import_report(file: File, day: Day = None) -> None:
     """Print a draft case for a bug report. Runs nothing, and uses no network."""
-    from repro.base.document import read_bytes
-    from repro.intake.draft import draft_of
-    from repro.intake.render import NO_COMMAND, draft_text
-    from repro.intake.report import MOST_BYTES, read_report
-    from repro.run.known import known
+    from repro.importer.draft import NO_COMMAND, draft_of, draft_text
+    from repro.importer.release_index import load_release_index
+    from repro.importer.report import MOST_BYTES, read_report
+    from repro.utils.yaml_file import read_bytes
 
     name = "standard input" if file == "-" else file
     raw = sys.stdin.buffer.read(MOST_BYTES + 1) if file == "-" else read_bytes(Path(file), MOST_BYTES)
-    draft = draft_of(read_report(raw, name), day.date() if day else None, known())
+    draft = draft_of(read_report(raw, name), day.date() if day else None, load_release_index())
     sys.stdout.buffer.write(draft_text(draft).encode())  # A case is UTF-8, whatever the locale.
     sys.stdout.flush()
     for question in draft.questions:

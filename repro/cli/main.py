@@ -10,8 +10,8 @@ import traceback
 from types import FrameType
 from typing import NoReturn
 
-from repro.base.errors import DISK_FULL, BadInput, CannotRun
 from repro.cli.commands import app
+from repro.utils.errors import DISK_FULL, BadInput, CannotRun
 
 
 def _interrupt(number: int, frame: FrameType | None) -> NoReturn:

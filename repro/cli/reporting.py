@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from repro.base.errors import BadInput
+from repro.utils.errors import BadInput
 
 
 class FormatName(str, Enum):
@@ -25,11 +25,11 @@ Out = Annotated[Path | None, typer.Option(metavar="FILE", help="A new file, in p
 
 def report(folder: Folder, name: Format = None, out: Out = None) -> None:
     """Print a run's report, to be posted: Markdown, JUnit XML or an HTML page."""
-    from repro.contract.files import write_text
+    from repro.bundle.read import judge_folder_or_bundle
+    from repro.protocol.io import write_text
     from repro.report.formats import FORMATS
-    from repro.report.post import Post
+    from repro.report.redacted import RedactedReport
     from repro.report.summary import read_overview
-    from repro.report.unbundle import judge_folder_or_bundle
     from repro.run.folder import SUMMARY
 
     if out and out.exists():
@@ -38,7 +38,7 @@ def report(folder: Folder, name: Format = None, out: Out = None) -> None:
     if (folder / SUMMARY).is_file():
         text = chosen.of_overview(read_overview(folder))
     else:
-        text = chosen.of_run(Post.of(judge_folder_or_bundle(folder, detailed=True)))
+        text = chosen.of_run(RedactedReport.of(judge_folder_or_bundle(folder, detailed=True)))
     if out:
         write_text(out, text)
     else:

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from repro.base.errors import BadInput, CannotRun
 from repro.cli.arguments import Case, Cells, Gpu, Jobs, Json, Nodes, Pins, Ranks, Scale, Site, plan_from
-from repro.cli.running import INTERRUPTED, carry_out
+from repro.pipeline import INTERRUPTED, run_case
+from repro.utils.errors import BadInput, CannotRun
 
 if TYPE_CHECKING:
     from repro.run.plan import Plan
@@ -43,10 +43,10 @@ def bisect(
     as_json: Json = False,
 ) -> None:
     """Find the two neighbouring builds between which a case broke or was fixed."""
-    from repro.base.scrub import Scrubber
-    from repro.contract.files import plain
+    from repro.protocol.io import to_jsonable
     from repro.report.searches import bisected_text
     from repro.search.builds import over_images, over_versions
+    from repro.utils.redact import Redactor
 
     if not (bool(package) == bool(oldest) == bool(newest) != bool(image)):
         raise BadInput("give either --package, --from and --to, or --image for each image")
@@ -60,8 +60,8 @@ def bisect(
         print("Interrupted. The same command goes on from the probes so far", file=sys.stderr)
         raise typer.Exit(INTERRUPTED) from None
     command = shlex.join(["repro", *(each for each in sys.argv[1:] if each != "--json")])
-    text = bisected_text(found, command, Scrubber(plan.loaded.document.text))
-    print(json.dumps(plain(found) | {"text": text}, indent=2) if as_json else text)
+    text = bisected_text(found, command, Redactor(plan.loaded.document.text))
+    print(json.dumps(to_jsonable(found) | {"text": text}, indent=2) if as_json else text)
     raise typer.Exit(found.exit_code)
 
 
@@ -83,7 +83,7 @@ def probe(
     ] = None,
 ) -> None:
     """For `git bisect run`: exit 0 if the case passes, 1 if the bug shows, and 125 to skip the commit."""
-    from repro.search.quicker import quicker
+    from repro.search.probe import quicker
 
     try:
         plan = plan_from(case, scale, site, nodes, ranks_per_node, pin, False, cell, jobs, gpu=gpu)
@@ -117,17 +117,17 @@ def shrink(
     as_json: Json = False,
 ) -> None:
     """Write the smallest case that fails in the same way, and list what it needs."""
-    from repro.contract.files import plain
+    from repro.protocol.io import to_jsonable
     from repro.report.searches import smallest_text
-    from repro.search.smallest import NotShown, smallest
+    from repro.search.minimize import NotShown, minimize
 
     plan = plan_from(case, scale, site, nodes, ranks_per_node, pin, False, cell, jobs, gpu=gpu)
     try:
-        found = smallest(plan, _new_case(out, plan.loaded.name), budget, _prober(fresh), _say)
+        found = minimize(plan, _new_case(out, plan.loaded.name), budget, _prober(fresh), _say)
     except NotShown as reason:
         print(reason, file=sys.stderr)
         raise typer.Exit(1) from None
-    print(json.dumps(plain(found), indent=2) if as_json else smallest_text(found))
+    print(json.dumps(to_jsonable(found), indent=2) if as_json else smallest_text(found))
 
 
 def _new_case(out: Path | None, name: str) -> Path:
@@ -153,7 +153,7 @@ def _prober(fresh: bool, trusts_passes: bool = True) -> "Prober":
 
 def _run(plan: "Plan", folder: Path) -> None:
     try:
-        carry_out(plan, folder)
+        run_case(plan, folder)
     except typer.Exit:
         raise KeyboardInterrupt from None
 

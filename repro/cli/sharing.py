@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
-from repro.base.errors import BadInput
 from repro.cli.arguments import Case, Cells, Fixed, Json, Nodes, Pins, Ranks, ScaleName, Site, plan_from
+from repro.utils.errors import BadInput
 
 _LICENCE = (
     "If its base is an NGC image, read the NVIDIA Deep Learning Container License, which the base's page in the NGC "
@@ -30,17 +30,17 @@ def image(
     as_json: Json = False,
 ) -> None:
     """Build an image that runs the case on its own, and print its name."""
-    from repro.report.progress import ProgressDisplay
+    from repro.container import docker_client
+    from repro.report.console import ProgressDisplay
     from repro.run.images import case_image
-    from repro.stack.image import move
 
     _check_targets(push, save)
     plan = plan_from(case, ScaleName.cpu, site, nodes, ranks_per_node, pin, fixed, cell)
     with ProgressDisplay() as display:
         engine, built = case_image(plan, display.say)
         if save:
-            move.save(engine, built.tag, save, display.say)
-        pushed = move.push(engine, built.tag, push, display.say) if push else None
+            docker_client.save(engine, built.tag, save, display.say)
+        pushed = docker_client.push(engine, built.tag, push, display.say) if push else None
     if push or save:
         print(_LICENCE, file=sys.stderr)
     about = {"tag": built.tag, "id": built.id, "base": built.base, "pushed": pushed, "saved": save and str(save)}
@@ -49,7 +49,7 @@ def image(
 
 def _check_targets(push: str | None, save: Path | None) -> None:
     """Before the build, which takes minutes."""
-    from repro.stack.image.reference import check_reference
+    from repro.container.reference import check_reference
 
     try:
         if push is not None and "@" in check_reference(push):
@@ -70,6 +70,6 @@ def bundle(
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="By default DIR's name with .tar.gz, here.")] = None,
 ) -> None:
     """Pack a run into one archive that `judge` and `run` open, and print its path."""
-    from repro.report.bundle import write_bundle
+    from repro.bundle.write import write_bundle
 
     print(write_bundle(folder, out))

@@ -15,10 +15,10 @@ if TYPE_CHECKING:
 
 def doctor(site: Site = None, as_json: Json = False) -> None:
     """Say which scales, runtimes and launchers this machine offers, and what is missing for the others."""
-    from repro.contract.files import plain
     from repro.launch.machine import this_machine
     from repro.launch.site import load_site
-    from repro.report.progress import ProgressDisplay
+    from repro.protocol.io import to_jsonable
+    from repro.report.console import ProgressDisplay
     from repro.run.doctor import examine
 
     with ProgressDisplay():
@@ -27,12 +27,12 @@ def doctor(site: Site = None, as_json: Json = False) -> None:
     for topic, offers in found.items():
         lines.append(topic.capitalize())
         lines += [f"  {'yes' if e.available else 'no ':<3}  {name:<12} {e.detail}" for name, e in offers.items()]
-    print(json.dumps(plain(found), indent=2) if as_json else "\n".join(lines))
+    print(json.dumps(to_jsonable(found), indent=2) if as_json else "\n".join(lines))
 
 
 def node(number: int) -> None:
     """Be a node's agent. Launchers start this."""
-    from repro.launch.nodes.agent import serve
+    from repro.launch.agent.serve import serve
 
     signal.signal(signal.SIGPIPE, signal.SIG_IGN)  # With nobody listening, it still has ranks to end.
     serve(number)
@@ -40,13 +40,13 @@ def node(number: int) -> None:
 
 def print_commands(plan: "Plan", folder: Path, as_json: bool) -> NoReturn:
     """`repro run --dry-run`."""
-    from repro.report.progress import ProgressDisplay
+    from repro.report.console import ProgressDisplay
     from repro.run.requests import dry_run
 
     with ProgressDisplay() as display:
         launches = list(dry_run(plan, folder, display.say))
     if as_json:
         print(json.dumps([dict(zip(("launch", "commands", "cannot_run"), e, strict=True)) for e in launches], indent=2))
-    for name, commands, obstacle in [] if as_json else launches:
-        print(f"# {name}\n{commands}" if commands else f"# {name} cannot run: {' '.join(str(obstacle).split())}\n")
-    raise typer.Exit(3 if any(obstacle for _, _, obstacle in launches) else 0)
+    for name, commands, skip_reason in [] if as_json else launches:
+        print(f"# {name}\n{commands}" if commands else f"# {name} cannot run: {' '.join(str(skip_reason).split())}\n")
+    raise typer.Exit(3 if any(skip_reason for _, _, skip_reason in launches) else 0)

@@ -1,18 +1,18 @@
 """The options of `docker run` for a node, whoever starts it."""
 
-from repro.launch.request import InImage, Request
+from repro.container.docker_client import LABEL
+from repro.launch.base import InImage, LaunchRequest
 from repro.launch.site import Limit
-from repro.stack.image.engine import LABEL
 
 _GPU_LIMITS: dict[Limit, int | None] = {"memlock": -1, "stack": 64 * 2**20}
 
 
-def image_of(request: Request) -> InImage:
+def image_of(request: LaunchRequest) -> InImage:
     assert isinstance(request.stack, InImage), "a site with containers has its stacks in images"
     return request.stack
 
 
-def run_options(request: Request, network: str) -> list[str]:
+def run_options(request: LaunchRequest, network: str) -> list[str]:
     """All but the container's name and its GPUs. Nothing of the case is among them: that goes by standard input."""
     # With --init a signal ends the agent. With --rm an engine removes the container even if we are gone.
     options = ["--rm", "--interactive", "--init", "--pull=never", "--log-driver=none"]

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 import psutil
 
-from repro.contract.records import STACK_SIGNAL
+from repro.protocol.records import STACK_SIGNAL
 
 _BUSY_SHARE = 0.15
 """Of one core. A rank that waits in a collective over gloo uses far less."""

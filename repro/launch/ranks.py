@@ -11,11 +11,11 @@ from pathlib import Path
 
 import psutil
 
-from repro.contract import records
-from repro.contract.files import write_json
-from repro.contract.job import Job
 from repro.launch import processes
-from repro.launch.events import EventFollower
+from repro.launch.watchdog import EventFollower
+from repro.protocol import records
+from repro.protocol.io import write_json
+from repro.protocol.job import Job
 from repro.stack.interpreter import WorkerCommand
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"

@@ -7,14 +7,15 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, PositiveFloat, model_validator
 
-from repro.base.document import read_document
-from repro.base.schema import FORMAT, Schema, key_error, parse
 from repro.case.invariants import PositiveSize
 from repro.case.schema import Variables
-from repro.stack.image.reference import Reference, check_reference
+from repro.container.reference import Reference, check_reference
+from repro.registry.launchers import LAUNCHERS, RUNTIMES, LauncherSpec, RuntimeSpec
+from repro.utils.schema import FORMAT, OneOf, Schema, key_error, parse
+from repro.utils.yaml_file import read_yaml_file
 
-Runtime = Literal["venv", "current", "docker", "pyxis"]
-LauncherName = Literal["local", "hosts", "slurm"]
+Runtime = Annotated[str, OneOf(RUNTIMES)]
+LauncherName = Annotated[str, OneOf(LAUNCHERS)]
 Limit = Literal["core", "memlock", "nofile", "nproc", "stack"]
 Words = list[Annotated[str, Field(pattern=r"^[^\x00]+$")]]
 
@@ -42,7 +43,7 @@ class Host(Schema):
         return self.address or urlsplit(self.engine).hostname or "127.0.0.1"
 
 
-class Options(Schema):
+class CommandOptions(Schema):
     """Further arguments for these commands."""
 
     docker: Words = []
@@ -70,8 +71,16 @@ class Site(Schema):
     gpu_memory: PositiveSize | None = None
     ulimits: dict[Limit, Annotated[int, Field(ge=-1)] | None] = {}
     env: Variables = {}
-    options: Options = Field(default_factory=Options)
+    options: CommandOptions = Field(default_factory=CommandOptions)
     deadlines: Deadlines = Field(default_factory=Deadlines)
+
+    @property
+    def launcher_spec(self) -> LauncherSpec:
+        return LAUNCHERS[self.launcher]
+
+    @property
+    def runtime_spec(self) -> RuntimeSpec:
+        return RUNTIMES[self.runtime]
 
     @property
     def in_containers(self) -> bool:
@@ -119,4 +128,4 @@ def check_image(text: str, runtime: Runtime) -> str:
 
 
 def load_site(path: Path | None) -> Site:
-    return Site() if path is None else parse(Site, read_document(path))
+    return Site() if path is None else parse(Site, read_yaml_file(path))

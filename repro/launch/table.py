@@ -1,12 +1,12 @@
 """The launchers, by the name that a site file gives them."""
 
-from repro.launch import containers, local, slurm
-from repro.launch.request import Launcher
+from repro.launch.base import Launcher
+from repro.launch.launchers import docker_hosts, local, slurm
 from repro.launch.site import LauncherName, Site
 
 LAUNCHERS: dict[LauncherName, Launcher] = {
     "local": local.LAUNCHER,
-    "hosts": containers.LAUNCHER,
+    "hosts": docker_hosts.LAUNCHER,
     "slurm": slurm.LAUNCHER,
 }
 

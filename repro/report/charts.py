@@ -14,10 +14,10 @@ from matplotlib.colors import BoundaryNorm, ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from repro.checks.course import ByStep
-from repro.checks.measured.table import MemoryRow
-from repro.contract.records import MemoryKind
+from repro.analysis.memory_rows import MemoryRow
+from repro.protocol.records import MemoryKind
 from repro.report.memory import measured_figure, reported_figure
+from repro.verdict.chart_data import ByStep
 
 BANDS = {"within": "#dfeaf2", "up to 10 times": "#fdc776", "up to 100 times": "#ec6b2d", "more": "#8c1d18"}
 """The colours of a map, by how far past the limit."""

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from repro.contract.files import write_json, write_text
+from repro.protocol.io import write_json, write_text
 from repro.report.html import PAGE, html, overview_html
 from repro.report.junit import junit, overview_junit
 from repro.report.markdown import markdown, overview_markdown
-from repro.report.post import Post
-from repro.report.summary import Overview
+from repro.report.redacted import RedactedReport
+from repro.report.summary import SuiteResult
 from repro.report.terminal import report_text
-from repro.run.folder import VERDICT, Judged
+from repro.run.folder import VERDICT, RunResult
 
 TEXT = "report.txt"
 
@@ -19,9 +19,9 @@ TEXT = "report.txt"
 @dataclass(frozen=True)
 class Format:
     file: str
-    of_run: Callable[[Post], str]
+    of_run: Callable[[RedactedReport], str]
     overview_file: str
-    of_overview: Callable[[Overview], str]
+    of_overview: Callable[[SuiteResult], str]
 
 
 FORMATS = {
@@ -31,17 +31,17 @@ FORMATS = {
 }
 
 
-def write_verdict(judged: Judged, folder: Path) -> None:
+def write_verdict(judged: RunResult, folder: Path) -> None:
     write_json(folder / VERDICT, judged.verdict)
     write_text(folder / TEXT, report_text(judged))
 
 
-def write_reports(judged: Judged, folder: Path) -> None:
-    post = Post.of(judged)
+def write_reports(judged: RunResult, folder: Path) -> None:
+    post = RedactedReport.of(judged)
     for each in FORMATS.values():
         write_text(folder / each.file, each.of_run(post))
 
 
-def write_overview(overview: Overview, folder: Path) -> None:
+def write_overview(overview: SuiteResult, folder: Path) -> None:
     for each in FORMATS.values():
         write_text(folder / each.overview_file, each.of_overview(overview))

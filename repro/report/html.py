@@ -10,10 +10,10 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from repro.base.text import count, label, listing, printable
-from repro.checks.course import ByStep, Course
-from repro.report.post import Post
-from repro.report.summary import Overview
+from repro.report.redacted import RedactedReport
+from repro.report.summary import SuiteResult
+from repro.utils.text import count, label, listing, printable
+from repro.verdict.chart_data import ByStep, TrainingCurves
 
 PAGE = "report.html"
 _MAPS = {"forward": "Outputs", "gradients": "Gradients", "update": "Weights after the step"}
@@ -40,7 +40,7 @@ class Section:
     calibrated: bool
 
 
-def html(post: Post) -> str:
+def html(post: RedactedReport) -> str:
     judged, issue = post.judged, post.judged.description.issue or ""
     drawn: dict[str, Any] = {"sections": [], "memory": []}
     if judged.details.courses or judged.verdict.memory:
@@ -57,7 +57,7 @@ def html(post: Post) -> str:
     )
 
 
-def overview_html(overview: Overview) -> str:
+def overview_html(overview: SuiteResult) -> str:
     return _render("index.html", overview.scrub, summary=overview.summary, runs=overview.runs, page=PAGE)
 
 
@@ -76,7 +76,7 @@ def _render(template: str, scrub: Callable[[str], str], **values: Any) -> str:
     return environment.get_template(template).render(values) + "\n"
 
 
-def _draw(post: Post) -> dict[str, Any]:
+def _draw(post: RedactedReport) -> dict[str, Any]:
     logging.getLogger("matplotlib").setLevel(logging.ERROR)  # It tells of its font cache, and of a read-only home.
     from repro.report.charts import BANDS, Charts
 
@@ -95,17 +95,17 @@ def _draw(post: Post) -> dict[str, Any]:
     return {"sections": sections, "memory": memory, "bands": BANDS}
 
 
-def _heading(course: Course) -> str:
+def _heading(course: TrainingCurves) -> str:
     *reference, variant = course.losses
     against = "".join(f" against {each}" for each in reference)
     return label(course.cell, variant) + against + ", from one shared start" * (course.role == "control")
 
 
-def _of_losses(course: Course) -> str:
+def _of_losses(course: TrainingCurves) -> str:
     return " ".join(f"{name}: from {each[0]:.4g} to {each[-1]:.4g}." for name, each in course.losses.items())
 
 
-def _of_shares(course: Course) -> str:
+def _of_shares(course: TrainingCurves) -> str:
     decided = {check: each for check, each in course.shares.items() if check not in course.undecided}
     if not course.undecided:
         return _past(decided)

@@ -5,24 +5,24 @@ from collections.abc import Callable
 from contextlib import suppress
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from repro.base.text import printable
-from repro.checks.finding import Finding
 from repro.report.markdown import markdown
-from repro.report.post import Post
-from repro.report.summary import Line, Overview
+from repro.report.redacted import RedactedReport
+from repro.report.summary import CaseRow, SuiteResult
+from repro.results.finding import Finding
+from repro.utils.text import printable
 
 
-def junit(post: Post) -> str:
+def junit(post: RedactedReport) -> str:
     return _document([_of_run(post)])
 
 
-def overview_junit(overview: Overview) -> str:
-    ran = {name: _of_run(Post.of(judged)) for name, judged in overview.runs.items()}
+def overview_junit(overview: SuiteResult) -> str:
+    ran = {name: _of_run(RedactedReport.of(judged)) for name, judged in overview.runs.items()}
     lines = overview.summary.cases
     return _document([ran[each.case] if each.case in ran else _not_run(each, overview.scrub) for each in lines])
 
 
-def _of_run(post: Post) -> Element:
+def _of_run(post: RedactedReport) -> Element:
     verdict, details = post.judged.verdict, post.judged.details
     properties = {
         "title": post.judged.description.title,
@@ -38,7 +38,7 @@ def _of_run(post: Post) -> Element:
     return _suite(post.line(verdict.case), stated, tests, markdown(post), details.began, details.seconds)
 
 
-def _test(post: Post, finding: Finding) -> Element:
+def _test(post: RedactedReport, finding: Finding) -> Element:
     verdict, name = post.judged.verdict, finding.check + " (control)" * (finding.role == "control")
     test = Element("testcase", name=name, classname=post.line(f"{verdict.case}.{finding.label}"), time="0")
     summary, failure = post.line(finding.summary), verdict.failures.get(finding.label)
@@ -55,7 +55,7 @@ def _test(post: Post, finding: Finding) -> Element:
     return test
 
 
-def _passes_misleadingly(post: Post, finding: Finding) -> bool:
+def _passes_misleadingly(post: RedactedReport, finding: Finding) -> bool:
     """Every test would be green, though the case is undecided or its bug is gone unasked."""
     verdict = post.judged.verdict
     if verdict.as_expected or any(each.result != "held" for each in verdict.findings if each.role == "main"):
@@ -63,7 +63,7 @@ def _passes_misleadingly(post: Post, finding: Finding) -> bool:
     return finding in (post.judged.details.claimed or verdict.findings)
 
 
-def _not_run(line: Line, scrub: Callable[[str], str]) -> Element:
+def _not_run(line: CaseRow, scrub: Callable[[str], str]) -> Element:
     name = printable(scrub(line.case))
     test = Element("testcase", name="completes", classname=name, time="0")
     SubElement(test, "skipped", message=printable(scrub(line.reason)))

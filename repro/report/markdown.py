@@ -3,20 +3,20 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from repro.base.text import printable
-from repro.report.post import Post
-from repro.report.summary import Overview
+from repro.report.redacted import RedactedReport
+from repro.report.summary import SuiteResult
+from repro.utils.text import printable
 
 _PIPE = "\\|"
 _INERT = re.compile(r"(?!(?i:gh)-\d)[^\W_]+([-'/][^\W_]+)*|[-+]?\d[\d.]*(e[-+]?\d+)?%?|->|\+/-|")
 """Words that GitHub shows as they are. Of others it may make markup, links, mentions or emoji, unless they are code."""
 
 
-def markdown(post: Post) -> str:
+def markdown(post: RedactedReport) -> str:
     return "\n\n".join(_blocks(post)) + "\n"
 
 
-def overview_markdown(overview: Overview) -> str:
+def overview_markdown(overview: SuiteResult) -> str:
     rows = []
     for line in overview.summary.cases:
         status = line.status.replace("_", " ")
@@ -25,7 +25,7 @@ def overview_markdown(overview: Overview) -> str:
     return f"**{overview.summary.total}.**\n\n{table(['Case', 'Scale', 'Status', 'Why'], rows)}\n"
 
 
-def _blocks(post: Post) -> Iterator[str]:
+def _blocks(post: RedactedReport) -> Iterator[str]:
     def said(words: str) -> str:
         return text(post.line(words))
 

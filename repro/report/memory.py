@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import get_args
 
-from repro.base.text import label
-from repro.checks.measured.table import MemoryRow
-from repro.checks.verdict import Verdict
-from repro.contract.records import MemoryKind
+from repro.analysis.memory_rows import MemoryRow
+from repro.protocol.records import MemoryKind
+from repro.utils.text import label
+from repro.verdict.judge import Verdict
 
 _PEAK_HEADINGS = ["allocated", "needed", "rank 0", "reserved", "result", "fits", "reported", "its result", "deviation"]
 _KIND_HEADINGS = ["params", "gathered", "grads", "optimizer", "saved", "temporary", "unattributed"]

@@ -4,7 +4,7 @@ from typing import Any
 
 import yaml
 
-from repro.contract.files import plain
+from repro.protocol.io import to_jsonable
 from repro.run.describe import describe
 from repro.run.plan import Plan
 
@@ -13,14 +13,16 @@ def plan_data(plan: Plan) -> dict[str, Any]:
     about, question, case = describe(plan), plan.question(), plan.loaded.case
     variants = {
         each.variant.label: {
-            "stack": each.software.stack.name,
-            "pins": each.software.pins,
-            "base": plan.site.base_image or each.software.stack.spec.base,
+            "stack": each.resolved_stack.stack.name,
+            "pins": each.resolved_stack.pins,
+            "base": plan.site.base_image or each.resolved_stack.stack.spec.base,
             "nodes": each.variant.nodes,
             "gpus_per_node": each.variant.gpus_per_node,
             "env": each.variant.env,
-            "cannot_run": each.obstacle,
-            "jobs": {launch.name: plain(launch.job) | {"files": list(launch.job.files)} for launch in each.launches},
+            "cannot_run": each.skip_reason,
+            "jobs": {
+                launch.name: to_jsonable(launch.job) | {"files": list(launch.job.files)} for launch in each.launches
+            },
         }
         for each in plan.variants
     }

@@ -2,16 +2,16 @@
 
 from dataclasses import replace
 
-from repro.base.scrub import Scrubber
-from repro.base.text import count, listing, printable
 from repro.report.markdown import code, table
 from repro.search.builds import Bisected, Probed
-from repro.search.smallest import Smallest
+from repro.search.minimize import Smallest
+from repro.utils.redact import Redactor
+from repro.utils.text import count, listing, printable
 
 _OUTCOMES = {"shows": "shows the bug", "passes": "passes", "differs": "fails in another way", "unknown": "undecided"}
 
 
-def bisected_text(found: Bisected, command: str, scrub: Scrubber) -> str:
+def bisected_text(found: Bisected, command: str, scrub: Redactor) -> str:
     """Markdown, to paste into the issue."""
     probes = [replace(each, reason=scrub(each.reason)) for each in found.probes]  # Before a cut can halve a secret.
     return scrub(_bisected(replace(found, probes=probes), scrub(command)))

@@ -9,20 +9,20 @@ from pydantic import TypeAdapter, ValidationError
 from rich.table import Table
 from rich.text import Text
 
-from repro.base.errors import BadInput
-from repro.base.scrub import Scrubber
-from repro.base.text import printable
-from repro.checks.status import Status
-from repro.contract.job import FORMAT
+from repro.protocol.job import FORMAT
 from repro.report.console import PlainConsole
-from repro.report.sheet import unexpected_pass
-from repro.run.folder import RUN, SUMMARY, Judged, judge_folder
+from repro.report.view import unexpected_pass
+from repro.results.finding import Status
+from repro.run.folder import RUN, SUMMARY, RunResult, judge_folder
+from repro.utils.errors import BadInput
+from repro.utils.redact import Redactor
+from repro.utils.text import printable
 
 _STYLES = {"as expected": "green", "not as expected": "bold red", "undecided": "yellow", "skipped": "dim"}
 
 
 @dataclass(frozen=True)
-class Line:
+class CaseRow:
     case: str
     scale: str
     status: Status | Literal["skipped"]
@@ -32,7 +32,7 @@ class Line:
     folder: str | None = None
 
     @classmethod
-    def of(cls, judged: Judged) -> "Line":
+    def of(cls, judged: RunResult) -> "CaseRow":
         verdict = judged.verdict
         explained = verdict.cause.summary if verdict.cause and verdict.status != "inconclusive" else verdict.reason
         reason = unexpected_pass(verdict) or explained
@@ -46,8 +46,8 @@ class Line:
 
 
 @dataclass(frozen=True)
-class Summary:
-    cases: list[Line]
+class SuiteSummary:
+    cases: list[CaseRow]
     format: int = FORMAT
 
     @property
@@ -62,21 +62,21 @@ class Summary:
 
 
 @dataclass(frozen=True)
-class Overview:
-    summary: Summary
-    runs: dict[str, Judged]
+class SuiteResult:
+    summary: SuiteSummary
+    runs: dict[str, RunResult]
     """By case, in detail."""
 
     def scrub(self, text: str) -> str:
         for case in [each.case for each in self.runs.values()] or [""]:
-            text = Scrubber(case)(text)
+            text = Redactor(case)(text)
         return text
 
 
-def read_overview(folder: Path) -> Overview:
+def read_overview(folder: Path) -> SuiteResult:
     """Of the folder of `repro all`, with each run judged afresh."""
     try:
-        stored = TypeAdapter(Summary).validate_json((folder / SUMMARY).read_bytes())
+        stored = TypeAdapter(SuiteSummary).validate_json((folder / SUMMARY).read_bytes())
     except ValidationError:
         raise BadInput(f"{folder / SUMMARY} is damaged") from None
     if stored.format != FORMAT:
@@ -86,11 +86,11 @@ def read_overview(folder: Path) -> Overview:
     for name in (name for name in ran if name not in present):
         raise BadInput(f"{folder} has lost the run folder of {name!r:.100}")
     runs = {name: judge_folder(folder / name, detailed=True) for name in ran}
-    lines = [replace(Line.of(runs[each.case]), case=each.case) if each.folder else each for each in stored.cases]
-    return Overview(Summary(lines), runs)
+    lines = [replace(CaseRow.of(runs[each.case]), case=each.case) if each.folder else each for each in stored.cases]
+    return SuiteResult(SuiteSummary(lines), runs)
 
 
-def print_summary(summary: Summary, folder: Path) -> None:
+def print_summary(summary: SuiteSummary, folder: Path) -> None:
     console = PlainConsole()
     console.width = console.report_width
     table = Table(box=None, pad_edge=False)

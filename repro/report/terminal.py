@@ -6,30 +6,30 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from repro.base.text import printable
 from repro.report.console import PlainConsole
 from repro.report.memory import Table
-from repro.report.sheet import Group, sheet_of
-from repro.run.folder import Judged
+from repro.report.view import Group, view_of
+from repro.run.folder import RunResult
+from repro.utils.text import printable
 
 _STYLES = {"held": "green", "violated": "red", "inconclusive": "yellow"}
 _LABEL = 9
 
 
-def print_report(judged: Judged, program: str, console: PlainConsole | None = None) -> None:
+def print_report(judged: RunResult, program: str, console: PlainConsole | None = None) -> None:
     console = console or PlainConsole()
     for line in _lines(judged, program, console.report_width):
         console.print(line, soft_wrap=True)
 
 
-def report_text(judged: Judged) -> str:
+def report_text(judged: RunResult) -> str:
     text = io.StringIO()
     print_report(judged, "repro", PlainConsole(text))
     return text.getvalue()
 
 
-def _lines(judged: Judged, program: str, width: int) -> Iterator[Text]:
-    sheet, colour = sheet_of(judged), {0: "green", 1: "red", 3: "yellow"}[judged.verdict.exit_code]
+def _lines(judged: RunResult, program: str, width: int) -> Iterator[Text]:
+    sheet, colour = view_of(judged), {0: "green", 1: "red", 3: "yellow"}[judged.verdict.exit_code]
     yield _wrapped(Text(), sheet.title, width)
     yield _wrapped(Text(sheet.status.upper(), f"bold {colour}"), sheet.answer, width, hanging=False)
     if sheet.warning:

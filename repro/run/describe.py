@@ -4,12 +4,12 @@ import shlex
 from dataclasses import dataclass
 from operator import attrgetter
 
-from repro.base.text import count, gigabytes, listing
-from repro.case.model import SizedModel
 from repro.case.variant import Variant
-from repro.checks.question import MEMORY, VALUES
-from repro.contract.job import Job
-from repro.run.plan import Plan, Planned
+from repro.models.litgpt.model import SizedModel
+from repro.protocol.job import Job
+from repro.results.run_spec import MEMORY, VALUES
+from repro.run.plan import Plan, VariantPlan
+from repro.utils.text import count, gigabytes, listing
 
 _SIZE_NAMES = {
     "n_layer": "layers",
@@ -51,7 +51,7 @@ def describe(plan: Plan) -> Description:
         title=plan.loaded.case.title,
         scale=scale,
         models=_by_owner(plan, [_models(each) for each in plan.variants]),
-        stacks=_by_owner(plan, [[each.software.describe()] for each in plan.variants]),
+        stacks=_by_owner(plan, [[each.resolved_stack.describe()] for each in plan.variants]),
         notes=_by_owner(plan, [_notes(each, plan) for each in plan.variants]),
         rerun=plan.options.arguments(plan.scale),
         issue=plan.loaded.case.issue,
@@ -69,25 +69,25 @@ def _ranks(job: Job) -> str:
     return f"{ranks} sharing the GPU" if job.backend == "gloo" and job.uses_real_gpu else ranks
 
 
-def _notes(planned: Planned, plan: Plan) -> list[str]:
-    meaning = planned.variant.meaning
+def _notes(planned: VariantPlan, plan: Plan) -> list[str]:
+    meaning = planned.variant.resolved_flags
     asked = {
         "dump_memory_snapshot": meaning.dump_memory_snapshot,
         "gpu": plan.options.gpu or plan.loaded.case.gpu,
         "gpu_memory": plan.loaded.case.gpu_memory,
     }
-    idle = [key for key, value in asked.items() if value and plan.runs_on_cpu_only and not planned.obstacle]
+    idle = [key for key, value in asked.items() if value and plan.runs_on_cpu_only and not planned.skip_reason]
     of_site = [f"the site's {key} has no effect with runtime {plan.site.runtime}" for key in plan.site.idle_keys]
     return meaning.notes + [f"{key} has no effect without a GPU" for key in idle] + of_site
 
 
-def _models(planned: Planned) -> list[str]:
+def _models(planned: VariantPlan) -> list[str]:
     source = planned.variant.source
     if source.kind != "litgpt":
         return [f"the {source.kind} {shlex.join([source.name, *source.arguments])}, at its own size"]
     if planned.model is None:
         return [f"{planned.variant.model}; its name and sizes are checked once the stack is installed"]
-    if planned.obstacle:
+    if planned.skip_reason:
         return []
     # Reduced depths are not a model of their own: their figures are marked as extrapolated.
     models = {each.name: each.model for each in planned.launches if each.model and each.name in (VALUES, MEMORY)}

@@ -9,14 +9,14 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from repro.base.errors import BadInput
 from repro.case.schema import check_name
-from repro.checks.details import Details, details_of
-from repro.checks.question import Question
-from repro.checks.verdict import Verdict, examine
-from repro.contract.files import write_text
-from repro.contract.job import FORMAT
+from repro.protocol.io import write_text
+from repro.protocol.job import FORMAT
+from repro.results.run_spec import RunSpec
 from repro.run.describe import Description
+from repro.utils.errors import BadInput
+from repro.verdict.chart_data import Details, details_of
+from repro.verdict.judge import Verdict, examine
 
 RUN = "run.json"
 CASE = "case.yaml"
@@ -28,16 +28,16 @@ LOCK = "lock.txt"
 
 
 @dataclass(frozen=True)
-class Run:
+class RunFile:
     """`run.json`."""
 
     format: int
-    question: Question
+    question: RunSpec
     description: Description
 
 
 @dataclass(frozen=True)
-class Judged:
+class RunResult:
     folder: Path
     description: Description
     verdict: Verdict
@@ -78,21 +78,21 @@ def claim_folder(out: Path | None, case: str, records: bool = True) -> Path:
     raise AssertionError("unreachable")
 
 
-def write_run(folder: Path, run: Run) -> None:
-    write_text(folder / RUN, TypeAdapter(Run).dump_json(run, indent=2).decode() + "\n")
+def write_run(folder: Path, run: RunFile) -> None:
+    write_text(folder / RUN, TypeAdapter(RunFile).dump_json(run, indent=2).decode() + "\n")
 
 
-def judge_folder(folder: Path, detailed: bool = False) -> Judged:
+def judge_folder(folder: Path, detailed: bool = False) -> RunResult:
     """Judge the records afresh. Writes nothing. Only a `detailed` one has `details` and `case`."""
     run, case = read_run(folder), folder / CASE
     verdict, cells = examine(run.question, folder / RECORDS)
     if not detailed:
-        return Judged(folder, run.description, verdict)
+        return RunResult(folder, run.description, verdict)
     text = case.read_text(encoding="utf-8", errors="replace") if case.is_file() and not case.is_symlink() else ""
-    return Judged(folder, run.description, verdict, details_of(cells), text)
+    return RunResult(folder, run.description, verdict, details_of(cells), text)
 
 
-def read_run(folder: Path) -> Run:
+def read_run(folder: Path) -> RunFile:
     path = folder / RUN
     if not path.is_file():
         raise BadInput(f"{path.parent} is not a run folder: it has no {RUN}")
@@ -100,7 +100,7 @@ def read_run(folder: Path) -> Run:
         data = json.loads(path.read_bytes())
         if isinstance(data, dict) and data.get("format", FORMAT) != FORMAT:
             raise BadInput(f"{path}: format {data['format']} is not one that this version reads; upgrade it")
-        run = TypeAdapter(Run).validate_python(data)
+        run = TypeAdapter(RunFile).validate_python(data)
         _check_units(run.question)
         return run
     except ValidationError as error:
@@ -110,7 +110,7 @@ def read_run(folder: Path) -> Run:
         raise BadInput(f"{path} is damaged: {error}") from None
 
 
-def _check_units(question: Question) -> None:
+def _check_units(question: RunSpec) -> None:
     """Their names become paths, and must not lead out of the folder."""
     if not question.units or not all(unit.launches for unit in question.units):
         raise ValueError("it lists nothing that was run")

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from repro.base.text import gigabytes
 from repro.case.schema import Case
-from repro.contract.gpus import DEFAULT_GPU, GPUS, GpuName, VirtualGpu
+from repro.protocol.virtual_gpu import DEFAULT_GPU, GPUS, GpuName, VirtualGpu
+from repro.utils.text import gigabytes
 
 _SAME_SIZE = 0.01
 """torch and nvidia-smi give sizes for one GPU that differ by up to this share."""

@@ -3,14 +3,15 @@
 from dataclasses import dataclass, replace
 
 from repro.case.load import LoadedCase
-from repro.case.model import SizedModel, shrunk_model
-from repro.case.scales import ScaleSpec
-from repro.case.shrink import CPU, first_layers
 from repro.case.variant import Variant
-from repro.checks.question import MEMORY, RERUN, UNLIMITED, VALUES, shallow_launch
 from repro.checks.table import MEASURED_CHECKS, VALUE_CHECKS
-from repro.contract.job import FORMAT, Backend, Job, Measuring, Model, Pass
-from repro.run.footprint import for_one_gpu
+from repro.models.litgpt.downscale import CPU, first_layers
+from repro.models.litgpt.memory_estimate import for_one_gpu
+from repro.models.litgpt.model import SizedModel, shrunk_model
+from repro.protocol.job import FORMAT, Backend, Job, ModelConfig, Pass, ProfilingConfig
+from repro.registry.checks import CHECKS
+from repro.registry.scales import ScaleSpec
+from repro.results.run_spec import MEMORY, RERUN, UNLIMITED, VALUES, shallow_launch
 from repro.run.gpu import TargetGpu
 
 FALLBACK_DEPTHS = [2, 3, 4]
@@ -47,7 +48,7 @@ def without_limit(memory: Launch) -> Launch:
 
 
 @dataclass(frozen=True)
-class Jobs:
+class JobBuilder:
     loaded: LoadedCase
     scale: ScaleSpec
     gpu_bytes: int
@@ -65,10 +66,10 @@ class Jobs:
         case = self.loaded.case
         if any(each.source.kind == "script" for each in self.loaded.variants):
             return False
-        checks = self.checks & set(MEASURED_CHECKS) - set(self.scale.undecidable_checks)
+        checks = {name for name in self.checks & set(MEASURED_CHECKS) if self.scale.can_decide(CHECKS[name])}
         if not self.scale.measures_gpu_memory:
             return bool(checks)
-        dumps = any(each.meaning.dump_memory_snapshot for each in self.loaded.variants)
+        dumps = any(each.resolved_flags.dump_memory_snapshot for each in self.loaded.variants)
         claimed = case.bug is not None and case.bug.claims_out_of_memory
         return bool(checks or self.gpu.is_stated or case.reported or dumps or claimed)
 
@@ -129,10 +130,10 @@ class Jobs:
 
     def _measuring(self, name: str, variant: Variant, model: SizedModel | None) -> Launch:
         on_gpu = self.scale.measures_gpu_memory
-        measuring = Measuring(
+        measuring = ProfilingConfig(
             growth_steps=_GROWTH_STEPS if "memory_growth" in self.checks else 0,
             explain=on_gpu,
-            dump_snapshot=on_gpu and variant.meaning.dump_memory_snapshot,
+            dump_snapshot=on_gpu and variant.resolved_flags.dump_memory_snapshot,
         )
         return Launch(name, self._job(variant, model, [Pass("main", "own")], "fake", measuring), model)
 
@@ -142,10 +143,10 @@ class Jobs:
         model: SizedModel | None,
         passes: list[Pass],
         sharing: Backend,
-        measuring: Measuring | None,
+        measuring: ProfilingConfig | None,
     ) -> Job:
         """`sharing` is the backend with which several ranks make do with one GPU."""
-        meaning, scale = variant.meaning, self.scale
+        meaning, scale = variant.resolved_flags, self.scale
         is_virtual = scale.has_virtual_gpu and measuring is not None
         on_cpu = scale.values_on_cpu and not is_virtual
         name, config = (model.name, model.overrides) if model else (variant.model, variant.config)
@@ -158,7 +159,9 @@ class Jobs:
             device="cpu" if on_cpu else "cuda",
             backend="gloo" if on_cpu else sharing if scale.shares_one_gpu and meaning.ranks > 1 else "nccl",
             ranks=meaning.ranks,
-            model=Model(name, config, variant.tie_embeddings, variant.dtype, on_meta, source.kind, source.arguments),
+            model=ModelConfig(
+                name, config, variant.tie_embeddings, variant.dtype, on_meta, source.kind, source.arguments
+            ),
             sharding=meaning.sharding,
             compiler=meaning.compiler,
             training=meaning.training,
@@ -177,7 +180,7 @@ class Jobs:
     def _pooled_samples(self, passes: int, float32: bool) -> int | None:
         """Alike for all variants, so that they sample the same elements."""
         variants = self.loaded.variants
-        if self.scale.values_on_cpu and all(each.meaning.ranks <= _UNPOOLED_RANKS for each in variants):
+        if self.scale.values_on_cpu and all(each.resolved_flags.ranks <= _UNPOOLED_RANKS for each in variants):
             return None
         snapshots = 4 * passes * len(variants)
         return _SAMPLE_BYTES // (snapshots * (4 if float32 else 2))

@@ -4,20 +4,19 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from repro.base import paths
-from repro.base.errors import BadInput, CannotRun
-from repro.base.text import suggest
 from repro.case.load import find_case, load_case
-from repro.contract.files import write_text
-from repro.stack.catalogue import query_catalogue
-from repro.stack.image.engine import Engine
-from repro.stack.image.move import registry_digest
-from repro.stack.image.reference import check_reference
+from repro.container.docker_client import DockerDaemon, registry_digest
+from repro.container.reference import check_reference
+from repro.models.litgpt.catalogue import query_catalogue
+from repro.protocol.io import write_text
 from repro.stack.interpreter import Interpreter
 from repro.stack.lock import write_lock
 from repro.stack.spec import Stack, shipped_stack
 from repro.stack.uv import Progress
 from repro.stack.venv import ensure_venv
+from repro.utils import paths
+from repro.utils.errors import BadInput, CannotRun
+from repro.utils.text import suggest
 
 
 def lock_stacks(name: str, progress: Progress) -> Iterator[Path]:
@@ -42,7 +41,7 @@ def _pin_base(stack: Stack, source: Path, progress: Progress) -> Iterator[Path]:
     if base is None or "@" in base:
         return
     try:
-        digest = registry_digest(Engine(), check_reference(base))
+        digest = registry_digest(DockerDaemon(), check_reference(base))
     except (CannotRun, ValueError) as error:
         progress(f"The base keeps its bare tag: {error}")
         return

@@ -4,16 +4,16 @@ import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from repro.case.scales import Scale
-from repro.contract.gpus import GpuName
+from repro.case.invariants import ScaleName
+from repro.protocol.virtual_gpu import GpuName
 from repro.stack.lock import Lock
 
 
 @dataclass(frozen=True)
-class Options:
+class RunOptions:
     case: str
     """A shipped name, or the path of a case or a bundle."""
-    scale: Scale | None = None
+    scale: ScaleName | None = None
     site: Path | None = None
     nodes: int | None = None
     ranks_per_node: int | None = None
@@ -35,7 +35,7 @@ class Options:
     layers: int | None = None
     """For searches: measure at most this many layers on the virtual GPU."""
 
-    def arguments(self, scale: Scale) -> str:
+    def arguments(self, scale: ScaleName) -> str:
         """The arguments of `repro` that repeat this run."""
         words = ["run", self.case, "--scale", scale]
         for option, value in (("--site", self.site), ("--image", self.image), ("--inside", self.inside)):

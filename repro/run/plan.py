@@ -3,38 +3,38 @@
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from repro.base.errors import BadInput, CannotRun
-from repro.base.text import suggest
 from repro.case.load import LoadedCase, find_case, load_case
-from repro.case.model import SizedModel, full_model
-from repro.case.scales import FULL_SCALE, ONE_GPU_SCALE, SCALES, VIRTUAL_GPU_SCALE, Scale, ScaleSpec
 from repro.case.variant import Variant
-from repro.checks.question import Question, StackMatch, Unit
 from repro.checks.table import OWN_CHECKS
+from repro.container.base_image import built_with_torch
 from repro.launch.machine import Machine
 from repro.launch.site import Site, check_image, load_site
-from repro.run.claimed import claimed_variants
-from repro.run.doubts import doubts_about_a_pass, other_ranks
+from repro.models.litgpt.model import SizedModel, full_model
+from repro.registry.checks import CHECKS
+from repro.registry.scales import FULL_SCALE, ONE_GPU_SCALE, SCALES, VIRTUAL_GPU_SCALE, ScaleSpec
+from repro.results.run_spec import RunSpec, StackMatch, VariantRef
+from repro.run.caveats import claimed_variants, doubts_about_a_pass, other_ranks
 from repro.run.gpu import TargetGpu
-from repro.run.jobs import Jobs, Launch
-from repro.run.options import Options
+from repro.run.jobs import JobBuilder, Launch
+from repro.run.options import RunOptions
+from repro.run.resolved_stack import ResolvedStack
 from repro.run.scale import ScaleChooser, node_of
-from repro.run.software import Software
-from repro.stack.image.base import built_with_torch
-from repro.stack.installed import this_image
+from repro.stack.interpreter import this_image
 from repro.stack.spec import check_each_once, check_pin, override, package_name
+from repro.utils.errors import BadInput, CannotRun
+from repro.utils.text import suggest
 
 _NOT_RUN = "not run, since"
 
 
 @dataclass
-class Planned:
+class VariantPlan:
     variant: Variant
-    software: Software
+    resolved_stack: ResolvedStack
     launches: list[Launch]
     model: SizedModel | None = None
     """A LitGPT model at full size, once the catalogue of its LitGPT is at hand."""
-    obstacle: str | None = None
+    skip_reason: str | None = None
     """Why it cannot run here."""
 
     @property
@@ -45,17 +45,17 @@ class Planned:
 @dataclass
 class Plan:
     loaded: LoadedCase
-    options: Options
-    jobs: Jobs
+    options: RunOptions
+    jobs: JobBuilder
     scale_reason: str | None
     """Why the run has this scale; None where the user chose it."""
-    variants: list[Planned]
+    variants: list[VariantPlan]
     site: Site
     machine: Machine
     """One of the site's."""
 
     @property
-    def scale(self) -> Scale:
+    def scale(self) -> str:
         return self.jobs.scale.name
 
     @property
@@ -67,18 +67,18 @@ class Plan:
         return all(launch.job.device == "cpu" for planned in self.variants for launch in planned.launches)
 
     @property
-    def cells(self) -> list[list[Planned]]:
+    def cells(self) -> list[list[VariantPlan]]:
         return [list(group) for _, group in groupby(self.variants, key=lambda each: each.variant.cell)]
 
     @property
-    def obstacle(self) -> str | None:
+    def skip_reason(self) -> str | None:
         """Why no variant can run here, if none can."""
-        obstacles = [each.obstacle for each in self.variants]
+        obstacles = [each.skip_reason for each in self.variants]
         if not all(obstacles):
             return None
         return min(map(str, obstacles), key=lambda each: each.startswith(_NOT_RUN))
 
-    def nodes_of(self, planned: Planned, launch: Launch) -> int:
+    def nodes_of(self, planned: VariantPlan, launch: Launch) -> int:
         spread = self.site.has_nodes and not self.scale_spec.shares_one_gpu and launch.job.processes > 1
         return planned.variant.nodes if spread else 1
 
@@ -93,7 +93,7 @@ class Plan:
         if not timed and all(planned.variant.source.kind != "script" for planned in self.variants):
             arguments = self.options.arguments(VIRTUAL_GPU_SCALE.name)
             return f"CPU ranks cannot decide this, but a virtual GPU can: repro {arguments}"
-        has_peers = any(planned.variant.meaning.ranks > 1 for planned in self.variants)
+        has_peers = any(planned.variant.resolved_flags.ranks > 1 for planned in self.variants)
         arguments = self.options.arguments((FULL_SCALE if timed and has_peers else ONE_GPU_SCALE).name)
         who = "CPU ranks" if self.runs_on_cpu_only else "a virtual GPU"
         return f"{who} cannot decide this; on a GPU machine: repro {arguments}"
@@ -102,34 +102,34 @@ class Plan:
         """Check each variant against all that is known of its software by now."""
         case = self.loaded.case
         checks = [each.check for each in (case.bug.claims if case.bug else case.invariants)]
-        undecidable = set(self.scale_spec.undecidable_checks)
+        undecidable = {name for name, check in CHECKS.items() if not self.scale_spec.can_decide(check)}
         if case.bug and case.bug.claims_out_of_memory and self.runs_on_cpu_only:
             undecidable.add("completes")
         hopeless = checks and set(checks) <= undecidable
         for each in self.variants:
-            if each.lacks_model and (catalogue := each.software.catalogue):
+            if each.lacks_model and (catalogue := each.resolved_stack.catalogue):
                 each.model = full_model(each.variant, catalogue)
                 each.launches = self.jobs.launches(each.variant, each.model)
             try:
                 if hopeless:
                     raise CannotRun(self.needs_gpu)
-                each.software.require_support(each.variant, on_cpu=each.launches[0].job.device == "cpu")
+                each.resolved_stack.require_support(each.variant, on_cpu=each.launches[0].job.device == "cpu")
             except CannotRun as error:
-                each.obstacle = each.obstacle or str(error)
+                each.skip_reason = each.skip_reason or str(error)
         if {"completes", *OWN_CHECKS} & set(checks) or self.jobs.measures:
             return
         for cell in self.cells:  # One variant alone would have nothing to be compared with.
-            blocked = [each.variant.name for each in cell if each.obstacle]
-            if blocked and (len(cell) - len(blocked) < 2 or cell[0].obstacle):
+            blocked = [each.variant.name for each in cell if each.skip_reason]
+            if blocked and (len(cell) - len(blocked) < 2 or cell[0].skip_reason):
                 for each in cell:
-                    each.obstacle = each.obstacle or f"{_NOT_RUN} {blocked[0]} cannot run"
+                    each.skip_reason = each.skip_reason or f"{_NOT_RUN} {blocked[0]} cannot run"
 
-    def question(self) -> Question:
+    def question(self) -> RunSpec:
         case, gpu = self.loaded.case, self.jobs.gpu
-        matches = {each.software.match for each in self.variants}
+        matches = {each.resolved_stack.match for each in self.variants}
         order: tuple[StackMatch, ...] = ("different", "approximate", "exact")
         match = next(each for each in order if each in matches)
-        return Question(
+        return RunSpec(
             case=self.loaded.name,
             scale=self.scale,
             stack_match=match,
@@ -152,13 +152,13 @@ class Plan:
         return doubts + doubts_about_a_pass(self.jobs, match)
 
 
-def _unit(planned: Planned) -> Unit:
+def _unit(planned: VariantPlan) -> VariantRef:
     config, variant = planned.model.full if planned.model else {}, planned.variant
     launches = [each.name for each in planned.launches]
-    return Unit(variant.cell, variant.name, launches, config.get("n_layer"), bool(config.get("n_expert")))
+    return VariantRef(variant.cell, variant.name, launches, config.get("n_layer"), bool(config.get("n_expert")))
 
 
-def make_plan(options: Options, machine: Machine) -> Plan:
+def make_plan(options: RunOptions, machine: Machine) -> Plan:
     """Uses no network and installs nothing."""
     whole = load_case(options.source or find_case(options.case), options.nodes, options.ranks_per_node)
     loaded = _chosen_cells(whole, options.cells)
@@ -166,36 +166,40 @@ def make_plan(options: Options, machine: Machine) -> Plan:
     machine, pinned_torch = node_of(site, machine), _torch_is_under_test(whole, pins)
     if options.claimed_only:
         loaded = replace(loaded, variants=claimed_variants(loaded) or loaded.variants)
-    jobs = Jobs(loaded, ONE_GPU_SCALE, machine.gpu_bytes, TargetGpu.of(loaded.case, options.gpu), options.layers)
+    jobs = JobBuilder(loaded, ONE_GPU_SCALE, machine.gpu_bytes, TargetGpu.of(loaded.case, options.gpu), options.layers)
     chooser = ScaleChooser(loaded.case, loaded.variants, jobs.needs_values, machine, site)
     scale, reason = (SCALES[options.scale], None) if options.scale else chooser.default(options.gpu is not None)
     if options.layers and not scale.has_virtual_gpu:
         raise BadInput(f"--layers applies to scale {VIRTUAL_GPU_SCALE.name}, and this run has scale {scale.name}")
-    jobs, obstacle = replace(jobs, scale=scale), chooser.obstacle(scale)
+    jobs, skip_reason = replace(jobs, scale=scale), chooser.skip_reason(scale)
     uses_cuda = not scale.values_on_cpu or (scale.has_virtual_gpu and jobs.measures)
     gpu_lock = uses_cuda and site.runtime == "venv" and not this_image()  # An image is the same at every scale.
-    variants: list[Planned] = []
+    variants: list[VariantPlan] = []
     for variant in loaded.variants:
         stack = variant.stack.for_gpus() if gpu_lock else variant.stack
         wanted = override(variant.pins, pins)
-        known = (each.software for each in variants if (each.software.stack, each.software.pins) == (stack, wanted))
-        software = next(known, None) or (
-            Software(stack, wanted, site, {}, False, as_found=True)
-            if options.inside
-            else Software.of(stack, wanted, site, pinned_torch, options.locks)
+        known = (
+            each.resolved_stack
+            for each in variants
+            if (each.resolved_stack.stack, each.resolved_stack.pins) == (stack, wanted)
         )
-        software.needs_catalogue |= variant.source.kind == "litgpt"
-        variants.append(Planned(variant, software, jobs.launches(variant, None), obstacle=obstacle))
-        if options.inside and (variant.own_pins or pins or stack.spec != variants[0].software.stack.spec):
+        resolved_stack = next(known, None) or (
+            ResolvedStack(stack, wanted, site, {}, False, as_found=True)
+            if options.inside
+            else ResolvedStack.of(stack, wanted, site, pinned_torch, options.locks)
+        )
+        resolved_stack.needs_catalogue |= variant.source.kind == "litgpt"
+        variants.append(VariantPlan(variant, resolved_stack, jobs.launches(variant, None), skip_reason=skip_reason))
+        if options.inside and (variant.own_pins or pins or stack.spec != variants[0].resolved_stack.stack.spec):
             raise BadInput("--inside installs nothing, so it takes no pins, and no variant with a stack of its own")
-        if site.runtime == "current" and stack.spec != variants[0].software.stack.spec:
-            variants[-1].obstacle = obstacle or "runtime current cannot give a variant a stack of its own"
+        if site.runtime == "current" and stack.spec != variants[0].resolved_stack.stack.spec:
+            variants[-1].skip_reason = skip_reason or "runtime current cannot give a variant a stack of its own"
     plan = Plan(loaded, options, jobs, reason, variants, site, machine)
     plan.refresh()
     return plan
 
 
-def _site(options: Options) -> Site:
+def _site(options: RunOptions) -> Site:
     site = load_site(options.site)
     if options.image is not None and options.inside is not None:
         raise BadInput("--image and --inside exclude each other")
@@ -234,7 +238,7 @@ def _chosen_cells(loaded: LoadedCase, cells: list[str]) -> LoadedCase:
     return replace(loaded, variants=[each for each in loaded.variants if not cells or each.cell in cells])
 
 
-def _asked_pins(options: Options, loaded: LoadedCase) -> list[str]:
+def _asked_pins(options: RunOptions, loaded: LoadedCase) -> list[str]:
     """Those of `--fixed` and `--pin`. They replace the case's pins; a variant's own are what it is there to compare."""
     try:
         pins = check_each_once([check_pin(each) for each in options.pins])

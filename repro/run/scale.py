@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass, field, replace
 
-from repro.base.text import count, gigabytes, listing
-from repro.case.scales import CPU_SCALE, SCALES, VIRTUAL_GPU_SCALE, ScaleSpec
 from repro.case.schema import Case
 from repro.case.variant import Variant
-from repro.contract.records import CONTEXT_BYTES
-from repro.contract.toolchain import missing_toolchain
 from repro.launch.machine import Machine
 from repro.launch.site import Site
+from repro.protocol.records import CONTEXT_BYTES
+from repro.protocol.virtual_gpu import missing_toolchain
+from repro.registry.scales import CPU_SCALE, SCALES, VIRTUAL_GPU_SCALE, ScaleSpec
+from repro.utils.text import count, gigabytes, listing
 
 _BYTES_PER_CPU_RANK = 100e6
 """Below what a forked rank needs, so that only hopeless runs are refused."""
@@ -53,11 +53,11 @@ class ScaleChooser:
         only_at = self.case.bug.only_at if self.case.bug else []
         if only_at and scale.name not in only_at:
             listed = [scale for scale in SCALES.values() if scale.name in only_at]
-            scale = next((scale for scale in reversed(listed) if not self.obstacle(scale)), listed[0])
+            scale = next((scale for scale in reversed(listed) if not self.skip_reason(scale)), listed[0])
             reason = f"the bug exists only at scale {listing(scale.name for scale in listed)}"
         return scale, reason
 
-    def obstacle(self, scale: ScaleSpec) -> str | None:
+    def skip_reason(self, scale: ScaleSpec) -> str | None:
         """Return why the site cannot run the variants at that scale, or None if it can."""
         if scale.has_virtual_gpu and not self._has_script and (missing := missing_for_virtual_gpu(self.site)):
             return missing
@@ -75,14 +75,16 @@ class ScaleChooser:
     def _largest_useful(self) -> tuple[ScaleSpec, str]:
         reason = f"{self._whose} has {count(self.machine.gpus, 'GPU')}"
         for scale in (scale for scale in reversed(SCALES.values()) if not scale.values_on_cpu):
-            obstacle = self.obstacle(scale)
-            if obstacle is None:
+            skip_reason = self.skip_reason(scale)
+            if skip_reason is None:
                 return scale, reason
-            reason = obstacle
+            reason = skip_reason
         if not self._is_about_gpu_memory:
             return CPU_SCALE, reason
-        if self.needs_values and (obstacle := self.obstacle(VIRTUAL_GPU_SCALE)):  # CPU ranks can still decide a part.
-            return CPU_SCALE, obstacle
+        if self.needs_values and (
+            skip_reason := self.skip_reason(VIRTUAL_GPU_SCALE)
+        ):  # CPU ranks can still decide a part.
+            return CPU_SCALE, skip_reason
         return VIRTUAL_GPU_SCALE, reason
 
     def _obstacle_to_cpu_ranks(self) -> str | None:
@@ -91,14 +93,14 @@ class ScaleChooser:
         return f"{self._ranks} ranks do not fit in {gigabytes(memory)} of memory" if too_many else None
 
     def _obstacle_to_sharing(self) -> str | None:
-        if any(variant.source.kind == "script" and variant.meaning.ranks > 1 for variant in self.variants):
+        if any(variant.source.kind == "script" and variant.resolved_flags.ranks > 1 for variant in self.variants):
             return "a script picks its own devices, so its ranks cannot share one GPU"
         free = self.machine.gpu_bytes
         too_many = self.needs_values and (self._ranks + 1) * CONTEXT_BYTES > free
         return f"{self._ranks} ranks cannot share a GPU with {gigabytes(free)} free" if too_many else None
 
     def _obstacle_to_a_gpu_each(self) -> str | None:
-        on_a_node = max(min(variant.gpus_per_node, variant.meaning.ranks) for variant in self.variants)
+        on_a_node = max(min(variant.gpus_per_node, variant.resolved_flags.ranks) for variant in self.variants)
         needed = self._ranks if self._is_here else on_a_node
         if self.machine.gpus < needed:
             return f"scale full needs {count(needed, 'GPU')}, and {self._whose} has {self.machine.gpus}"
@@ -119,11 +121,11 @@ class ScaleChooser:
 
     @property
     def _ranks(self) -> int:
-        return max(variant.meaning.ranks for variant in self.variants)
+        return max(variant.resolved_flags.ranks for variant in self.variants)
 
     @property
     def _nodes(self) -> int:
-        return max(variant.nodes if variant.meaning.ranks > 1 else 1 for variant in self.variants)
+        return max(variant.nodes if variant.resolved_flags.ranks > 1 else 1 for variant in self.variants)
 
     @property
     def _is_here(self) -> bool:

@@ -5,18 +5,17 @@ from dataclasses import dataclass, replace
 
 from packaging.version import InvalidVersion, Version
 
-from repro.base.errors import BadInput, CannotRun
-from repro.base.text import count
-from repro.contract.job import FORMAT
-from repro.launch.containers import engines_of
+from repro.launch.launchers.docker_hosts import engines_of
+from repro.protocol.job import FORMAT
 from repro.run.plan import Plan, make_plan
 from repro.search.bisect import Boundary, bisect
 from repro.search.outcome import Outcome
-from repro.search.probe import Prober, Seen
-from repro.search.quicker import FEW_LAYERS, has_layers_to_spare, quicker
+from repro.search.probe import FEW_LAYERS, Prober, ProbeResult, has_layers_to_spare, quicker
 from repro.stack.releases import published
 from repro.stack.spec import check_pin, override, package_name
 from repro.stack.uv import Progress
+from repro.utils.errors import BadInput, CannotRun
+from repro.utils.text import count
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ def over_versions(plan: Plan, package: str, ends: tuple[str, str], prober: Probe
     for end in (each for each in ends if Version(each) not in map(Version, days)):
         raise BadInput(f"the index has no {package} {end}, or it was yanked")
 
-    def probe(version: str, layers: int | None) -> tuple[Seen, str | None]:
+    def probe(version: str, layers: int | None) -> tuple[ProbeResult, str | None]:
         return prober(quicker(plan_of(version), layers)), str(days[version]) if days[version] else None
 
     return _search(plan, package, list(days), probe, progress)
@@ -88,19 +87,19 @@ def over_images(plan: Plan, images: list[str], prober: Prober, progress: Progres
     engine = engines_of(plans[images[0]].site)[0]
     engine.image_id(images[0])  # An engine that does not answer is no fault of one image.
 
-    def probe(image: str, layers: int | None) -> tuple[Seen, str | None]:
+    def probe(image: str, layers: int | None) -> tuple[ProbeResult, str | None]:
         try:
             exact = engine.ensure_image(image, progress)
         except CannotRun as error:
-            return Seen("unknown", str(error)), None
+            return ProbeResult("unknown", str(error)), None
         return prober(quicker(plans[image], layers), exact), engine.built_on(exact)
 
     return _search(plans[images[0]], None, images, probe, progress)
 
 
 def _require_a_chance(*plans: Plan) -> None:
-    if all(each.obstacle for each in plans):
-        raise CannotRun(plans[0].obstacle)
+    if all(each.skip_reason for each in plans):
+        raise CannotRun(plans[0].skip_reason)
 
 
 def _on_few_layers(builds: int, outcome_of: Callable[[int, int | None], Outcome]) -> Boundary | None:
@@ -118,7 +117,7 @@ def _search(
     plan: Plan,
     package: str | None,
     builds: list[str],
-    probe: Callable[[str, int | None], tuple[Seen, str | None]],
+    probe: Callable[[str, int | None], tuple[ProbeResult, str | None]],
     progress: Progress,
 ) -> Bisected:
     progress(f"Bisecting {count(len(builds), 'build')}")
@@ -128,7 +127,7 @@ def _search(
         try:
             seen, day = probe(builds[index], layers)
         except BadInput as error:  # Such as a LitGPT that lacks the model.
-            seen, day = Seen("unknown", str(error)), None
+            seen, day = ProbeResult("unknown", str(error)), None
         folder = str(seen.folder) if seen.folder else None
         probed[index] = Probed(builds[index], day, seen.outcome, seen.reason, folder, seen.cached, layers)
         depth = f" at {count(layers, 'layer')}" if layers else ""

@@ -7,15 +7,16 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from repro.base.text import count
-from repro.case.config import TIE
-from repro.case.shrink import CPU, Target, first_layers
-from repro.case.shrink import shrink as smaller_config
-from repro.run.plan import Plan, Planned
-from repro.search.flat import Flat
-from repro.search.shrink import Point
+from repro.models.litgpt.config import TIE
+from repro.models.litgpt.downscale import CPU, TargetSizes, first_layers
+from repro.models.litgpt.downscale import downscale as smaller_config
+from repro.run.plan import Plan, VariantPlan
+from repro.search.expanded_case import ExpandedCase
+from repro.utils.text import count
 
-Edit = Callable[[Flat], None]
+Point = dict[str, int]
+"""A choice in each dimension. 0 is the smallest."""
+Edit = Callable[[ExpandedCase], None]
 _COUNTS = sorted({*(2**power for power in range(25)), 3, 6})
 _OF_WIDTH = (
     "n_embd",
@@ -40,7 +41,7 @@ class Dimension:
         return self.smaller[choice][0] if choice < len(self.smaller) else self.original
 
 
-def at(point: Point, flat: Flat, dimensions: list[Dimension]) -> Flat:
+def at(point: Point, flat: ExpandedCase, dimensions: list[Dimension]) -> ExpandedCase:
     edited = deepcopy(flat)
     for dimension in dimensions:
         for _, edit in dimension.smaller[point[dimension.name] :][:1]:
@@ -53,12 +54,12 @@ def at(point: Point, flat: Flat, dimensions: list[Dimension]) -> Flat:
     return edited
 
 
-def dimensions_of(flat: Flat, planned: list[Planned], plan: Plan) -> list[Dimension]:
+def dimensions_of(flat: ExpandedCase, planned: list[VariantPlan], plan: Plan) -> list[Dimension]:
     """Those that save most time first."""
     ranks = max(each.variant.nodes * each.variant.gpus_per_node for each in planned)
     found = [_counted("ranks", "rank", ranks, _each(partial(_set_ranks, ranks)))]
     if all(each.variant.source.kind != "script" for each in planned):
-        steps = max(each.variant.meaning.training.steps for each in planned)
+        steps = max(each.variant.resolved_flags.training.steps for each in planned)
         found.append(_counted("steps", "step", steps, _each(_set_steps)))
     models = [each.launches[0].model if plan.runs_on_cpu_only else each.model for each in planned]
     if configs := [each.sized for each in models if each]:
@@ -70,20 +71,22 @@ def dimensions_of(flat: Flat, planned: list[Planned], plan: Plan) -> list[Dimens
     return [each for each in [*found, *_of_settings(flat, planned)] if each.smaller]
 
 
-def _each(change: Callable[[Any, Flat], None]) -> Callable[[Any, Flat], None]:
-    def to_all(value: Any, flat: Flat) -> None:
+def _each(change: Callable[[Any, ExpandedCase], None]) -> Callable[[Any, ExpandedCase], None]:
+    def to_all(value: Any, flat: ExpandedCase) -> None:
         for variant in flat["variants"].values():
             change(value, variant)
 
     return to_all
 
 
-def _counted(name: str, noun: str, original: int, change: Callable[[int, Flat], None], least: int = 1) -> Dimension:
+def _counted(
+    name: str, noun: str, original: int, change: Callable[[int, ExpandedCase], None], least: int = 1
+) -> Dimension:
     smaller: list[tuple[str, Edit]] = [(count(n, noun), partial(change, n)) for n in _COUNTS if least <= n < original]
     return Dimension(name, count(original, noun), smaller)
 
 
-def _set_ranks(most: int, ranks: int, variant: Flat) -> None:
+def _set_ranks(most: int, ranks: int, variant: ExpandedCase) -> None:
     """Each rank keeps its number of micro-steps."""
     if batch := variant["flags"].get("global_batch_size"):
         variant["flags"]["global_batch_size"] = max(1, batch // most) * ranks
@@ -92,23 +95,23 @@ def _set_ranks(most: int, ranks: int, variant: Flat) -> None:
         variant["nodes"], variant["gpus_per_node"] = nodes, ranks // nodes
 
 
-def _set_steps(steps: int, variant: Flat) -> None:
+def _set_steps(steps: int, variant: ExpandedCase) -> None:
     variant["flags"] = {name: each for name, each in variant["flags"].items() if name not in _OF_STEPS} | {
         "max_iters": steps
     }
 
 
-def _of_models(sized: dict[str, Flat], ranks: int) -> Iterator[Dimension]:
+def _of_models(sized: dict[str, ExpandedCase], ranks: int) -> Iterator[Dimension]:
     """`sized` has each variant's whole config."""
 
-    def configure(overrides: Callable[[Flat, Any], Flat], value: Any, flat: Flat) -> None:
+    def configure(overrides: Callable[[ExpandedCase, Any], ExpandedCase], value: Any, flat: ExpandedCase) -> None:
         for name, variant in flat["variants"].items():
             variant["config"] |= overrides(sized[name], value)
 
-    def by_rule(keys: tuple[str, ...], config: Flat, target: Target) -> Flat:
+    def by_rule(keys: tuple[str, ...], config: ExpandedCase, target: TargetSizes) -> ExpandedCase:
         return {key: each for key, each in smaller_config(config, {ranks}, target).items() if key in keys}
 
-    def sizes(name: str, keys: tuple[str, ...], targets: list[Target]) -> Dimension:
+    def sizes(name: str, keys: tuple[str, ...], targets: list[TargetSizes]) -> Dimension:
         """By the rule that keeps a model's traits."""
         by_size = {by_rule(keys, first, each)[keys[0]]: each for each in targets}
         edit = partial(configure, partial(by_rule, keys))
@@ -119,14 +122,16 @@ def _of_models(sized: dict[str, Flat], ranks: int) -> Iterator[Dimension]:
 
     first = next(iter(sized.values()))
     yield _counted("layers", "layer", max(each["n_layer"] for each in sized.values()), partial(configure, first_layers))
-    widths = [Target(n, CPU.vocabulary, CPU.sequence, None) for n in _COUNTS if 16 <= n < first["n_embd"]]
+    widths = [TargetSizes(n, CPU.vocabulary, CPU.sequence, None) for n in _COUNTS if 16 <= n < first["n_embd"]]
     yield sizes("width", _OF_WIDTH, widths)
-    lengths = [Target(CPU.width, CPU.vocabulary, n, None) for n in _COUNTS if 2 <= n < first["block_size"] and n % 3]
+    lengths = [
+        TargetSizes(CPU.width, CPU.vocabulary, n, None) for n in _COUNTS if 2 <= n < first["block_size"] and n % 3
+    ]
     yield sizes("sequence", ("block_size", "sliding_window_size"), lengths)
     yield sizes("vocabulary", ("padded_vocab_size",), [CPU])
     if first["padded_vocab_size"] % ranks:
 
-        def divisible(flat: Flat) -> None:
+        def divisible(flat: ExpandedCase) -> None:
             multiple = max(each["nodes"] * each["gpus_per_node"] for each in flat["variants"].values())
             for name, variant in flat["variants"].items():
                 size = (sized[name] | variant["config"])["padded_vocab_size"]
@@ -137,8 +142,8 @@ def _of_models(sized: dict[str, Flat], ranks: int) -> Iterator[Dimension]:
         )
 
 
-def _of_settings(flat: Flat, planned: list[Planned]) -> Iterator[Dimension]:
-    def remove(section: str, key: str, variant: Flat) -> None:
+def _of_settings(flat: ExpandedCase, planned: list[VariantPlan]) -> Iterator[Dimension]:
+    def remove(section: str, key: str, variant: ExpandedCase) -> None:
         variant[section].pop(key, None)
         if key == "compile":
             variant["executors"] = None
@@ -146,14 +151,15 @@ def _of_settings(flat: Flat, planned: list[Planned]) -> Iterator[Dimension]:
     def optional(name: str, text: str, edit: Edit) -> Dimension:
         return Dimension(name, text, [("none", edit)])
 
-    def without(executor: str, edited: Flat) -> None:
+    def without(executor: str, edited: ExpandedCase) -> None:
         for each in planned:
             variant = edited["variants"][each.variant.name]
-            if executor in (executors := variant["executors"] or each.variant.meaning.compiler.executors):
+            if executor in (executors := variant["executors"] or each.variant.resolved_flags.compiler.executors):
                 variant["executors"] = [other for other in executors if other != executor] or ["torch"]
 
     lists = (
-        flat["variants"][item.variant.name]["executors"] or item.variant.meaning.compiler.executors for item in planned
+        flat["variants"][item.variant.name]["executors"] or item.variant.resolved_flags.compiler.executors
+        for item in planned
     )
     executors = (name for names in lists for name in names if name != "torch")
     for executor in dict.fromkeys(executors):
@@ -170,5 +176,5 @@ def _of_settings(flat: Flat, planned: list[Planned]) -> Iterator[Dimension]:
         yield optional(key, f"{key}: {flat[key]}", partial(_drop, key))
 
 
-def _drop(key: str, flat: Flat) -> None:
+def _drop(key: str, flat: ExpandedCase) -> None:
     del flat[key]

@@ -1,4 +1,7 @@
-"""Runs a plan, or takes its earlier run from the cache, and says whether the bug showed."""
+"""Runs a plan, or takes its earlier run from the cache, and says whether the bug showed.
+
+Cuts a plan on the virtual GPU down to what a search needs, since a search runs it many times.
+"""
 
 import os
 import re
@@ -8,20 +11,19 @@ from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
 
-from repro.base import paths
-from repro.base.cache import held_part, used
-from repro.base.exclusive import exclusive
-from repro.base.text import label, listing
 from repro.case.invariants import Bug
-from repro.checks.failure import Failure
-from repro.checks.finding import Finding
-from repro.checks.verdict import Verdict, judge
+from repro.results.failures import Failure
+from repro.results.finding import Finding
 from repro.run import folder as layout
-from repro.run.plan import Plan
+from repro.run.plan import Plan, make_plan
 from repro.search.outcome import Outcome
 from repro.stack.interpreter import source_files
 from repro.stack.lock import committed_lock, digest
 from repro.stack.uv import Progress
+from repro.utils import paths
+from repro.utils.cache import file_lock, held_part, used
+from repro.utils.text import label, listing
+from repro.verdict.judge import Verdict, judge
 
 _OF_THE_TERMINAL = re.compile(
     r"_|(OLD)?PWD|SHLVL|COLUMNS|LINES|DISPLAY|STY|WINDOW.*|.*(TERM|TMUX|SSH_|SESSION|VSCODE).*"
@@ -30,7 +32,7 @@ _OF_THE_TERMINAL = re.compile(
 
 
 @dataclass(frozen=True)
-class Seen:
+class ProbeResult:
     outcome: Outcome
     reason: str
     folder: Path | None = None
@@ -51,12 +53,12 @@ class Prober:
     """By the limit on layers, since the excess of a few layers may be another one than that of the whole model."""
     _done: set[Path] = field(default_factory=set)
 
-    def __call__(self, plan: Plan, image_id: str = "") -> Seen:
-        if plan.obstacle:
-            return Seen("unknown", plan.obstacle)
+    def __call__(self, plan: Plan, image_id: str = "") -> ProbeResult:
+        if plan.skip_reason:
+            return ProbeResult("unknown", plan.skip_reason)
         fresh = self.fresh or plan.site.runtime == "current"  # A package there may change and keep its version.
         folder = held_part("probes") / _key(plan, image_id)
-        with exclusive(folder.with_suffix(".lock"), partial(self.progress, "Waiting for another search's probe")):
+        with file_lock(folder.with_suffix(".lock"), partial(self.progress, "Waiting for another search's probe")):
             usable = (folder / layout.VERDICT).exists() and (folder in self._done or not fresh)
             verdict = self._verdict(folder) if usable else None
             # What could not be decided may have been the machine's fault, or the network's.
@@ -70,7 +72,7 @@ class Prober:
         outcome, reason = self._read(verdict, plan.loaded.case.bug, plan.options.layers)
         if outcome == "passes" and (doubts := layout.read_run(folder).question.doubts):
             reason += f", but {listing(doubts)}"
-        return Seen(outcome, reason, folder, cached, verdict)
+        return ProbeResult(outcome, reason, folder, cached, verdict)
 
     def _verdict(self, folder: Path) -> Verdict:
         question = layout.read_run(folder).question
@@ -114,10 +116,12 @@ def _largest_excess(verdict: Verdict, violated: list[Finding]) -> list[str]:
 
 def _key(plan: Plan, image_id: str) -> str:
     """Of all that a run's records depend on."""
-    software = [(committed_lock(each.software.stack), each.software.versions) for each in plan.variants]
+    resolved_stack = [
+        (committed_lock(each.resolved_stack.stack), each.resolved_stack.versions) for each in plan.variants
+    ]
     options = replace(plan.options, case="", source=None, jobs=1, scale=plan.scale)
-    stacks = [each.software.stack.spec for each in plan.variants]
-    parts = (plan.loaded.name, plan.loaded.document.data, plan.loaded.files, options, plan.site, stacks, software)
+    stacks = [each.resolved_stack.stack.spec for each in plan.variants]
+    parts = (plan.loaded.name, plan.loaded.document.data, plan.loaded.files, options, plan.site, stacks, resolved_stack)
     inherited = sorted(each for each in os.environ.items() if not _OF_THE_TERMINAL.fullmatch(each[0]))
     return digest(*map(repr, parts), repr(inherited), str(plan.machine.gpu_bytes), image_id, _our_code())
 
@@ -125,3 +129,22 @@ def _key(plan: Plan, image_id: str) -> str:
 @cache
 def _our_code() -> str:
     return digest(*(each.read_text(encoding="utf-8") for each in source_files(paths.PACKAGE)))
+
+
+FEW_LAYERS = 2
+
+
+def quicker(plan: Plan, layers: int | None = None) -> Plan:
+    """Return the plan with only the variants that the report's claims need, and with at most `layers` layers."""
+    options = replace(plan.options, claimed_only=plan.scale_spec.has_virtual_gpu, layers=layers)
+    return plan if options == plan.options else make_plan(options, plan.machine)
+
+
+def has_layers_to_spare(plan: Plan) -> bool:
+    """Return whether the excess may show on fewer layers. One that is judged by a GPU's size cannot."""
+    case = plan.loaded.case
+    ratios = {invariant.check for invariant in case.invariants if invariant.max_ratio is not None}
+    claimed = {claim.check for claim in case.bug.claims} if case.bug else plan.jobs.checks
+    models = [planned.model for planned in plan.variants]
+    is_deep = all(model and model.full["n_layer"] > FEW_LAYERS for model in models)
+    return plan.scale_spec.has_virtual_gpu and is_deep and claimed <= ratios

@@ -1,14 +1,28 @@
-"""An interpreter that holds a stack, and how the worker is started in it."""
+"""An interpreter that holds a stack, and how the worker is started in it.
 
+What the running interpreter holds, for `runtime: current`.
+
+What one of our images holds, as seen from inside it or as its nodes tell it.
+"""
+
+import json
 import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
+from importlib.metadata import distributions
+from pathlib import Path, PurePosixPath
 
-from repro.base.paths import PACKAGE
-from repro.contract.files import write_text
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from repro.protocol.io import write_text
+from repro.protocol.records import Image
+from repro.stack.lock import digest, header
+from repro.stack.spec import StackSpec, package_name, pinned_version
+from repro.utils import paths
+from repro.utils.paths import PACKAGE
 
 _FOREIGN = ("PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV")
 
@@ -20,7 +34,12 @@ def source_files(folder: Path) -> list[Path]:
 
 def worker_source() -> dict[str, str]:
     """The worker's files, by their paths."""
-    files = [PACKAGE / "__init__.py", *source_files(PACKAGE / "contract"), *source_files(PACKAGE / "worker")]
+    files = [
+        PACKAGE / "__init__.py",
+        *source_files(PACKAGE / "registry"),
+        *source_files(PACKAGE / "protocol"),
+        *source_files(PACKAGE / "worker"),
+    ]
     return {f"repro/{path.relative_to(PACKAGE)}": path.read_text(encoding="utf-8") for path in files}
 
 
@@ -50,3 +69,67 @@ class Interpreter:
             environment["PATH"] = os.pathsep.join([str(self.path.parent), os.environ.get("PATH", os.defpath)])
             environment.update(self.environment, TMPDIR=name, PYTHONUNBUFFERED="1")  # Caches go with the folder.
             yield WorkerCommand([str(self.path), "-m", "repro.worker", *arguments], folder, environment)
+
+
+def installed_versions() -> dict[str, str]:
+    """Of two copies of a package, the one that would be imported."""
+    found = reversed(list(distributions()))
+    return {canonicalize_name(each.metadata["Name"] or ""): each.version for each in found}
+
+
+def differences(requirements: list[str], versions: dict[str, str]) -> list[str]:
+    """One line for each requirement that `versions` does not meet."""
+    lines = []
+    for each in requirements:
+        name, allowed = package_name(each), Requirement(each).specifier
+        if name not in versions or not allowed.contains(versions[name], prereleases=True):
+            wanted = pinned_version(each) or str(allowed) or "any version"
+            lines.append(f"{name} is {versions.get(name, 'absent')}, not {wanted}")
+    return lines
+
+
+ROOT = PurePosixPath("/opt/repro")
+"""Inside an image. It is laid out like a checkout."""
+IMAGE = "image.json"
+ARGUMENTS = "arguments.json"
+"""Those with which the image runs its case."""
+
+
+@dataclass(frozen=True)
+class InstalledStack:
+    """`stacks/KEY/stack.json`."""
+
+    key: str
+    lock: str
+    versions: dict[str, str]
+    kept: list[str]
+    """The packages that are the base image's and not the lock's."""
+    own_base: bool
+    """The base is the one that the stack names."""
+    moved: list[str]
+    """What pins changed in the lock."""
+    environment: dict[str, str]
+
+    @property
+    def interpreter(self) -> Interpreter:
+        return Interpreter(Path(stack_folder(self.key), "bin", "python"), True, self.environment)
+
+
+def stack_key(spec: StackSpec, pins: list[str], pinned_torch: bool) -> str:
+    """Names what was asked for, so that it can be looked up in an image without resolving anything."""
+    return digest(header(spec), *sorted(pins), str(pinned_torch))
+
+
+def stack_folder(key: str) -> PurePosixPath:
+    return ROOT / "stacks" / key
+
+
+def this_image() -> Image | None:
+    """The image that we are running in, if it is one of ours."""
+    path = paths.PACKAGE.parent / IMAGE
+    return Image(**json.loads(path.read_bytes())) if path.parent == Path(ROOT) and path.exists() else None
+
+
+def installed_stack(key: str) -> InstalledStack | None:
+    path = Path(stack_folder(key), "stack.json")
+    return InstalledStack(**json.loads(path.read_bytes())) if this_image() and path.exists() else None

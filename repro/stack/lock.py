@@ -11,11 +11,11 @@ from pathlib import Path
 from packaging.markers import Marker
 from packaging.requirements import Requirement
 
-from repro.base.cache import held_part, used
-from repro.base.errors import BadInput
-from repro.contract.files import write_text
+from repro.protocol.io import write_text
 from repro.stack.spec import Stack, StackSpec, override, package_name
 from repro.stack.uv import Progress, UvFailed, uv_compile
+from repro.utils.cache import held_part, used
+from repro.utils.errors import BadInput
 
 _WORKER_NEEDS = ["numpy", "setuptools"]
 """NumPy holds the records. torch.compile and ThunderFX import setuptools without always requiring it."""

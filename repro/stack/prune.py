@@ -10,10 +10,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from repro.base import paths
-from repro.base.cache import Part, alone_in_cache, cache_part
 from repro.stack.lock import Lock
 from repro.stack.uv import Progress, downloads_folder, run_uv
+from repro.utils import paths
+from repro.utils.cache import Part, alone_in_cache, cache_part
 
 _DIGEST = r"[0-9a-f]{16}"
 _ENTRIES: dict[Part, str] = {

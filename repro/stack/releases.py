@@ -7,8 +7,8 @@ from datetime import date
 
 from packaging.version import Version
 
-from repro.base import paths
 from repro.stack.uv import Progress, UvFailed, uv_compile
+from repro.utils import paths
 
 Releases = dict[str, dict[str, date]]
 """By package and version, the oldest first."""

@@ -10,10 +10,10 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 from pydantic import AfterValidator, Field
 
-from repro.base import paths
-from repro.base.document import read_document
-from repro.base.schema import Schema, parse
-from repro.base.text import suggest
+from repro.utils import paths
+from repro.utils.schema import Schema, parse
+from repro.utils.text import suggest
+from repro.utils.yaml_file import read_yaml_file
 
 _PYTHONS = [f"3.{minor}" for minor in range(10, 30)]
 
@@ -144,5 +144,5 @@ def shipped_stack(name: str) -> Stack:
     names = paths.shipped(paths.STACKS)
     if name not in names:
         raise ValueError(f"unknown stack '{name}'; {suggest(name, names)}")
-    spec = parse(StackSpec, read_document(paths.STACKS / f"{name}.yaml"))
+    spec = parse(StackSpec, read_yaml_file(paths.STACKS / f"{name}.yaml"))
     return Stack(name, spec, paths.LOCKS / f"{name}.txt")

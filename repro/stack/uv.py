@@ -11,8 +11,8 @@ from pathlib import Path
 
 import platformdirs
 
-from repro.base.cache import held_part, used
-from repro.base.errors import DISK_FULL, CannotRun
+from repro.utils.cache import held_part, used
+from repro.utils.errors import DISK_FULL, CannotRun
 
 Progress = Callable[[str], None]
 

@@ -1,22 +1,26 @@
-"""A cached virtual environment for each lock."""
+"""A cached virtual environment for each lock.
 
+Compiles an environment's modules once, so that no rank has to. That is most of the time of an install.
+"""
+
+import os
 import platform
 import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
 
-from repro.base.cache import cache_part, held_part, used
-from repro.base.errors import CannotRun
-from repro.base.exclusive import exclusive
-from repro.stack.bytecode import compile_bytecode
 from repro.stack.lock import Lock
 from repro.stack.spec import oldest_python
 from repro.stack.uv import Progress, links_for, run_uv
+from repro.utils.cache import cache_part, file_lock, held_part, used
+from repro.utils.errors import CannotRun
 
 _FINISHED = "finished"
 """Written last: a folder without it is what an interrupted install left."""
@@ -36,7 +40,7 @@ def ensure_venv(lock: Lock, python_range: str, progress: Progress) -> Path:
     python = venv_python(lock, python_range)
     folder = python.parent.parent
     waiting = partial(progress, "Waiting for another run to finish installing this stack")
-    with exclusive(held_part("venvs") / f"{folder.name}.lock", waiting) as descriptor:
+    with file_lock(held_part("venvs") / f"{folder.name}.lock", waiting) as descriptor:
         if (folder / _FINISHED).exists() and python.exists():
             used(folder)
             return python
@@ -100,3 +104,20 @@ def _most_alike(folder: Path, lock: Lock) -> Path | None:
 
     others = (each.parent for each in folder.parent.glob(f"*/{_FINISHED}") if (each.parent / "lock.txt").exists())
     return max(others, key=shared, default=None)
+
+
+def compile_bytecode(environment: Path, like: Path | None, keep_open: Sequence[int] = ()) -> None:
+    """uv links one copy of a package into every environment, so what `like` has compiled serves here too."""
+    for cache in like.glob("lib/**/__pycache__") if like else ():
+        assert like is not None
+        ours = environment / cache.relative_to(like)
+        for compiled in cache.iterdir():
+            source = f"{compiled.name.partition('.')[0]}.py"
+            with suppress(OSError):
+                if (ours.parent / source).samefile(cache.parent / source):
+                    ours.mkdir(exist_ok=True)
+                    os.link(compiled, ours / compiled.name)
+    # It fails on the templates and Python 2 files that some packages ship, which nothing imports.
+    options = ["-I", "-W", "ignore", "-m", "compileall", "-qq", "-j0", "-x", "site-packages/.*/tests/"]
+    command = [str(environment / "bin" / "python"), *options, str(environment / "lib")]
+    subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, pass_fds=keep_open)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from repro.contract.job import Job
+from repro.protocol.job import Job
 
 FOLDER = Path(__file__).resolve().parents[2] / "case"
 

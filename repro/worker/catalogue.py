@@ -9,7 +9,7 @@ from pathlib import Path
 
 from litgpt.config import Config, name_to_config
 
-from repro.contract.files import write_text
+from repro.protocol.io import write_text
 
 
 def write_catalogue(path: Path) -> None:

@@ -14,10 +14,10 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from repro.contract import records
-from repro.contract.files import write_json
-from repro.contract.job import Job
-from repro.worker import case_files, haste
+from repro.protocol import records
+from repro.protocol.io import write_json
+from repro.protocol.job import Job
+from repro.worker import case_files, startup_tuning
 from repro.worker.recorder import Recorder
 from repro.worker.virtual_gpu.process import rank_variables, wait_for_rank
 
@@ -37,7 +37,7 @@ def launch(folder: Path, node: str = "0", nodes: str = "1", address: str = "127.
     fork = job.device == "cpu"
     if fork and job.model.kind != "script":
         _import_stack(job)
-        haste.before_forking(job)
+        startup_tuning.before_forking(job)
     alone = nodes == "1"
     config = LaunchConfig(
         min_nodes=int(nodes),
@@ -76,7 +76,7 @@ def _end_with_host() -> None:
 
 def _import_stack(job: Job) -> None:
     importlib.import_module("repro.worker.rank")
-    importlib.import_module("repro.worker.tasks").task_class(job)
+    importlib.import_module("repro.worker.models").task_class(job)
     if job.uses_thunder:
         importlib.import_module("thunder")
 
@@ -94,7 +94,7 @@ def _supervise(folder: Path, job: Job, address: str) -> None:
     status = wait_for_rank(child, recorder.folder) if job.virtual_gpu else os.waitpid(child, 0)[1]
     code = os.waitstatus_to_exitcode(status)
     if job.model.kind == "script" and code == 0:
-        write_json(recorder.pass_folder / records.SUMMARY, records.Summary([], 0, []))
+        write_json(recorder.pass_folder / records.SUMMARY, records.PassSummary([], 0, []))
         recorder.finish()
     write_json(recorder.folder / records.EXIT, records.Exit(time.time(), code))
     if code or not (recorder.folder / records.OUTCOME).exists():
@@ -120,7 +120,7 @@ def _train(job: Job, recorder: Recorder) -> None:
     _import_stack(job)
     from repro.worker.rank import run_rank
 
-    haste.with_room_for_frames(lambda: run_rank(job, recorder))
+    startup_tuning.with_room_for_frames(lambda: run_rank(job, recorder))
     recorder.finish()
 
 

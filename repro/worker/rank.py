@@ -9,21 +9,21 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from repro.contract import records
-from repro.contract.files import write_json
-from repro.contract.job import Job, Start, precise_pass
+from repro.protocol import records
+from repro.protocol.io import write_json
+from repro.protocol.job import Job, Start, precise_pass
 from repro.worker import compat, operators
-from repro.worker.assemble import assemble
+from repro.worker.build import assemble
 from repro.worker.environment import environment
 from repro.worker.memory.measure import measure
 from repro.worker.probes.precise import calibrate, keep_start
 from repro.worker.probes.reload import record_reload
 from repro.worker.probes.values import record_values
 from repro.worker.recorder import Recorder
-from repro.worker.subject import Subject, local_part
 from repro.worker.train import Trainer
 from repro.worker.unsupported import Unsupported
 from repro.worker.virtual_gpu.values import SmallValues
+from repro.worker.wrapped_model import WrappedModel, local_part
 
 
 def run_rank(job: Job, recorder: Recorder) -> None:
@@ -74,20 +74,20 @@ def _connect_and_train(job: Job, recorder: Recorder) -> None:
             _wait_for_all(job)
 
 
-def _start(subject: Subject, start: Start) -> None:
+def _start(subject: WrappedModel, start: Start) -> None:
     if start == "shared":
         held = (subject.parameters(), subject.buffers())
         parameters, buffers = ([(each.piece, local_part(each.tensor)) for each in kind] for kind in held)
         subject.task.load_start(subject.model, parameters, buffers)
 
 
-def _summarize(subject: Subject, recorder: Recorder) -> None:
+def _summarize(subject: WrappedModel, recorder: Recorder) -> None:
     recorder.enter("record")
     task, executors = subject.task, subject.compiler.executors(subject.module)
     if task.job.compiler.dump_traces and dist.get_rank() == 0:
         subject.compiler.dump_traces(subject.module, recorder.folder / "traces")
     notes = subject.scheme.notes
-    summary = records.Summary(
+    summary = records.PassSummary(
         executors.used, executors.fusions, notes, task.loss_dtype, task.draws_random, subject.compiler.given
     )
     write_json(recorder.pass_folder / records.SUMMARY, summary)
@@ -112,7 +112,7 @@ def _claim_device(job: Job) -> torch.device:
     return device
 
 
-def _environment(device: torch.device) -> records.Environment:
+def _environment(device: torch.device) -> records.RankEnvironment:
     if device.type == "cpu":
         return environment()
     free, total = torch.cuda.mem_get_info(device)

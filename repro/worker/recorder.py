@@ -8,9 +8,9 @@ import time
 import traceback
 from pathlib import Path
 
-from repro.contract import records
-from repro.contract.files import append_json, write_json
-from repro.contract.job import PassName
+from repro.protocol import records
+from repro.protocol.io import append_json, write_json
+from repro.protocol.job import PassName
 from repro.worker.unsupported import Unsupported
 
 

@@ -8,9 +8,9 @@ import socket
 import sys
 from pathlib import Path
 
-from repro.contract import records
-from repro.contract.files import write_json
-from repro.contract.job import Job
+from repro.protocol import records
+from repro.protocol.io import write_json
+from repro.protocol.job import Job
 from repro.worker.case_files import FOLDER
 from repro.worker.environment import environment
 from repro.worker.recorder import Recorder

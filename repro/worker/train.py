@@ -9,11 +9,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from repro.contract.records import Phase
+from repro.protocol.records import Phase
 from repro.worker import compat
-from repro.worker.subject import Subject
-from repro.worker.tasks import Batch
+from repro.worker.models import Batch
 from repro.worker.virtual_gpu.backward import run_backward
+from repro.worker.wrapped_model import WrappedModel
 
 Enter = Callable[[Phase, "int | None"], None]
 
@@ -30,7 +30,7 @@ class Observer:
 
 
 class Trainer:
-    def __init__(self, subject: Subject, enter: Enter) -> None:
+    def __init__(self, subject: WrappedModel, enter: Enter) -> None:
         self.subject, self.training, self.enter = subject, subject.task.job.training, enter
         self.observer = Observer()
         enter("optimizer", None)
@@ -69,7 +69,7 @@ class Trainer:
         self.observer.trained_on(batch, self.output.detach())
 
 
-def _optimizer(subject: Subject) -> torch.optim.Optimizer:
+def _optimizer(subject: WrappedModel) -> torch.optim.Optimizer:
     spec, training = subject.task.job.optimizer, subject.task.job.training
     how = spec.implementation or ("fused" if subject.device.type == "cuda" else "loop")
     kind = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam, "sgd": torch.optim.SGD}[spec.name]

@@ -7,9 +7,9 @@ from selenium import webdriver
 from selenium.webdriver.chrome.service import Service
 from selenium.webdriver.common.by import By
 
-from repro.contract.files import write_json
-from repro.report.summary import Line, Summary
-from tests.host.hostile import MARKUP, TENSOR, hostile_run
+from repro.protocol.io import write_json
+from repro.report.summary import CaseRow, SuiteSummary
+from tests.hostile import MARKUP, TENSOR, hostile_run
 from tests.support import gpu_run, need, repro
 
 pytestmark = [pytest.mark.browser, pytest.mark.xdist_group("browser")]
@@ -66,8 +66,11 @@ def test_markup_in_a_title_an_error_or_a_tensor_is_shown_and_not_run(browser, wi
 
 def test_the_index_leads_to_each_case(browser):
     shutil.copytree(gpu_run("no-fusion"), "all/no-fusion")
-    lines = [Line("no-fusion", "one-gpu", "reproduced", True, "", "x"), Line("other", "cpu", "skipped", None, MARKUP)]
-    write_json(Path("all/summary.json"), Summary(lines))
+    lines = [
+        CaseRow("no-fusion", "one-gpu", "reproduced", True, "", "x"),
+        CaseRow("other", "cpu", "skipped", None, MARKUP),
+    ]
+    write_json(Path("all/summary.json"), SuiteSummary(lines))
     repro("report", "all", "--out", "all/index.html")
     repro("report", "all/no-fusion", "--out", "all/no-fusion/report.html")
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from repro.stack.image import move
-from repro.stack.image.engine import Engine
+from repro.container import docker_client
+from repro.container.docker_client import DockerDaemon
 from repro.stack.lock import header
 from repro.stack.spec import StackSpec
 from tests.cluster import BASE, MARKS
@@ -103,7 +103,7 @@ def test_a_saved_image_has_no_secret_and_no_path_of_this_machine(engine, second_
     assert build(case, "--save", "image.tar").returncode == 2
 
     tag = result.stdout.strip()
-    move.copy(Engine(engine.address), tag, Engine(second_engine.address), print)
+    docker_client.copy(DockerDaemon(engine.address), tag, DockerDaemon(second_engine.address), print)
     assert layers(second_engine, tag) == layers(engine, tag)
     second_engine("rmi", tag)
     assert tag in second_engine("load", "--input=image.tar")

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import xmlschema
 
-from tests.host.hostile import hostile_run
+from tests.hostile import hostile_run
 from tests.support import gpu_run, repro
 
 pytestmark = pytest.mark.stack

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from repro.checks.evidence import Launched
+from repro.results.reader import LaunchRecords
 from tests.support import NEWEST, run, write_workload_case
 
 pytestmark = pytest.mark.stack
@@ -52,7 +52,7 @@ def test_weights_and_gradients_come_back_whole(seed, ranks, group):
 
     assert code == 0
     for name in LAYOUTS:
-        trained = Launched(name, Path("out/records", name, "values")).passes["main"]
+        trained = LaunchRecords(name, Path("out/records", name, "values")).passes["main"]
         assert any(piece.count == 0 for piece in trained.snapshot("start")["p0"].pieces.values()), (
             "a rank holds nothing"
         )

@@ -7,18 +7,18 @@ from types import SimpleNamespace
 
 import pytest
 
-from repro.run.execute import execute
-from repro.run.options import Options
+from repro.run.options import RunOptions
 from repro.run.plan import make_plan
-from tests.host.synthetic import LAPTOP
+from repro.run.prepare import execute
 from tests.stack import planted
 from tests.support import repro, results, write_case
+from tests.synthetic import LAPTOP
 
 pytestmark = pytest.mark.stack
 
 
 def verdict_with(case, out, **changes):
-    plan = make_plan(Options(str(case)), LAPTOP)
+    plan = make_plan(RunOptions(str(case)), LAPTOP)
     for each in plan.variants:
         each.launches = [replace(launch, job=replace(launch.job, **changes)) for launch in each.launches]
     execute(plan, Path(out), SimpleNamespace(say=print, status=print))

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from repro.base.errors import CannotRun
 from repro.stack.lock import base_lock, committed_lock, moved, pinned_lock
 from repro.stack.spec import Stack, StackSpec, shipped_stack
 from repro.stack.venv import ensure_venv
+from repro.utils.errors import CannotRun
 from tests.support import NEWEST, OLDEST, ROOT, finding, not_held, repro, run, write_case
 
 pytestmark = pytest.mark.stack

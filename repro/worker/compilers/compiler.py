@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from repro.contract.job import Job
+from repro.protocol.job import Job
 from repro.worker.memory.origins import TraceOutput
 
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from repro.contract.files import write_text
-from repro.contract.job import DEFAULT_EXECUTORS, Job
+from repro.protocol.io import write_text
+from repro.protocol.job import DEFAULT_EXECUTORS, Job
 from repro.worker import compat
 from repro.worker.compilers.compiler import Compiler, Executors
 from repro.worker.compilers.inductor import DYNAMO_CACHE_SIZE

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from repro.contract.records import Breakdown, MemoryKind, Share, Tensors
+from repro.protocol.records import Breakdown, MemoryKind, MemoryShare, TensorGroup
 from repro.worker.memory.origins import Frames, Origin, Origins
 
 _MARKER = "mark_phase"
@@ -117,9 +117,9 @@ def attribute(
             label = block.label or Label(kind, module)
             sizes[label] += block.size
             counts[label, origins.of(block.size, block.made_by, block.seen), block.size] += 1
-    shares = [Share(label.kind, label.module, size) for label, size in sizes.most_common()]
+    shares = [MemoryShare(label.kind, label.module, size) for label, size in sizes.most_common()]
     tensors = [
-        Tensors(
+        TensorGroup(
             origin.shape, origin.dtype, count, count * size, label.module, origin.made_by, origin.executor, label.kind
         )
         for (label, origin, size), count in counts.items()

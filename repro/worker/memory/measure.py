@@ -11,13 +11,13 @@ from pathlib import Path
 
 import torch
 
-from repro.contract import records
-from repro.contract.files import append_json, write_json
-from repro.contract.job import Measuring
+from repro.protocol import records
+from repro.protocol.io import append_json, write_json
+from repro.protocol.job import ProfilingConfig
 from repro.worker.memory.trace import trace_step
 from repro.worker.recorder import Recorder
-from repro.worker.subject import Subject
 from repro.worker.train import Trainer
+from repro.worker.wrapped_model import WrappedModel
 
 _WATCHDOG_SECONDS = 0.3
 """torch holds a collective's tensors until its watchdog, which looks every 0.1 s, has seen the collective end.
@@ -26,7 +26,7 @@ A step takes no time on a virtual GPU, so without this pause several steps' tens
 """
 
 
-def measure(subject: Subject, measuring: Measuring, recorder: Recorder) -> None:
+def measure(subject: WrappedModel, measuring: ProfilingConfig, recorder: Recorder) -> None:
     job = subject.task.job
     on_gpu, training = subject.device.type == "cuda", job.training
     meter = _PeakMeter(recorder)
@@ -40,7 +40,7 @@ def measure(subject: Subject, measuring: Measuring, recorder: Recorder) -> None:
             time.sleep(_WATCHDOG_SECONDS)
     if on_gpu:
         meter.enter("record", None)
-        memory = records.Memory(meter.peaks, meter.reserved)
+        memory = records.MemoryRecord(meter.peaks, meter.reserved)
         write_json(recorder.pass_folder / records.MEMORY, memory)
     trainer.enter = recorder.enter
 
@@ -56,7 +56,7 @@ def measure(subject: Subject, measuring: Measuring, recorder: Recorder) -> None:
         trainer.output = None
         gc.collect()
         device_bytes = torch.cuda.memory_stats()["requested_bytes.all.current"] if on_gpu else None
-        growth = records.Growth(device_bytes, _resident_bytes(), len(gc.get_objects()))
+        growth = records.GrowthSample(device_bytes, _resident_bytes(), len(gc.get_objects()))
         append_json(recorder.pass_folder / records.GROWTH, growth)
 
 

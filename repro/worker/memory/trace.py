@@ -14,12 +14,12 @@ from typing import Any
 
 import torch
 
-from repro.contract.records import Breakdown, MemoryKind, Phase
+from repro.protocol.records import Breakdown, MemoryKind, Phase
 from repro.worker import operators
 from repro.worker.memory.attribution import Label, Mark, ModuleCode, Sighting, attribute
 from repro.worker.memory.origins import Origin, Origins
-from repro.worker.subject import local_part
 from repro.worker.train import Trainer
+from repro.worker.wrapped_model import local_part
 
 
 def trace_step(trainer: Trainer, step: int, dump: Path | None) -> Breakdown:

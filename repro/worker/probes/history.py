@@ -13,11 +13,11 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
-from repro.contract.records import Stage
+from repro.protocol.records import Stage
 from repro.worker.probes.history_pool import ZERO, Rows, Share, write_history
 from repro.worker.probes.sketch import sketch_of
 from repro.worker.probes.snapshot import Read, flat_part
-from repro.worker.subject import Subject, local_part
+from repro.worker.wrapped_model import WrappedModel, local_part
 
 _ROWS_PER_TENSOR = 4
 """In one step: its gradient, its value, and the outputs of about two modules."""
@@ -28,7 +28,7 @@ _WATCHED_PARAMETERS = 10**8
 class History:
     """No rank speaks to another before training ends: a further collective could hide a race."""
 
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: WrappedModel) -> None:
         job, self._subject = subject.task.job, subject
         tensors = len(list(subject.model.named_parameters(remove_duplicate=False)))
         fitting = max(1, job.history_rows // (_ROWS_PER_TENSOR * tensors))

@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from repro.contract.files import plain
-from repro.contract.records import BUCKETS, HISTORY, Entry, Stage
+from repro.protocol.io import to_jsonable
+from repro.protocol.records import BUCKETS, HISTORY, HistoryEntry, Stage
 from repro.worker.probes.arrays import write_arrays
 
 ZERO = np.zeros(BUCKETS)
@@ -33,12 +33,12 @@ Rows = dict[tuple[Stage, str], Share]
 def write_history(folder: Path, steps: Iterable[list[Rows]]) -> None:
     """`steps` has every rank's rows for each step, from step 0."""
     entries = [each for step, ranks in enumerate(steps) for each in _pooled(step, ranks)]
-    index = json.dumps(plain([entry for entry, _ in entries])).encode()
+    index = json.dumps(to_jsonable([entry for entry, _ in entries])).encode()
     sketches = np.array([sketch for _, sketch in entries], np.float32)
     write_arrays(folder / HISTORY, index=np.frombuffer(index, np.uint8), sketches=sketches)
 
 
-def _pooled(step: int, ranks: list[Rows]) -> Iterator[tuple[Entry, NDArray[np.float64]]]:
+def _pooled(step: int, ranks: list[Rows]) -> Iterator[tuple[HistoryEntry, NDArray[np.float64]]]:
     """Each tensor's first replica, in the order in which the ranks met them."""
     by_tensor: dict[tuple[Stage, str], dict[int, Share]] = defaultdict(dict)
     for rank, rows in enumerate(ranks):
@@ -56,7 +56,7 @@ def _pooled(step: int, ranks: list[Rows]) -> Iterator[tuple[Entry, NDArray[np.fl
         spread, odd = max((_distance(copy, first), -rank) for rank, copy in copies.items())
         broken = [rank for rank, sketch in sketches.items() if not np.isfinite(sketch).all()]
         elements = sum(parts[rank].elements for rank in own)
-        yield Entry(step, stage, name, elements, spread, -odd if spread else None, broken), first
+        yield HistoryEntry(step, stage, name, elements, spread, -odd if spread else None, broken), first
 
 
 def _distance(ours: NDArray[np.float64], theirs: NDArray[np.float64]) -> float:

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from repro.contract.files import plain
-from repro.contract.records import BUCKETS, POOLED, Piece, Pooled, Snapshot, sketch_rows
+from repro.protocol.io import to_jsonable
+from repro.protocol.records import BUCKETS, POOLED, AggregatedTensor, ShardSpec, Snapshot, sketch_rows
 from repro.worker.probes.arrays import write_arrays
 from repro.worker.probes.sketch import Sums
 
@@ -23,7 +23,7 @@ from repro.worker.probes.sketch import Sums
 class Part:
     """One rank's share of one tensor."""
 
-    piece: Piece
+    piece: ShardSpec
     sample: NDArray[np.float32]
     sums: Sums
 
@@ -42,10 +42,12 @@ def write_pooled(folder: Path, name: Snapshot, ranks: list[list[Part]]) -> None:
     index, values, sketches = [], [np.zeros(0, np.float32)], [np.zeros((0, BUCKETS))]
     for by_rank in by_tensor.values():
         first, copies = next(iter(by_rank.values())).piece, _copies(list(by_rank.values()))
-        index.append(Pooled({rank: part.piece for rank, part in by_rank.items()}, [e.sums.totals for e in copies]))
+        index.append(
+            AggregatedTensor({rank: part.piece for rank, part in by_rank.items()}, [e.sums.totals for e in copies])
+        )
         values += [each.sample for each in copies]
         sketches += [each.sums.sketches[: sketch_rows(name, first)] for each in copies]
-    write_index(folder, name, plain(index), np.concatenate(values), np.concatenate(sketches))
+    write_index(folder, name, to_jsonable(index), np.concatenate(values), np.concatenate(sketches))
 
 
 def write_index(folder: Path, name: Snapshot, index: Any, values: NDArray[Any], sketches: NDArray[Any]) -> None:
@@ -73,7 +75,7 @@ def _copies(parts: list[Part]) -> list[_Copy]:
     return [first, max(others, key=distance)] if others else [first]
 
 
-def _assemble(parts: list[Part], first: Piece) -> _Copy:
+def _assemble(parts: list[Part], first: ShardSpec) -> _Copy:
     """Pieces that do not fit are left for the judge to find in the index."""
     sample = np.zeros(first.sample_size, np.float32)
     for part in parts:

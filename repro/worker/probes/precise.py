@@ -15,27 +15,27 @@ from statistics import fmean
 import torch
 import torch.distributed as dist
 
-from repro.contract import records
-from repro.contract.files import write_json
-from repro.contract.job import Optimizer
+from repro.protocol import records
+from repro.protocol.io import write_json
+from repro.protocol.job import OptimizerConfig
+from repro.worker.models import Batch, task_of
+from repro.worker.models.workload import Workload
 from repro.worker.probes.gather import from_all
 from repro.worker.probes.snapshot import flat_part
 from repro.worker.probes.traits import Traits
 from repro.worker.probes.values import record_values
 from repro.worker.recorder import Recorder
-from repro.worker.subject import Subject
-from repro.worker.tasks import Batch, task_of
-from repro.worker.tasks.workload import Workload
 from repro.worker.train import Observer, Trainer
+from repro.worker.wrapped_model import WrappedModel
 
-Start = list[tuple[records.Piece, torch.Tensor]]
+Start = list[tuple[records.ShardSpec, torch.Tensor]]
 
 
 class _Skipped(Exception):
     """Raised on every rank at once."""
 
 
-def keep_start(subject: Subject) -> Start | None:
+def keep_start(subject: WrappedModel) -> Start | None:
     """This rank's part of it, if the job calibrates and can afford to."""
     job = subject.task.job
     if subject.plain.parameters * job.ranks > job.calibrate_up_to:
@@ -44,7 +44,7 @@ def keep_start(subject: Subject) -> Start | None:
     return [(each.piece, flat_part(each.piece, each.tensor).to("cpu", copy=True)) for each in held]
 
 
-def calibrate(subject: Subject, start: Start | None, recorder: Recorder) -> None:
+def calibrate(subject: WrappedModel, start: Start | None, recorder: Recorder) -> None:
     recorder.enter("record")
     try:
         if start is None:
@@ -56,19 +56,19 @@ def calibrate(subject: Subject, start: Start | None, recorder: Recorder) -> None
         with _together():
             trainer = _Precise(subject, starts, recorder)
         record_values(trainer, recorder)
-        write_json(recorder.pass_folder / records.SUMMARY, records.Summary([], 0, []))
+        write_json(recorder.pass_folder / records.SUMMARY, records.PassSummary([], 0, []))
         found = trainer.calibration()
         if plain:
             exact = trainer.first_gradients
             errors = {name: float((each - exact[name]).norm()) for name, each in plain[1].items() if name in exact}
             found = replace(found, plain_loss=plain[0], plain_errors=errors)
     except _Skipped as reason:
-        found = records.Calibration(None, str(reason))
+        found = records.CalibrationRecord(None, str(reason))
     if dist.get_rank() == 0:
         write_json(recorder.pass_folder / records.CALIBRATION, found)
 
 
-def _plain_step(like: Subject, starts: list[Start], recorder: Recorder) -> tuple[float, dict[str, torch.Tensor]]:
+def _plain_step(like: WrappedModel, starts: list[Start], recorder: Recorder) -> tuple[float, dict[str, torch.Tensor]]:
     """The first loss and gradients in the workload's own dtype: it may compute something else in another."""
     with _together():
         trainer = _Precise(like, starts, recorder, higher=False)
@@ -86,7 +86,7 @@ class _Losses(Observer):
 
 
 class _Precise(Trainer):
-    def __init__(self, like: Subject, starts: list[Start], recorder: Recorder, higher: bool = True) -> None:
+    def __init__(self, like: WrappedModel, starts: list[Start], recorder: Recorder, higher: bool = True) -> None:
         job = like.task.job
         training = replace(job.training, no_sync=False, prefer_cudnn_attention=False)
         task = task_of(replace(job, training=training, optimizer=_looped(job.optimizer)), like.device)
@@ -102,7 +102,7 @@ class _Precise(Trainer):
         self._traits: list[Traits] = []
         if isinstance(task, Workload) and higher:
             task.computes_in = self._dtype
-        subject = Subject.unwrapped(model, task, recorded=dist.get_rank() == 0)
+        subject = WrappedModel.unwrapped(model, task, recorded=dist.get_rank() == 0)
         super().__init__(subject, lambda _, step: recorder.enter("record", step))
 
     def accumulate(self, step: int) -> None:
@@ -135,10 +135,10 @@ class _Precise(Trainer):
         for name, parameter in self.subject.model.named_parameters():
             parameter.detach().copy_(parameter.detach().to(self._stored[name]))
 
-    def calibration(self) -> records.Calibration:
+    def calibration(self) -> records.CalibrationRecord:
         ranks = from_all([(each.autocast, each.routes, each.kinks) for each in self._traits])
         steps = list(zip(*ranks, strict=True))
-        return records.Calibration(
+        return records.CalibrationRecord(
             dtype=str(self._dtype).removeprefix("torch."),
             autocast=next((each[0] for step in steps for each in step if each[0]), None),
             order=self._traits[0].order,
@@ -151,7 +151,7 @@ class _Precise(Trainer):
         )
 
 
-def _looped(optimizer: Optimizer) -> Optimizer:
+def _looped(optimizer: OptimizerConfig) -> OptimizerConfig:
     return replace(optimizer, implementation="loop")
 
 

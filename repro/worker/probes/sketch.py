@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from repro.contract.records import BUCKETS, SMALL_GRADIENT, Totals
+from repro.protocol.records import BUCKETS, SMALL_GRADIENT, Totals
 
 CHUNK = 1 << 22
 _REMEMBERED = 1 << 16

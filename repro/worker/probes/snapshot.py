@@ -10,13 +10,13 @@ import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 
-from repro.contract.files import write_json
-from repro.contract.job import Job
-from repro.contract.records import Piece, Snapshot
+from repro.protocol.io import write_json
+from repro.protocol.job import Job
+from repro.protocol.records import ShardSpec, Snapshot
 from repro.worker.probes.arrays import write_arrays
 from repro.worker.probes.pool import Part, write_pooled
 from repro.worker.probes.sketch import Trained, sums_of
-from repro.worker.subject import Held, local_part
+from repro.worker.wrapped_model import LocalShard, local_part
 
 Read = Callable[[torch.Tensor], "torch.Tensor | None"]
 
@@ -25,7 +25,9 @@ def snapshot_writer(job: Job) -> Callable[..., None]:
     return pool_snapshot if job.pooled_samples else write_snapshot
 
 
-def write_snapshot(folder: Path, name: Snapshot, tensors: Iterable[Held], read: Read = lambda tensor: tensor) -> None:
+def write_snapshot(
+    folder: Path, name: Snapshot, tensors: Iterable[LocalShard], read: Read = lambda tensor: tensor
+) -> None:
     """Values to NAME.npz, then their index to NAME.json."""
     pieces, values = [], [np.zeros(0, np.float32)]
     for piece, flat in _flat_pieces(tensors, read):
@@ -38,7 +40,7 @@ def write_snapshot(folder: Path, name: Snapshot, tensors: Iterable[Held], read: 
 def pool_snapshot(
     folder: Path,
     name: Snapshot,
-    tensors: Iterable[Held],
+    tensors: Iterable[LocalShard],
     read: Read = lambda tensor: tensor,
     trained: Mapping[str, Trained] | None = None,
 ) -> None:
@@ -53,12 +55,12 @@ def pool_snapshot(
         write_pooled(folder, name, ranks)
 
 
-def flat_part(piece: Piece, tensor: torch.Tensor) -> torch.Tensor:
+def flat_part(piece: ShardSpec, tensor: torch.Tensor) -> torch.Tensor:
     """This rank's elements, less any padding."""
     return local_part(tensor).reshape(-1)[: piece.count]
 
 
-def _flat_pieces(tensors: Iterable[Held], read: Read) -> Iterator[tuple[Piece, torch.Tensor]]:
+def _flat_pieces(tensors: Iterable[LocalShard], read: Read) -> Iterator[tuple[ShardSpec, torch.Tensor]]:
     """`read` gives what to record of a tensor, such as its gradient. Where that is None, the piece is left out."""
     for held in tensors:
         tensor = read(held.tensor)
@@ -68,7 +70,7 @@ def _flat_pieces(tensors: Iterable[Held], read: Read) -> Iterator[tuple[Piece, t
             yield held.piece, torch.zeros(0)
 
 
-def _sample(piece: Piece, flat: torch.Tensor) -> NDArray[np.float32]:
+def _sample(piece: ShardSpec, flat: torch.Tensor) -> NDArray[np.float32]:
     sample: NDArray[np.float32] = (
         flat[piece.recorded.start - piece.offset :: piece.stride].to("cpu", torch.float32, copy=True).numpy()
     )

@@ -8,19 +8,19 @@ from typing import Any
 
 import torch
 
-from repro.contract.records import Step
+from repro.protocol.records import Step
+from repro.worker.models import Batch
 from repro.worker.probes.gather import from_all
 from repro.worker.probes.history import History
 from repro.worker.probes.sketch import Trained
 from repro.worker.probes.snapshot import Read, flat_part, pool_snapshot, snapshot_writer
 from repro.worker.recorder import Recorder
-from repro.worker.subject import Subject, local_part
-from repro.worker.tasks import Batch
 from repro.worker.train import Observer, Trainer
+from repro.worker.wrapped_model import WrappedModel, local_part
 
 
 class _Steps(Observer):
-    def __init__(self, subject: Subject, history: History) -> None:
+    def __init__(self, subject: WrappedModel, history: History) -> None:
         self._task, self._history = subject.task, history
         self._losses: list[float] = []
         self._digests: list[str] = []
@@ -78,7 +78,7 @@ def record_values(trainer: Trainer, recorder: Recorder) -> None:
     history.write(folder)
 
 
-def _trained(subject: Subject, starts: dict[str, torch.Tensor], mean_squares: Read) -> dict[str, Trained]:
+def _trained(subject: WrappedModel, starts: dict[str, torch.Tensor], mean_squares: Read) -> dict[str, Trained]:
     squares: dict[str, torch.Tensor | None] = {}
     own = {}
     for held in (each for each in subject.parameters() if each.piece.name in starts):

@@ -1,6 +1,6 @@
 """Ways to spread a model over ranks. A new one is a subclass of `Scheme` and a line in `SCHEMES`."""
 
-from repro.contract.job import ShardingKind
+from repro.protocol.job import ShardingKind
 from repro.worker.sharding.ddp import Ddp
 from repro.worker.sharding.fsdp1 import Fsdp1
 from repro.worker.sharding.fsdp2 import Fsdp2

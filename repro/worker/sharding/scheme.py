@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from repro.contract.records import Layout
-from repro.worker.tasks import Task
+from repro.protocol.records import Layout
+from repro.worker.models import Task
 
 Exporter = tuple[str, Callable[[], dict[str, Any]]]
 """The name of a call that gives the whole state, on rank 0 at least, and the call."""

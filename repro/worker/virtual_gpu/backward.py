@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from repro.contract.job import Job
+from repro.protocol.job import Job
 from repro.worker.operators import include_dispatch_key
 
 # It is not the forward's thread, because torch gives each thread a cuBLAS workspace, and a real run has two.

@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from repro.contract.toolchain import CACHE_VARIABLE, c_compiler, missing_toolchain
+from repro.protocol.virtual_gpu import CACHE_VARIABLE, c_compiler, missing_toolchain
 from repro.worker.unsupported import Unsupported
 
 LIBRARY = "libcuda.so.1"

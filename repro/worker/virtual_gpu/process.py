@@ -10,9 +10,9 @@ from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
-from repro.contract import records
-from repro.contract.files import write_json
-from repro.contract.gpus import GPUS, SET_ASIDE_BYTES, VirtualGpu
+from repro.protocol import records
+from repro.protocol.io import write_json
+from repro.protocol.virtual_gpu import GPUS, SET_ASIDE_BYTES, VirtualGpu
 from repro.worker.virtual_gpu.build import LIBRARY, ensure_stand_in
 from repro.worker.virtual_gpu.host_memory import available_bytes, resident_bytes
 

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from repro.contract import records
+from repro.protocol import records
 from repro.worker.operators import Call, cuda_tensors, unobserved
 from repro.worker.unsupported import Unsupported
 

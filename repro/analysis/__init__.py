@@ -1,0 +1,1 @@
+"""The computations that several checks share: comparisons, tolerances, calibration and memory figures."""

@@ -1,0 +1,248 @@
+"""What the benchmark's flags meant on a given day, as the explicit fields of a job."""
+
+import re
+from dataclasses import dataclass, field
+from datetime import date
+
+from repro.case.flags import Flags
+from repro.protocol.job import DEFAULT_EXECUTORS, CompilerConfig, CompilerKind, ShardingConfig, TrainingConfig
+from repro.utils.text import suggest
+
+EARLIEST = date(2024, 7, 1)
+FSDP2_ADDED = date(2024, 8, 19)
+JIT_BEFORE_SHARDING = date(2024, 8, 21)
+"""Also the day on which `dynamo` gained its meaning and `cudnn` lost its own."""
+JIT_ON_META = date(2024, 9, 15)
+"""The first weekly build that builds on the meta device again where thunder.jit comes before sharding."""
+FSDP2_OUTER_MODULES = date(2024, 9, 26)
+THUNDER_CHECKPOINTS = date(2024, 9, 29)
+"""The first weekly build that honours checkpoint_activations under Thunder."""
+FSDP1_BLOCK_DEFAULT = date(2024, 10, 31)
+RECOMPUTE_OPTION_DROPPED = date(2025, 1, 26)
+"""The first weekly build that no longer turns checkpoint_activations into an option of thunder.jit."""
+THUNDERFX_DEFAULT = date(2025, 12, 11)
+
+_WORDS = ("thunder", "dynamo", "jit", "inductor", "inductor_cat", "cudnn", "transformerengine")
+_DEFAULT_WARMUP = 25
+
+
+class FlagError(Exception):
+    """`flags` are those to blame, the likeliest first."""
+
+    def __init__(self, message: str, *flags: str) -> None:
+        super().__init__(message)
+        self.flags = flags
+
+
+@dataclass(frozen=True)
+class ResolvedFlags:
+    ranks: int
+    compiler: CompilerConfig
+    sharding: ShardingConfig
+    training: TrainingConfig
+    dump_memory_snapshot: bool
+    notes: list[str]
+    on_meta: bool
+
+
+def resolve_flags(
+    flags: Flags, day: date, nodes: int, gpus_per_node: int, same_batches: bool, tied: bool
+) -> ResolvedFlags:
+    return _Reading(flags, day, nodes * gpus_per_node, gpus_per_node, same_batches, tied).meaning()
+
+
+@dataclass
+class _Reading:
+    flags: Flags
+    day: date
+    ranks: int
+    gpus_per_node: int
+    same_batches: bool
+    tied: bool
+    notes: list[str] = field(default_factory=list)
+
+    def meaning(self) -> ResolvedFlags:
+        if self.day < EARLIEST:
+            self.notes.append(f"flags before {EARLIEST} are not known; they have the meanings of July 2024")
+        compiler = self._compiler()
+        sharding = self._sharding(compiler.kind)
+        training = self._training(thunder=bool(compiler.executors))
+        ranks = 1 if sharding.kind == "none" else self.ranks
+        on_meta = "fsdp" in sharding.kind and not (sharding.after_compile and self.day < JIT_ON_META)
+        return ResolvedFlags(ranks, compiler, sharding, training, self.flags.dump_memory_snapshot, self.notes, on_meta)
+
+    def _no_effect(self, why: str, *names: str) -> None:
+        """The benchmark passes over these flags here, and so must we: but not in silence."""
+        stated = [name for name in names if getattr(self.flags, name) != Flags.model_fields[name].default]
+        self.notes += [f"{name} has no effect {why}" for name in stated]
+
+    def _compiler(self) -> CompilerConfig:
+        text = self.flags.compile
+        if text in ("eager", "inductor"):
+            self._no_effect("without Thunder", "dump_thunder_traces")
+            return CompilerConfig("eager" if text == "eager" else "inductor", [])
+        words = re.findall(r"inductor_cat(?![^_+-])|[^_+-]+", text)
+        if "thunder" not in words:
+            raise FlagError(
+                f"compile: '{text}' is not valid; {suggest(text, ['eager', 'inductor', 'thunder'])}", "compile"
+            )
+        for word in words:
+            if word not in _WORDS:
+                raise FlagError(f"compile: unknown word '{word}' in '{text}'; {suggest(word, _WORDS)}", "compile")
+        if "transformerengine" in words:
+            raise FlagError("compile: 'transformerengine' cannot be honoured: FP8 training is not supported", "compile")
+        if "jit" in words and "dynamo" in words:
+            raise FlagError("compile: 'jit' and 'dynamo' exclude each other; keep one", "compile")
+
+        fusers = ["torchcompile_cat"] if "inductor_cat" in words else ["torchcompile"] if "inductor" in words else []
+        kind: CompilerKind = "thunder_jit"
+        if self.day < JIT_BEFORE_SHARDING:
+            executors = ["cudnn" if "cudnn" in words else "sdpa", *fusers, "nvfuser", "torch"]
+            if "dynamo" in words:
+                self.notes.append(f"'dynamo' in compile has no effect before {JIT_BEFORE_SHARDING}")
+        else:
+            executors = [*fusers, DEFAULT_EXECUTORS]
+            if "dynamo" in words or (self.day >= THUNDERFX_DEFAULT and "jit" not in words):
+                kind = "thunder_fx"
+        recompute = kind == "thunder_jit" and THUNDER_CHECKPOINTS <= self.day < RECOMPUTE_OPTION_DROPPED
+        return CompilerConfig(
+            kind, executors, recompute and self.flags.checkpoint_activations, self.flags.dump_thunder_traces
+        )
+
+    def _sharding(self, compiler: CompilerKind) -> ShardingConfig:
+        flags, mode = self.flags, self.flags.distributed_mode
+        hybrid = flags.shard_mode.startswith("hybrid")
+        if flags.sharding_size is not None and not hybrid:
+            message = f"sharding_size needs a hybrid shard_mode; did you mean 'hybrid_{flags.shard_mode}'?"
+            raise FlagError(message, "sharding_size", "shard_mode")
+        after_compile = compiler == "thunder_jit" and self.day >= JIT_BEFORE_SHARDING
+        if mode != "ddp":
+            self._no_effect(f"with distributed_mode {mode}", "ddp_bucket_size")
+        if mode != "fsdp":
+            self._no_effect(f"with distributed_mode {mode}", "bucketing_mode", "fsdp_bucket_params")
+        elif flags.bucketing_mode != "size":
+            self._no_effect("unless bucketing_mode is size", "fsdp_bucket_params")
+        if mode in ("none", "ddp"):
+            self._no_effect(f"with distributed_mode {mode}", "shard_mode", "sharding_size")
+        if mode == "none":
+            return ShardingConfig("none")
+        if mode == "ddp":
+            own = compiler == "thunder_jit"
+            return ShardingConfig(
+                "thunder_ddp" if own else "ddp", ddp_bucket_mb=flags.ddp_bucket_size, after_compile=after_compile
+            )
+        if compiler == "thunder_jit":
+            return self._thunder_fsdp(after_compile)
+        return self._fsdp2() if mode == "fsdp2" else self._fsdp1()
+
+    def _thunder_fsdp(self, after_compile: bool) -> ShardingConfig:
+        flags = self.flags
+        if flags.distributed_mode == "fsdp2":
+            other = f"a date from {JIT_BEFORE_SHARDING} on and " * (self.day < JIT_BEFORE_SHARDING)
+            raise FlagError(
+                f"distributed_mode fsdp2 cannot go with compile '{flags.compile}', which means thunder.jit on "
+                f"{self.day}; use distributed_mode 'fsdp', or {other}compile 'thunder_dynamo'",
+                "distributed_mode",
+                "compile",
+            )
+        if flags.shard_mode.startswith("hybrid"):
+            plain = flags.shard_mode.removeprefix("hybrid_")
+            message = f"Thunder's FSDP has no shard_mode {flags.shard_mode}; did you mean '{plain}'?"
+            raise FlagError(message, "shard_mode", "compile")
+        if flags.bucketing_mode == "size":
+            message = "Thunder's FSDP has no bucketing_mode size; choose from none, layer, block"
+            raise FlagError(message, "bucketing_mode", "compile")
+        return ShardingConfig(
+            "thunder_fsdp",
+            group_size=self.ranks,
+            reshard_after_forward=flags.shard_mode == "zero3",
+            bucketing=flags.bucketing_mode or "none",
+            after_compile=after_compile,
+        )
+
+    def _fsdp1(self) -> ShardingConfig:
+        flags = self.flags
+        bucketing = flags.bucketing_mode or ("block" if self.day >= FSDP1_BLOCK_DEFAULT else "none")
+        if bucketing == "layer":
+            message = "PyTorch's FSDP has no bucketing_mode layer; choose from none, block, size"
+            raise FlagError(message, "bucketing_mode", "compile")
+        if bucketing == "size" and flags.fsdp_bucket_params is None:
+            raise FlagError("bucketing_mode size needs fsdp_bucket_params", "bucketing_mode")
+        if self.tied and bucketing != "block":
+            message = f"bucketing_mode {bucketing} can put tied weights in two FSDP units; use 'block'"
+            raise FlagError(message, "bucketing_mode", "distributed_mode")
+        hybrid = flags.shard_mode.startswith("hybrid")
+        return ShardingConfig(
+            "fsdp1",
+            group_size=self._group_size(self.gpus_per_node if hybrid else self.ranks),
+            hybrid=hybrid,
+            reshard_after_forward=flags.shard_mode.endswith("zero3"),
+            bucketing=bucketing,
+            bucket_params=flags.fsdp_bucket_params if bucketing == "size" else None,
+        )
+
+    def _fsdp2(self) -> ShardingConfig:
+        flags = self.flags
+        if self.day < FSDP2_ADDED:
+            self.notes.append(f"fsdp2 has the meaning that it was given on {FSDP2_ADDED}")
+        if flags.shard_mode.startswith("hybrid") and flags.sharding_size is None:
+            self.notes.append("without sharding_size, FSDP2 shards over all ranks, as in the benchmark")
+        if flags.shard_mode == "hybrid_zero3":
+            self.notes.append("with hybrid_zero3, FSDP2 does not reshard after forward, as in the benchmark")
+        return ShardingConfig(
+            "fsdp2",
+            group_size=self._group_size(self.ranks),
+            hybrid=flags.sharding_size is not None,
+            reshard_after_forward=flags.shard_mode == "zero3",
+            shard_outer_modules=self.day >= FSDP2_OUTER_MODULES,
+        )
+
+    def _group_size(self, default: int) -> int:
+        size = self.flags.sharding_size or default
+        if self.ranks % size:
+            nearest = min((n for n in range(1, self.ranks + 1) if self.ranks % n == 0), key=lambda n: abs(n - size))
+            message = f"sharding_size {size} does not divide the {self.ranks} ranks; did you mean {nearest}?"
+            raise FlagError(message, "sharding_size")
+        return size
+
+    def _training(self, thunder: bool) -> TrainingConfig:
+        flags = self.flags
+        one_round = flags.micro_batch_size * self.ranks
+        global_batch = flags.global_batch_size or one_round
+        if global_batch % one_round:
+            raise FlagError(
+                f"global_batch_size {global_batch} is not a multiple of micro_batch_size {flags.micro_batch_size} "
+                f"times {self.ranks} ranks; did you mean {max(1, round(global_batch / one_round)) * one_round}?",
+                "global_batch_size",
+                "micro_batch_size",
+            )
+        warmup = min(_DEFAULT_WARMUP, flags.max_iters - 1) if flags.warmup_iters is None else flags.warmup_iters
+        if warmup >= flags.max_iters:
+            message = f"warmup_iters must be below max_iters {flags.max_iters}; did you mean {flags.max_iters - 1}?"
+            raise FlagError(message, "warmup_iters", "max_iters")
+
+        alone = flags.distributed_mode == "none"
+        if alone:
+            self._no_effect("with distributed_mode none", "skip_data_sync")
+            if self.ranks > 1:
+                self.notes.append(f"with distributed_mode none, one rank trains on the batches of all {self.ranks}")
+        checkpoints = not thunder or self.day >= THUNDER_CHECKPOINTS
+        if not checkpoints:
+            self._no_effect(f"under Thunder before {THUNDER_CHECKPOINTS}", "checkpoint_activations")
+        if thunder:
+            self._no_effect("under Thunder", "use_sdpa")
+        return TrainingConfig(
+            steps=flags.max_iters,
+            warmup_steps=warmup,
+            micro_batch_size=flags.micro_batch_size,
+            accumulation=global_batch // (flags.micro_batch_size if alone else one_round),
+            distinct_samples=global_batch // self.ranks if self.same_batches else global_batch,
+            dynamic_lengths=flags.dynamic,
+            no_sync=flags.skip_data_sync and not alone,
+            checkpoint_activations=flags.checkpoint_activations and checkpoints,
+            prefer_cudnn_attention=flags.use_sdpa and not thunder,
+            seed=flags.seed,
+            learning_rate=flags.learning_rate,
+            weight_decay=flags.weight_decay,
+            betas=[0.9, 0.95],
+        )

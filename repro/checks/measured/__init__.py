@@ -1,1 +1,0 @@
-"""Checks on memory and time."""

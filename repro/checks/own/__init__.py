@@ -1,1 +1,0 @@
-"""Checks of one variant on its own, the reference included."""

@@ -1,1 +1,0 @@
-"""Checks on shapes and trained values, and the search for the first thing that differs."""

@@ -1,0 +1,79 @@
+"""Writes records so that a reader never sees half of one.
+
+Which environment variables may be written down.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import errno
+import json
+import math
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+
+def to_jsonable(value: Any) -> Any:
+    """`value` as strict JSON data. NaN and the infinities, which JSON lacks, become strings."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return to_jsonable(dataclasses.asdict(value))
+    if isinstance(value, dict):
+        return {key: to_jsonable(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [to_jsonable(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    return value
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file to write, which becomes `path` only if the block ends well."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        yield partial
+        partial.replace(path)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            error.filename = str(path)
+        raise
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
+    write_text(path, json.dumps(to_jsonable(value), indent=indent) + "\n")
+
+
+def append_json(path: Path, value: Any) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a", encoding="utf-8") as file:
+        file.write(json.dumps(to_jsonable(value)) + "\n")
+
+
+_ALLOWED = re.compile(
+    r"(CUBLAS|CUDNN|GLOO|NCCL|NVFUSER|NVTE|PYTORCH|THUNDER|TORCH|TORCHDYNAMO|TORCHINDUCTOR)_\w+"
+    r"|CUDA_(DEVICE_MAX_CONNECTIONS|LAUNCH_BLOCKING|MODULE_LOADING|VERSION)"
+    r"|NVIDIA_(BUILD_ID|PYTORCH_VERSION|TF32_OVERRIDE)|OMP_NUM_THREADS"
+)
+_SECRET = re.compile(r"TOKEN(?!IZ|S)|SECRET|PASSW|CREDENTIAL|APIKEY|(^|_)(KEY|AUTH|PAT)(_|$)", re.IGNORECASE)
+
+
+def names_a_secret(variable: str) -> bool:
+    return _SECRET.search(variable) is not None
+
+
+def recorded_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    """Those that steer torch and its libraries, such as NGC's TF32 override. No secret, and no path."""
+    allowed = (name for name in sorted(environment) if _ALLOWED.fullmatch(name) and not names_a_secret(name))
+    return {name: environment[name] for name in allowed if "/" not in environment[name]}

@@ -1,0 +1,99 @@
+"""The GPUs that a virtual GPU can stand in for. A new one is a row of `GPUS` and a `GpuName`.
+
+The programs that build the virtual GPU. The host looks for them before a run, and the worker before a build.
+"""
+
+from __future__ import annotations
+
+import os
+import platform
+import shutil
+import sys
+from dataclasses import dataclass
+from typing import Literal
+
+GpuName = Literal["H100", "H200", "A100-80GB", "A100-40GB", "L40S"]
+DEFAULT_GPU: GpuName = "H100"
+
+SET_ASIDE_BYTES = 1000 << 20
+"""What a virtual GPU keeps back for the driver, the CUDA context and NCCL, none of which it can count."""
+
+
+@dataclass(frozen=True)
+class GpuSpec:
+    """A GPU as it describes itself to CUDA."""
+
+    device_name: str
+    memory_mib: int
+    """The total that nvidia-smi shows."""
+    capability: int
+    """The compute capability, times ten."""
+    multiprocessors: int
+    threads_per_multiprocessor: int
+    shared_memory_kib: int
+    """Of one multiprocessor."""
+    l2_cache_mib: int
+    clock_mhz: int
+    memory_clock_mhz: int
+    memory_bus_bits: int
+
+    @property
+    def memory_bytes(self) -> int:
+        return self.memory_mib << 20
+
+
+GPUS: dict[GpuName, GpuSpec] = {
+    "H100": GpuSpec("NVIDIA H100 80GB HBM3", 81559, 90, 132, 2048, 228, 50, 1980, 2619, 5120),
+    "H200": GpuSpec("NVIDIA H200", 143771, 90, 132, 2048, 228, 60, 1980, 3201, 6144),
+    "A100-80GB": GpuSpec("NVIDIA A100-SXM4-80GB", 81920, 80, 108, 2048, 164, 40, 1410, 1593, 5120),
+    "A100-40GB": GpuSpec("NVIDIA A100-SXM4-40GB", 40960, 80, 108, 2048, 164, 40, 1410, 1215, 5120),
+    "L40S": GpuSpec("NVIDIA L40S", 46068, 89, 142, 1536, 100, 96, 2520, 9001, 384),
+}
+
+
+def gpu_named(text: str) -> GpuName:
+    """Return the name in `GPUS` that the text spells, in any case and with spaces for hyphens."""
+    for name in GPUS:
+        if name == "-".join(text.upper().split()):
+            return name
+    raise ValueError(f"unknown GPU '{text}'; the virtual GPUs are {', '.join(GPUS)}")
+
+
+@dataclass(frozen=True)
+class VirtualGpu:
+    """The virtual GPU of one job."""
+
+    name: GpuName
+    memory_bytes: int
+    unlimited: bool = False
+    """No allocation fails, though the GPU still gives `memory_bytes` as its size."""
+
+
+CACHE_VARIABLE = "REPRO_VIRTUAL_GPU_CACHE"
+"""Names the folder in which the worker keeps what it builds. Without it, each launch builds its own."""
+
+_INSTALL_COMMANDS = {
+    "apt-get": "sudo apt-get install build-essential",
+    "dnf": "sudo dnf install gcc gcc-c++ binutils",
+    "zypper": "sudo zypper install gcc gcc-c++ binutils",
+    "pacman": "sudo pacman -S base-devel",
+}
+
+
+def c_compiler() -> str | None:
+    """Return the C compiler that Triton would choose too."""
+    names = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]
+    return next(filter(None, map(shutil.which, names)), None)
+
+
+def missing_toolchain() -> str | None:
+    """Return why this machine cannot build the virtual GPU, with the command that mends it, or None if it can."""
+    if sys.platform != "linux" or platform.machine() != "x86_64":
+        return "the virtual GPU needs Linux on x86-64, which the CUDA builds of torch are for; use `runtime: docker`"
+    if c_compiler() is None and os.environ.get("CC"):
+        return f"the virtual GPU needs a C compiler, and CC names {os.environ['CC']}, which is not one; run `unset CC`"
+    missing = "a C compiler" if c_compiler() is None else None if shutil.which("nm") else "the program nm"
+    if missing is None:
+        return None
+    manager = next(filter(shutil.which, _INSTALL_COMMANDS), "apt-get")
+    return f"the virtual GPU needs {missing}, and none was found; run `{_INSTALL_COMMANDS[manager]}`"

@@ -1,0 +1,114 @@
+"""A case's own model: a Python file with `build_model()` and `make_batch(generator)`."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.util
+import random
+import sys
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from repro.protocol.job import Job
+from repro.worker.case_files import FOLDER
+from repro.worker.models.base import Batch, Task
+from repro.worker.unsupported import Unsupported
+
+
+class Workload(Task):
+    package = "case_workload"
+
+    def __init__(self, job: Job, device: torch.device) -> None:
+        """Each instance runs the file afresh, so that what one training leaves in its globals misleads no other."""
+        super().__init__(job, device)
+        self.name = job.model.name
+        self.dtype = job.model.dtype and getattr(torch, job.model.dtype)
+        self.computes_in: torch.dtype | None = None
+        """A higher precision, for the batch and for the tensors that the forward makes."""
+        sys.path[:] = dict.fromkeys([*sys.path, str(FOLDER)])
+        spec = importlib.util.spec_from_file_location(self.package, FOLDER / self.name)
+        assert spec and spec.loader, "the host accepts only .py files"
+        self._file = sys.modules[self.package] = importlib.util.module_from_spec(spec)
+        self._seed_everything()
+        spec.loader.exec_module(self._file)
+        self.blocks = tuple(getattr(self._file, "BLOCKS", ()))
+        if job.training.checkpoint_activations and not self.blocks:
+            raise Unsupported(f"checkpoint_activations needs BLOCKS in {self.name}: a list of module classes")
+
+    def _seed_everything(self) -> None:
+        seed = self.job.training.seed
+        torch.manual_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+
+    def build(self, device: torch.device) -> torch.nn.Module:
+        self._seed_everything()
+        model = self._file.build_model()
+        if not isinstance(model, torch.nn.Module) or not any(each.requires_grad for each in model.parameters()):
+            raise Unsupported(f"build_model() of {self.name} must return a torch.nn.Module with a parameter to train")
+        return model.to(device, self.dtype)
+
+    def share_start(self, model: torch.nn.Module) -> None:
+        if self.job.processes > 1:
+            for tensor in chain(model.parameters(), model.buffers()):
+                shared = tensor.detach().contiguous()
+                dist.broadcast(shared.reshape(-1).view(torch.uint8), 0)
+                tensor.detach().copy_(shared)
+
+    def batch(self, step: int, index: int) -> Batch:
+        training = self.job.training
+        seeds = np.random.SeedSequence([training.seed, step, index % training.distinct_samples]).generate_state(2)
+        # The global generators too, so that dropout does not depend on which rank has the batch.
+        for each in self._generators():
+            each.manual_seed(int(seeds[1]))
+        random.seed(int(seeds[1]))
+        np.random.seed(seeds[1])
+        try:
+            arguments = self._file.make_batch(torch.Generator().manual_seed(int(seeds[0])))
+        except Exception as error:
+            raise Unsupported(f"make_batch() of {self.name} raised {type(error).__name__}: {error}") from error
+        if not isinstance(arguments, (tuple, list)):
+            found = type(arguments).__name__
+            raise Unsupported(f"make_batch() of {self.name} must return a tuple of arguments, and gave a {found}")
+        return Batch(tree_map_only(torch.Tensor, self._placed, arguments), [_digest(arguments)])
+
+    def _placed(self, tensor: torch.Tensor) -> torch.Tensor:
+        placed = tensor.to(self.device)
+        return placed.to(dtype=self.dtype).to(dtype=self.computes_in) if placed.is_floating_point() else placed
+
+    def _generators(self) -> list[torch.Generator]:
+        on_gpu = [torch.cuda.default_generators[self.device.index]] if self.device.type == "cuda" else []
+        return [torch.default_generator, *on_gpu]
+
+    def forward(self, module: torch.nn.Module, batch: Batch) -> torch.Tensor:
+        before = [each.get_state() for each in self._generators()]
+        default = torch.get_default_dtype()
+        torch.set_default_dtype(self.computes_in or default)
+        try:
+            loss = module(*batch.data)
+        finally:
+            torch.set_default_dtype(default)
+        self.draws_random |= not all(map(torch.equal, before, (each.get_state() for each in self._generators())))
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1 or not loss.is_floating_point():
+            found = f"{loss.dtype} of shape {tuple(loss.shape)}" if torch.is_tensor(loss) else type(loss).__name__
+            raise Unsupported(f"the model of {self.name} must return a scalar loss, and gave {found}")
+        self.loss_dtype = str(loss.dtype).removeprefix("torch.")
+        return loss
+
+    def loss(self, output: torch.Tensor, batch: Batch) -> torch.Tensor:
+        return output
+
+
+def _digest(arguments: Any) -> str:
+    digest = hashlib.sha256()
+    for leaf in tree_leaves(arguments):
+        if isinstance(leaf, torch.Tensor):
+            digest.update(leaf.detach().cpu().to_dense().flatten().contiguous().view(torch.uint8).numpy().tobytes())
+        elif isinstance(leaf, (int, float, str)):
+            digest.update(repr(leaf).encode())
+    return digest.hexdigest()[:12]

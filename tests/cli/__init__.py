@@ -1,0 +1,1 @@
+"""Tests that start `repro` as a program, with no torch, browser or daemon."""

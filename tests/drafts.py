@@ -1,0 +1,30 @@
+"""Imports a text, and insists that the draft is valid."""
+
+from functools import cache
+from pathlib import Path
+
+from repro.importer.draft import draft_of, draft_text
+from repro.importer.release_index import load_release_index
+from repro.importer.report import read_report
+from repro.run.options import RunOptions
+from repro.run.plan import make_plan
+from tests.synthetic import LAPTOP
+
+SCRIPT = "benchmark_litgpt.py"
+FLAGS = "--model_name phi-2 --distributed_mode fsdp --compile thunder"
+COMMAND = f"torchrun --nproc-per-node 4 {SCRIPT} {FLAGS}"
+_known = cache(load_release_index)
+
+
+def imported(text, day=None):
+    draft = draft_of(read_report(text if isinstance(text, bytes) else text.encode(), "report"), day, _known())
+    Path("draft.yaml").write_text(draft_text(draft), encoding="utf-8")
+    if not draft.runnable:
+        python = draft_text(draft).rpartition("model:\n")[2]
+        Path("bug.py").write_text("".join(line[2:] + "\n" for line in python.splitlines()))
+    make_plan(RunOptions("draft.yaml", "cpu"), LAPTOP)
+    return draft
+
+
+def asks(draft, words):
+    return any(words in each for each in draft.questions)

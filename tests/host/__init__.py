@@ -1,1 +1,0 @@
-"""Tests that need neither torch nor a network."""

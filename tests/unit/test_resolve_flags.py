@@ -1,0 +1,103 @@
+from datetime import date
+
+import pytest
+
+from repro.case.flags import Flags
+from repro.case.resolve_flags import resolve_flags
+
+
+def meaning(day="2024-07-24", nodes=1, same_batches=False, **flags):
+    flags = Flags.model_validate({"distributed_mode": "fsdp"} | flags)
+    return resolve_flags(flags, date.fromisoformat(day), nodes, 8, same_batches, tied=False)
+
+
+@pytest.mark.parametrize(
+    ("day", "text", "compiler", "sharding", "after_compile"),
+    [
+        ("2024-07-24", "inductor", "inductor", "fsdp1", False),
+        ("2024-08-20", "thunder", "thunder_jit", "thunder_fsdp", False),
+        ("2024-08-20", "thunder_dynamo", "thunder_jit", "thunder_fsdp", False),
+        ("2024-08-21", "thunder", "thunder_jit", "thunder_fsdp", True),
+        ("2024-08-21", "dynamo+thunder", "thunder_fx", "fsdp1", False),
+        ("2025-12-10", "thunder", "thunder_jit", "thunder_fsdp", True),
+        ("2025-12-11", "thunder", "thunder_fx", "fsdp1", False),
+        ("2025-12-11", "thunder-jit", "thunder_jit", "thunder_fsdp", True),
+    ],
+)
+def test_compile_means_what_it_meant_that_day(day, text, compiler, sharding, after_compile):
+    found = meaning(day, compile=text)
+    assert (found.compiler.kind, found.sharding.kind, found.sharding.after_compile) == (
+        compiler,
+        sharding,
+        after_compile,
+    )
+
+
+@pytest.mark.parametrize(
+    ("day", "text", "executors"),
+    [
+        ("2024-07-24", "thunder", ["sdpa", "nvfuser", "torch"]),
+        ("2024-07-24", "thunder_inductor_cat_cudnn", ["cudnn", "torchcompile_cat", "nvfuser", "torch"]),
+        ("2024-09-19", "thunder_inductor_cat_cudnn_dynamo", ["torchcompile_cat", "default"]),
+        ("2024-09-19", "inductor+thunder", ["torchcompile", "default"]),
+    ],
+)
+def test_executors(day, text, executors):
+    assert meaning(day, compile=text).compiler.executors == executors
+
+
+def test_defaults_that_changed():
+    assert [meaning(day).sharding.bucketing for day in ("2024-10-30", "2024-10-31")] == ["none", "block"]
+    fsdp2 = [meaning(day, distributed_mode="fsdp2").sharding for day in ("2024-09-25", "2024-09-26")]
+    assert [each.shard_outer_modules for each in fsdp2] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("flags", "note"),
+    [
+        ({"compile": "thunder", "checkpoint_activations": True}, "checkpoint_activations has no effect under Thunder"),
+        ({"compile": "thunder_dynamo"}, "'dynamo' in compile has no effect"),
+        ({"distributed_mode": "ddp", "shard_mode": "zero3"}, "shard_mode has no effect"),
+        ({"day": "2024-09-19", "distributed_mode": "fsdp2", "bucketing_mode": "block"}, "bucketing_mode has no effect"),
+        ({"day": "2024-04-01"}, "meanings of July 2024"),
+    ],
+)
+def test_what_the_benchmark_passes_over_is_said(flags, note):
+    (found,) = meaning(**flags).notes
+    assert note in found
+
+
+def test_thunder_checkpoints_only_from_its_date():
+    days = ("2024-09-19", "2024-10-30", "2025-06-01")
+    found = [meaning(day, compile="thunder", checkpoint_activations=True) for day in days]
+    assert [(each.training.checkpoint_activations, each.compiler.recompute_saved) for each in found] == [
+        (False, False),
+        (True, True),
+        (True, False),
+    ]
+
+
+def test_accumulation_and_batches():
+    sharded = meaning(micro_batch_size=2, global_batch_size=64)
+    alone = meaning(micro_batch_size=2, global_batch_size=64, distributed_mode="none")
+    assert (sharded.ranks, sharded.training.accumulation, sharded.training.distinct_samples) == (8, 4, 64)
+    assert (alone.ranks, alone.training.accumulation, alone.training.distinct_samples) == (1, 32, 64)
+    assert meaning(global_batch_size=64, same_batches=True).training.distinct_samples == 8
+
+
+def test_hybrid_fsdp1_shards_within_a_node_by_default():
+    assert meaning(nodes=2, shard_mode="hybrid_zero3").sharding.group_size == 8
+
+
+@pytest.mark.parametrize(
+    ("day", "flags", "on_meta"),
+    [
+        ("2024-08-20", {"compile": "thunder"}, True),
+        ("2024-09-01", {"compile": "thunder"}, False),
+        ("2024-09-01", {}, True),
+        ("2024-09-15", {"compile": "thunder"}, True),
+        ("2024-09-15", {"distributed_mode": "ddp"}, False),
+    ],
+)
+def test_where_the_model_is_built(day, flags, on_meta):
+    assert meaning(day, **flags).on_meta == on_meta
