@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -77,6 +78,21 @@ def gpu_run(name):
             bundle.extractall(members=[entry for entry in bundle if entry.name.startswith(kept)], filter="data")
         Path("bundle").rename(name)
     return Path(name)
+
+
+def extended_copy(new_files, table, row):
+    """Copy the package, add files to it and one row to a table of its registry, and return variables that select it."""
+    copy = Path("extended").resolve()
+    shutil.copytree(ROOT / "repro", copy / "repro")
+    for folder in ("cases", "docker"):
+        (copy / folder).symlink_to(ROOT / folder)
+    for name, text in new_files.items():
+        with (copy / "repro" / name.removeprefix("repro/")).open("x") as file:
+            file.write(text)
+    module = copy / "repro" / "registry" / f"{table}.py"
+    head, rows, tail = re.split(r"(?ms)^(_ROWS = \[$.*?)^(?=\]$)", module.read_text())
+    module.write_text(f"{head}{rows}    {row.strip().removesuffix(',')},\n{tail}")
+    return {"PYTHONPATH": str(copy)}
 
 
 def example(page, language):
