@@ -1,6 +1,8 @@
 """The reports that are made for posting. A new format is a file, and a line in `FORMATS`."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -45,3 +47,12 @@ def write_reports(judged: RunResult, folder: Path) -> None:
 def write_overview(overview: SuiteResult, folder: Path) -> None:
     for each in FORMATS.values():
         write_text(folder / each.overview_file, each.of_overview(overview))
+
+
+@contextmanager
+def warn_if_reports_fail() -> Iterator[None]:
+    """Turn any error in the block into a warning, so that work which only the reports need cannot lose a verdict."""
+    try:
+        yield
+    except Exception as error:
+        print(f"repro: not every report was written: {error!r}; `repro report` tries again", file=sys.stderr)
