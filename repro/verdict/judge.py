@@ -4,6 +4,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
+from typing import Any
+
+from pydantic import ConfigDict, TypeAdapter, with_config
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
 from repro.analysis.memory_rows import MemoryRow
 from repro.case.invariants import ScaleName
@@ -20,6 +24,7 @@ from repro.verdict.evaluate import CellEvaluator
 from repro.verdict.status import candidates, decide
 
 
+@with_config(ConfigDict(use_attribute_docstrings=True))
 @dataclass(frozen=True)
 class Verdict:
     format: int
@@ -41,6 +46,19 @@ class Verdict:
     @property
     def exit_code(self) -> int:
         return 3 if self.status == "inconclusive" else 0 if self.as_expected else 1
+
+
+class _SchemaWithNonFiniteFloats(GenerateJsonSchema):
+    """Describes floats as `to_jsonable` writes them: NaN and the infinities, which JSON lacks, are strings."""
+
+    def float_schema(self, schema: Any) -> JsonSchemaValue:
+        return {"anyOf": [super().float_schema(schema), {"enum": ["nan", "inf", "-inf"]}]}
+
+
+def verdict_json_schema() -> dict[str, Any]:
+    """Return the JSON Schema of `verdict.json`. Its descriptions are the docstrings of the dataclasses."""
+    schema = TypeAdapter(Verdict).json_schema(schema_generator=_SchemaWithNonFiniteFloats)
+    return {"$schema": GenerateJsonSchema.schema_dialect, **schema}
 
 
 def judge(question: RunSpec, records: Path) -> Verdict:
