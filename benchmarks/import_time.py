@@ -1,6 +1,7 @@
 """.venv/bin/python benchmarks/import_time.py
 
-The processor time of `repro import` on awkward texts, at a quarter of its size limit and at the limit.
+Measures the CPU time of `repro import` on awkward texts, at a quarter of its size limit and at the limit. If the time
+is linear in the text, the second figure is about four times the first.
 """
 
 import time
@@ -12,7 +13,7 @@ from repro.importer.report import MOST_BYTES, read_report
 COMMAND = (
     "torchrun --nproc-per-node 8 benchmark_litgpt.py --model_name phi-2 --distributed_mode fsdp --compile thunder\n"
 )
-UNITS = {
+REPEATED_TEXTS = {
     "prose": "The loss differs on 8 H100, but torch 2.8.0 needs no more memory.\n\n",
     "commands": COMMAND,
     "other commands": "python a.py --b 1\n",
@@ -33,14 +34,16 @@ UNITS = {
 }
 
 
-def seconds(unit: str, size: int) -> float:
-    raw, published = (COMMAND + "\n" + unit * (size // len(unit)))[:size].encode(), load_release_index()
+def import_seconds(text: str, size: int) -> float:
+    """Return the CPU time that it takes to import one command, followed by the text repeated up to `size` bytes."""
+    raw = (COMMAND + "\n" + text * (size // len(text)))[:size].encode()
+    index = load_release_index()
     began = time.process_time()
-    draft_of(read_report(raw, "report"), None, published)
+    draft_of(read_report(raw, "report"), None, index)
     return time.process_time() - began
 
 
 if __name__ == "__main__":
-    for name, unit in UNITS.items():
-        small, large = seconds(unit, MOST_BYTES // 4), seconds(unit, MOST_BYTES)
+    for name, text in REPEATED_TEXTS.items():
+        small, large = import_seconds(text, MOST_BYTES // 4), import_seconds(text, MOST_BYTES)
         print(f"{name:<16} {small:6.2f} s {large:6.2f} s  {large / small:4.1f} times", flush=True)

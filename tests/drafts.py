@@ -1,4 +1,4 @@
-"""Imports a text, and insists that the draft is valid."""
+"""Helpers for the tests of `repro import`."""
 
 from functools import cache
 from pathlib import Path
@@ -13,11 +13,12 @@ from tests.synthetic import LAPTOP
 SCRIPT = "benchmark_litgpt.py"
 FLAGS = "--model_name phi-2 --distributed_mode fsdp --compile thunder"
 COMMAND = f"torchrun --nproc-per-node 4 {SCRIPT} {FLAGS}"
-_known = cache(load_release_index)
+_release_index = cache(load_release_index)
 
 
 def imported(text, day=None):
-    draft = draft_of(read_report(text if isinstance(text, bytes) else text.encode(), "report"), day, _known())
+    """Return the draft of a report, after checking that its YAML is a valid case that can be planned."""
+    draft = draft_of(read_report(text if isinstance(text, bytes) else text.encode(), "report"), day, _release_index())
     Path("draft.yaml").write_text(draft_text(draft), encoding="utf-8")
     if not draft.runnable:
         python = draft_text(draft).rpartition("model:\n")[2]
@@ -27,4 +28,5 @@ def imported(text, day=None):
 
 
 def asks(draft, words):
-    return any(words in each for each in draft.questions)
+    """Return whether any open question of the draft contains the words."""
+    return any(words in question for question in draft.questions)

@@ -1,1 +1,1 @@
-"""How quick and how accurate the virtual GPU is."""
+"""Benchmarks of the virtual GPU's speed and accuracy."""

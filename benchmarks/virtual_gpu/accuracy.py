@@ -1,8 +1,8 @@
 """python -m benchmarks.virtual_gpu.accuracy FOLDER --gpu H100 [--jobs N] [CELL...]
 
-On a machine with that GPU, measures each cell of accuracy.yaml on the real GPU and on the virtual one, both with this
-interpreter's packages. It prints a Markdown table, and exits 1 if a cell is missing or off by more than the target.
-A run that FOLDER already has is not repeated.
+Measures the peak memory of each cell of accuracy.yaml on a real GPU and on the virtual one, both with this
+interpreter's packages. Run it on a machine that has the GPU which `--gpu` names. It prints a Markdown table, and exits
+1 if a cell has no figure or deviates by more than the stated accuracy. A run that FOLDER already has is not repeated.
 """
 
 import argparse
@@ -21,7 +21,7 @@ from repro.analysis.peak import ACCURACY
 _CASE = Path(__file__).with_suffix(".yaml")
 
 
-def _peak(cell: str, scale: str, gpu: str, folder: Path) -> int | str:
+def _peak_bytes(cell: str, scale: str, gpu: str, folder: Path) -> int | str:
     """Return the cell's allocated bytes at that scale, or the reason why there is no figure."""
     out = folder / scale / cell
     if not out.exists():
@@ -37,19 +37,20 @@ def _peak(cell: str, scale: str, gpu: str, folder: Path) -> int | str:
 
 
 def compare(cells: list[str], gpu: str, folder: Path, jobs: int) -> bool:
+    """Print the real and the virtual peak of each cell, and return whether all are within the stated accuracy."""
     with ThreadPoolExecutor(jobs) as on_gpu, ThreadPoolExecutor(jobs) as on_cpu:
-        real_peaks = on_gpu.map(lambda cell: _peak(cell, "one-gpu", gpu, folder), cells)
-        virtual_peaks = on_cpu.map(lambda cell: _peak(cell, "virtual-gpu", gpu, folder), cells)
+        real_peaks = on_gpu.map(lambda cell: _peak_bytes(cell, "one-gpu", gpu, folder), cells)
+        virtual_peaks = on_cpu.map(lambda cell: _peak_bytes(cell, "virtual-gpu", gpu, folder), cells)
         heading("Cell", "Real, bytes", "Virtual, bytes", "Deviation")
-        met = []
+        is_accurate = []
         for cell, real, virtual in zip(cells, real_peaks, virtual_peaks, strict=True):
             if isinstance(real, str) or isinstance(virtual, str):
                 row(f"`{cell}`", real, virtual, "")
-                met.append(False)
+                is_accurate.append(False)
             else:
                 row(f"`{cell}`", f"{real:,}", f"{virtual:,}", f"{virtual / real - 1:+.3%}")
-                met.append(abs(virtual / real - 1) <= ACCURACY)
-    return all(met)
+                is_accurate.append(abs(virtual / real - 1) <= ACCURACY)
+    return all(is_accurate)
 
 
 if __name__ == "__main__":

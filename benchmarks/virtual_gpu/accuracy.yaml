@@ -1,4 +1,5 @@
-# Each cell is measured once on a real GPU and once on a virtual one. The ceiling only asks for the measurement.
+# Each cell is measured once on a real GPU and once on a virtual one. The ceiling on peak_memory is never reached: it
+# is there because a run measures memory only if an invariant needs it.
 title: The virtual GPU against a real one
 stack: "2026-07"
 flags: {max_iters: 3}

@@ -1,4 +1,4 @@
-"""A residual network with BatchNorm, with float32 weights under bfloat16 autocast."""
+"""A workload for accuracy.yaml: a residual network with BatchNorm, whose float32 weights run under bf16 autocast."""
 
 import torch
 from torch import Tensor, nn
@@ -7,10 +7,13 @@ _IMAGES, _CLASSES = 96, 1000
 
 
 def _convolution(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Module:
+    """Return a convolution followed by BatchNorm."""
     return nn.Sequential(nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False), nn.BatchNorm2d(outputs))
 
 
 class Bottleneck(nn.Module):
+    """The bottleneck block of ResNet-50."""
+
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
         width = outputs // 4
@@ -24,6 +27,8 @@ class Bottleneck(nn.Module):
 
 
 class Network(nn.Module):
+    """An image classifier with four stages of two blocks each, whose forward returns the loss."""
+
     def __init__(self) -> None:
         super().__init__()
         layers, inputs = [_convolution(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)], 64
@@ -41,9 +46,11 @@ BLOCKS = [Bottleneck]
 
 
 def build_model() -> nn.Module:
+    """Return the model to train."""
     return Network()
 
 
 def make_batch(generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """Return a batch of random images and labels."""
     images = torch.randn(_IMAGES, 3, 224, 224, generator=generator)
     return images, torch.randint(_CLASSES, (_IMAGES,), generator=generator)

@@ -23,7 +23,7 @@ _SAMPLE_SECONDS = 0.5
 
 
 def _resident_bytes(root: psutil.Process) -> int:
-    """Return the sum over the process and its descendants, in which a library that two of them map counts twice."""
+    """Return the resident memory of a process and its descendants. A library that two of them map counts twice."""
     total = 0
     with suppress(psutil.Error):
         for process in (root, *root.children(recursive=True)):
@@ -33,6 +33,7 @@ def _resident_bytes(root: psutil.Process) -> int:
 
 
 def measure(folder: Path) -> bool:
+    """Run the case into the folder, print its times and host memory, and return whether all targets are met."""
     command = ["make", "repro", "CASE=thunder-1176", "SCALE=virtual-gpu", f"ARGS=--out {shlex.quote(str(folder))}"]
     began, claims_seconds, samples = time.perf_counter(), float("inf"), [0]
     with psutil.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True) as run:
@@ -50,7 +51,7 @@ def measure(folder: Path) -> bool:
                 claims_seconds = seconds
     whole_seconds = time.perf_counter() - began
     if run.returncode:
-        sys.exit(f"The case ended with {run.returncode}.")
+        sys.exit(f"The case exited with code {run.returncode}.")
     met = [claims_seconds <= _CLAIMS_SECONDS, whole_seconds <= _WHOLE_SECONDS, max(samples) < _HOST_BYTES]
     heading("`thunder-1176`", "Measured", "Target")
     row("Until the claims are decided", f"{claims_seconds:.0f} s", against(met[0], f"{_CLAIMS_SECONDS} s"))

@@ -1,7 +1,4 @@
-"""Puts together the draft case of a report.
-
-The text of a draft.
-"""
+"""Calls the stages of the importer in order, and prints the draft case that they give."""
 
 import re
 from dataclasses import dataclass
@@ -9,91 +6,28 @@ from datetime import date
 from typing import Any
 
 from repro.case.write import case_text
-from repro.importer import claims
-from repro.importer.build_case import Body
-from repro.importer.environment import ask_about_versions, environment_of
-from repro.importer.lines import Line, lines_of
+from repro.importer import claims, variants
+from repro.importer.claims import Symptoms
+from repro.importer.environment import ReleaseIndex, ask_about_versions_in_comments, choose_environment, find_gpu_memory
+from repro.importer.flag_review import FlagFixer, ask_about_mentions
+from repro.importer.memory_figures import FigureMatcher, find_figures
 from repro.importer.questions import Questions, one_line
-from repro.importer.release_index import ReleaseIndex
-from repro.importer.report import Report
-from repro.importer.runs import Found, find_runs
-from repro.importer.symptoms import Symptoms, symptoms_of
-from repro.stack.spec import StackSpec
+from repro.importer.report import Line, Report, split_lines
+from repro.importer.runs import Run, find_runs, prose_of
 from repro.utils.schema import FORMAT
 
-
-@dataclass(frozen=True)
-class Draft:
-    case: dict[str, Any]
-    questions: list[str]
-    runnable: bool
-    """If not, `case` is the skeleton of one with a workload."""
-
-
-def draft_of(report: Report, day: date | None, known: ReleaseIndex) -> Draft:
-    questions, everything = Questions(), lines_of(report.text)
-    lines = [each for each in everything if each.number < (report.comments_from or each.number + 1)]
-    comments, found = everything[len(lines) :], find_runs(lines, questions)
-    symptoms = symptoms_of(lines, found.prose, questions)
-    if comments and found.runs:
-        questions.ask("do the comments add anything? The draft goes by the issue's own text", comments[0].number)
-    elif comments:
-        found = find_runs(everything, questions)
-    environment = environment_of(lines, day, report.filed, known.releases, _with_the_models(known, found), questions)
-    ask_about_versions(comments, questions)
-    case = {"format": FORMAT, "title": _title(lines), **({"issue": report.url} if report.url else {})}
-    case |= {"date": environment.day, "stack": environment.stack}
-    if not found.runs:
-        return Draft(case | _skeleton(found, symptoms, questions), questions.listed(), False)
-    body = Body(lines, found, symptoms, environment, known, questions).keys()
-    return Draft(case | body, questions.listed(), True)
-
-
-def _with_the_models(known: ReleaseIndex, found: Found) -> dict[str, StackSpec]:
-    """The shipped stacks up to the last whose LitGPT has the report's models: it has dropped some over time."""
-    models = {run.flags["model_name"].rpartition("/")[2].lower() for run in found.runs if "model_name" in run.flags}
-    fitting = [
-        index
-        for index, each in enumerate(known.shipped_catalogues)
-        if each and models <= set(map(str.lower, each.models))
-    ]
-    return dict(list(known.stacks.items())[: fitting[-1] + 1]) if fitting else known.stacks
-
-
-def _title(lines: list[Line]) -> str:
-    first = lines[0] if lines else Line(0, "", True)
-    is_title = not (first.is_code or first.text.startswith(("#", "$")) or re.search(r"--\w|\w=", first.text))
-    return (is_title and one_line(first.text.removeprefix("title:"), 200)) or "An imported report"
-
-
-def _skeleton(found: Found, symptoms: Symptoms, questions: Questions) -> dict[str, Any]:
-    for script in found.scripts[:1]:
-        questions.ask(f"is {script} at hand? To judge a crash, `script:` runs it unchanged in place of a workload")
-    checks = claims.checks_for(symptoms, False)
-    keys = {
-        "nodes": 1,
-        "gpus_per_node": 1,
-        "workload": "bug.py",
-        "flags": {"max_iters": 3},
-        "variants": {"eager": {}, "thunder": {"flags": {"compile": "thunder"}}},
-        "invariants": claims.invariants_of(checks),
-    }
-    bug = claims.bug_of(symptoms, checks, [], [], lambda _: {}, questions)
-    return keys | ({"bug": bug} if bug else {})
-
-
 NO_COMMAND = "no command of benchmark_litgpt.py was found, so there is nothing to run yet"
-_WORKLOAD = """\
+_WORKLOAD_TEMPLATE = """\
 import torch
 
 
 class Model(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.layer = torch.nn.Linear(16, 16)  # The modules of the report.
+        self.layer = torch.nn.Linear(16, 16)  # Put the report's modules here.
 
     def forward(self, inputs):
-        return self.layer(inputs).square().mean()  # A scalar loss.
+        return self.layer(inputs).square().mean()  # Return a scalar loss.
 
 
 def build_model():
@@ -105,11 +39,122 @@ def make_batch(generator):
 """
 
 
+@dataclass(frozen=True)
+class Draft:
+    """A case made from a report, with the questions that a person should answer before trusting its verdict."""
+
+    case: dict[str, Any]
+    questions: list[str]
+    runnable: bool
+    """The report has a command of the benchmark. Otherwise `case` is a skeleton that still needs its workload."""
+
+
+def draft_of(report: Report, day: date | None, index: ReleaseIndex) -> Draft:
+    """Return the draft case of a report. `day` is the date that the user gave, if any."""
+    questions = Questions()
+    all_lines = split_lines(report.text)
+    lines = [line for line in all_lines if not report.first_comment_line or line.number < report.first_comment_line]
+    comments = all_lines[len(lines) :]
+    runs, scripts = find_runs(lines, questions)
+    prose = prose_of(lines)
+    symptoms = claims.find_symptoms(lines, prose, questions)
+    if comments and runs:
+        questions.ask("do the comments add anything? The draft uses only the issue's own text", comments[0].number)
+    elif comments:
+        runs, scripts = find_runs(all_lines, questions)
+        prose = prose_of(all_lines)
+    models = [run.flags["model_name"] for run in runs if "model_name" in run.flags]
+    environment = choose_environment(lines, day, report.filed, index.limited_to_models(models), questions)
+    ask_about_versions_in_comments(comments, questions)
+    case = {"format": FORMAT, "title": _title(lines), "issue": report.url}
+    case |= {"date": environment.day, "stack": environment.stack}
+    if runs:
+        fixer = FlagFixer(environment.day, index.catalogue(environment.versions["litgpt"]), questions)
+        case |= _benchmark_keys(lines, prose, runs, symptoms, fixer, index, questions)
+    else:
+        case |= _skeleton_keys(scripts, symptoms, questions)
+    return Draft({key: value for key, value in case.items() if value}, questions.as_list(), runnable=bool(runs))
+
+
 def draft_text(draft: Draft) -> str:
+    """Return a draft as YAML, with its questions in a comment at the top, and a skeleton's workload at the bottom."""
     comments = ["A draft by `repro import`." if draft.runnable else f"A skeleton by `repro import`: {NO_COMMAND}."]
-    comments += ["Open questions:"] * bool(draft.questions) + [f"- {each}" for each in draft.questions]
+    if draft.questions:
+        comments += ["Open questions:", *(f"- {question}" for question in draft.questions)]
     text = case_text(draft.case, comments)
     if draft.runnable:
         return text
-    python = "".join(f"# {line}".rstrip() + "\n" for line in _WORKLOAD.splitlines())
-    return f"{text}\n# Save this beside the case as {draft.case['workload']}, with the report's model:\n#\n{python}"
+    workload = "".join(f"# {line}".rstrip() + "\n" for line in _WORKLOAD_TEMPLATE.splitlines())
+    return f"{text}\n# Save this beside the case as {draft.case['workload']}, with the report's model:\n#\n{workload}"
+
+
+def _title(lines: list[Line]) -> str:
+    """Return the first line of the report, unless it is code, a comment or a command."""
+    text = lines[0].text if lines and not lines[0].is_code else ""
+    is_title = not (text.startswith(("#", "$")) or re.search(r"--\w|\w=", text))
+    return (is_title and one_line(text.removeprefix("title:"), 200)) or "An imported report"
+
+
+def _benchmark_keys(
+    lines: list[Line],
+    prose: list[Line],
+    stated_runs: list[Run],
+    symptoms: Symptoms,
+    fixer: FlagFixer,
+    index: ReleaseIndex,
+    questions: Questions,
+) -> dict[str, Any]:
+    """Return the model, variants, invariants, figures and claims of a report that runs the benchmark."""
+    commands = [fixer.fix(run) for run in stated_runs]
+    commands += variants.implied_thunder_runs(lines, commands, fixer, questions)
+
+    catalogues = [*index.shipped_catalogues, fixer.catalogue]
+    models = [name for catalogue in catalogues if catalogue for name in catalogue.models]
+    models += [run.flags["model_name"] for run in commands]
+    matcher = FigureMatcher(commands, {name.lower(): name for name in models}, fixer, questions)
+    peaks = matcher.match(find_figures(lines, symptoms.is_about_memory(symptoms.checks), questions))
+
+    checks = claims.choose_checks(symptoms, has_memory_figures=bool(peaks))
+    runs = [*commands, *(run for run, _ in peaks)]
+    cells = variants.group_into_cells(runs, split_by_size=any(map(claims.needs_reference, checks)))
+    prefers_inductor = variants.mentions_inductor(lines, prose)
+    cells = [variants.with_reference(cell, prefers_inductor, fixer, questions) for cell in cells]
+    cells = variants.without_lone_runs(cells, peaks, questions)
+    if all(len(cell) == 1 for cell in cells):
+        checks = claims.without_comparisons(checks, questions)
+
+    for cell in cells:
+        if symptoms.error and len(cell) > 1 and cell[0] in commands:
+            expectation = f"The draft expects any to fail but the reference, which has --compile {cell[0].compile_flag}"
+            questions.ask(f"which command fails? {expectation}", cell[0].line)
+        if any("rtol" in check.options for check in checks):  # Only checks that compare values take a tolerance.
+            variants.ask_about_training_differences(cell, fixer, questions)
+    ask_about_mentions(lines, [*stated_runs, *(run for cell in cells for run in cell)], questions)
+
+    layout = variants.CaseLayout(cells, commands)
+    over_memory_limit = [layout.locate(run) for run in claims.runs_over_memory_limit(cells, peaks)]
+    return {
+        **dict.fromkeys(("nodes", "gpus_per_node", "model")),  # The layout fills these in. They are printed first.
+        "gpu_memory": find_gpu_memory(lines, questions) if symptoms.is_about_memory(checks) else None,
+        "start": "own",
+        **layout.case_keys(),
+        "invariants": claims.write_invariants(checks),
+        "reported": [layout.locate(run) | {"peak_memory": size} for run, size in peaks],
+        "bug": claims.write_bug(symptoms, checks, over_memory_limit, questions),
+    }
+
+
+def _skeleton_keys(scripts: list[str], symptoms: Symptoms, questions: Questions) -> dict[str, Any]:
+    """Return the keys of a case that compares Thunder with eager on a workload that the user has yet to write."""
+    if scripts:
+        questions.ask(f"do you have {scripts[0]}? To judge a crash, `script:` runs it unchanged in place of a workload")
+    checks = claims.choose_checks(symptoms, has_memory_figures=False)
+    return {
+        "nodes": 1,
+        "gpus_per_node": 1,
+        "workload": "bug.py",
+        "flags": {"max_iters": 3},
+        "variants": {"eager": {}, "thunder": {"flags": {"compile": "thunder"}}},
+        "invariants": claims.write_invariants(checks),
+        "bug": claims.write_bug(symptoms, checks, [], questions),
+    }

@@ -1,192 +1,249 @@
-"""The report's date and versions, and the nearest stack of public builds."""
+"""Reads the reporter's environment: the date, the versions of packages, the container image and the size of the GPU.
+
+Many reports use private builds. The draft then has the nearest stack of public builds, and says that it is approximate.
+"""
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from datetime import date
 from typing import Any
 
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from repro.importer.lines import Line
 from repro.importer.questions import Questions
-from repro.importer.report import day_in
+from repro.importer.report import Line, leading_date
+from repro.models.litgpt.catalogue import Catalogue
+from repro.protocol.virtual_gpu import GPUS, GpuName
 from repro.stack.releases import Releases
 from repro.stack.spec import StackSpec, package_name, pinned_version
 from repro.utils.text import listing
 
-_SPELLINGS = {"pytorch": "torch", "thunder": "lightning-thunder"}
-_STATED = re.compile(
+_PACKAGE_ALIASES = {"pytorch": "torch", "thunder": "lightning-thunder"}
+_PACKAGE_VERSION = re.compile(
     r"(?:(?<![\w./-])|(?<=pip\.)|(?<=pytorch/))(lightning[-_]thunder|thunder|litgpt|(?:py)?torch)"
     r"(?:\.__version__| version(?: \([^)]{0,30}\))?)?"
     r"[\s=:|`*\"']{1,80}v?(\d{1,3}\.\d{1,3}(?:\.?\w{1,14}){0,3}(?:\+[\w.]{0,60}\w)?)",
     re.IGNORECASE,
 )
+"""Matches a package (group 1) and its version (group 2), as pip, collect_env, a table or a sentence gives them."""
 _DATED_IMAGE = re.compile(
     r"(?:(?<![\w.-])pjnl-?|(?<=[\w/]):(?:[a-z][\w.]{0,30}-)?)(20\d\d-?\d\d-?\d\d)(?!\d|[ T]\d\d:)"
 )
-_NGC = re.compile(r"nvcr\.io[/#]nvidia/pytorch:(\d\d)\.(0[1-9]|1[0-2])-py3")
-_PYTHON = re.compile(r"^\W{0,4}python(?: version)?[\s:=|]{1,80}(3\.\d\d)\b", re.IGNORECASE)
+"""Matches an image tag that ends in a date (group 1), such as pjnl-20240919, but not a timestamp in a log."""
+_NGC_IMAGE = re.compile(r"nvcr\.io[/#]nvidia/pytorch:(\d\d)\.(0[1-9]|1[0-2])-py3")
+_PYTHON_VERSION = re.compile(r"^\W{0,4}python(?: version)?[\s:=|]{1,80}(3\.\d\d)\b", re.IGNORECASE)
+_GPU_MEMORY = (r"total capacity of (\d{1,3}(?:\.\d{1,3})? GiB)", r"MiB / +([1-9]\d{3,5}MiB)")
+"""Patterns for the size of a GPU in PyTorch's out-of-memory message, and in the output of nvidia-smi."""
+_GPU_NAMES: dict[str, GpuName] = {"A100-SXM4-40GB": "A100-40GB", **{name: name for name in GPUS}, "A100": "A100-80GB"}
+"""The names that a report may give a GPU. The first that occurs is taken, so the most specific come first."""
 
 
 @dataclass(frozen=True)
-class Environment:
+class ReleaseIndex:
+    """What the importer knows to be published, from the files that ship with this project."""
+
+    releases: Releases
+    """The release date of each public version of torch, Thunder and LitGPT."""
+    stacks: dict[str, StackSpec]
+    """The shipped stacks by name, the oldest first."""
+    catalogue: Callable[[str], Catalogue | None]
+    """Returns the model configs of a version of LitGPT, if they are known."""
+
+    @property
+    def shipped_catalogues(self) -> list[Catalogue | None]:
+        """The model configs of each shipped stack, in the order of `stacks`."""
+        return [self.catalogue(_pinned_versions(stack).get("litgpt", "")) for stack in self.stacks.values()]
+
+    def limited_to_models(self, models: list[str]) -> "ReleaseIndex":
+        """Return the index without the stacks after the last that has these models, since LitGPT drops old ones."""
+        wanted = {model.rpartition("/")[2].lower() for model in models}
+        positions = [
+            position
+            for position, catalogue in enumerate(self.shipped_catalogues, 1)
+            if catalogue and wanted <= set(map(str.lower, catalogue.models))
+        ]
+        return replace(self, stacks=dict(list(self.stacks.items())[: positions[-1]])) if positions else self
+
+
+@dataclass(frozen=True)
+class DraftEnvironment:
+    """The date and the software of a draft."""
+
     day: date
     stack: str | dict[str, Any]
+    """The name of a shipped stack, or the keys of an inline one."""
     versions: dict[str, str]
+    """The version of each package that the stack pins."""
 
 
-def environment_of(
-    lines: list[Line],
-    asked: date | None,
-    filed: date | None,
-    releases: Releases,
-    shipped: dict[str, StackSpec],
-    questions: Questions,
-) -> Environment:
-    """`asked` is the user's date. `shipped` has the oldest stack first."""
-    stated = _first_of_each(_stated_versions(lines), questions)
-    images = _first_of_each(_images(lines), questions)
-    image, base = images.get("image"), images.get("NGC image")
-    day = asked or _day(stated, image, base, filed, releases, shipped, questions)
-    if asked and image and _day_of(image) != asked:
-        questions.ask(f"the image {image} is of another day than --date {asked}, which the draft has")
-    oldest, newest = (_versions(each) for each in (next(iter(shipped.values())), next(reversed(shipped.values()))))
-    exact = {name: public for name, each in stated.items() if (public := _public(each, releases[name]))}
-    for name, spec in shipped.items():
-        if image and image in (spec.stands_in_for or "") and exact.items() <= _versions(spec).items():
-            questions.ask(f"{image} is private; stack {name} stands in for it, and is approximate")
-            return Environment(day, name, _versions(spec))
+def choose_environment(
+    lines: list[Line], user_day: date | None, filed: date | None, index: ReleaseIndex, questions: Questions
+) -> DraftEnvironment:
+    """Return the date and the stack of a draft. `user_day` comes from `--date`, and `filed` from the issue."""
+    stated = _first_mentions(_version_mentions(lines), questions)
+    images = _first_mentions(_image_mentions(lines), questions)
+    image, ngc_image = images.get("image"), images.get("NGC image")
+    date_in_tag = re.search(r"20\d\d-?\d\d-?\d\d$", image or "")
+    image_day = leading_date(date_in_tag[0]) if date_in_tag else None
+    day = user_day or image_day or _guess_day(stated, ngc_image, filed, index, questions)
+    if user_day and image and image_day != user_day:
+        questions.ask(f"the image {image} was not built on {user_day}; the draft has that date because --date gives it")
+    exact = {name: public for name in stated if (public := _public_version(stated[name], index.releases[name]))}
+    for name, spec in index.stacks.items():
+        if image and image in (spec.stands_in_for or "") and exact.items() <= _pinned_versions(spec).items():
+            questions.ask(f"{image} is a private image; the stack {name} stands in for it, and is only approximate")
+            return DraftEnvironment(day, name, _pinned_versions(spec))
+
+    shipped = [_pinned_versions(spec) for spec in index.stacks.values()]
+    oldest, newest = shipped[0], shipped[-1]
     versions = {
-        name: exact.get(name) or _nearest(releases[name], stated.get(name), day, oldest[name], newest[name])
-        for name in releases
+        name: exact.get(name) or _nearest_version(releases, stated.get(name), day, oldest[name], newest[name])
+        for name, releases in index.releases.items()
     }
-    guessed = {name: each for name, each in versions.items() if name not in exact}
-    if missing := [name for name in guessed if name not in stated]:
-        picks = listing(guessed[name] for name in missing)
-        questions.ask(
-            f"which versions of {listing(missing)}? None is given; the draft has {picks}, as of {day}: approximate"
-        )
-    for name in (name for name in guessed if name in stated):
-        questions.ask(
-            f"{name} {stated[name]} is no public build; the draft has {guessed[name]}, as of {day}: approximate"
-        )
-    for name in (name for name in exact if Version(exact[name]) < Version(oldest[name])):
-        questions.ask(f"{name} {exact[name]} is older than {oldest[name]}, the oldest that is known to run here")
+    replaced = []
+    approximation = f"as an approximation for {day}"
+    if missing := [name for name in versions if name not in stated]:
+        picks = listing(versions[name] for name in missing)
+        questions.ask(f"which versions of {listing(missing)} ran? The draft has {picks}, {approximation}")
+    for name, version in versions.items():
+        if name in stated and name not in exact:
+            replaced.append(f"{name} {stated[name]}")
+            questions.ask(f"{name} {stated[name]} is not a public build; the draft has {version}, {approximation}")
+    for name, version in exact.items():
+        if Version(version) < Version(oldest[name]):
+            questions.ask(f"{name} {version} is older than {oldest[name]}, the oldest version that is known to work")
+    _ask_about_python(lines, questions)
+    if missing:
+        replaced.append("versions that the report does not give")
+    if image:
+        replaced = [f"the private image {image}"]
+    as_of = max(day, *(index.releases[name].get(version, day) for name, version in versions.items()))
+    stack = _write_stack(versions, as_of, ngc_image, listing(replaced) if replaced else None, index)
+    return DraftEnvironment(day, stack, versions)
+
+
+def ask_about_versions_in_comments(comments: list[Line], questions: Questions) -> None:
+    """Ask about each version that a comment names. None is used, since it may well be the build with the fix."""
+    for name, value, line in [*_version_mentions(comments), *_image_mentions(comments)]:
+        questions.ask(f"a comment names {name} {value}; did the reporter use it? The draft ignores it", line)
+
+
+def find_gpu_memory(lines: list[Line], questions: Questions) -> str | None:
+    """Return the memory of the reporter's GPU, as the report states it or as the name of the GPU implies it."""
+    text = "\n".join(line.text for line in lines)
+    for pattern in _GPU_MEMORY:
+        if (match := re.search(pattern, text)) and not match[1].startswith("0"):
+            return match[1]
+    for name, gpu in _GPU_NAMES.items():
+        if name in text:
+            size = f"{GPUS[gpu].memory_mib} MiB"
+            questions.ask(f"how much memory does the reporter's {name} have? The draft has gpu_memory: {size}")
+            return size
+    questions.ask("how large is the reporter's GPU? Without `gpu_memory`, running out of memory is inconclusive")
+    return None
+
+
+def _ask_about_python(lines: list[Line], questions: Questions) -> None:
     for line in lines:
-        if python := _PYTHON.match(line.text):
-            questions.ask(f"does the report's Python {python[1]} matter? If so, give the stack a `python`", line.number)
-            break
-    used = [f"{name} {stated[name]}" for name in guessed if name in stated]
-    used += ["versions that the report does not give"] * bool(missing)
-    stands_in_for = f"the private image {image}" if image else listing(used) if used else None
-    days = [day, *(releases[name].get(each, day) for name, each in versions.items())]
-    return Environment(day, _stack(versions, max(days), base, stands_in_for, shipped), versions)
+        if match := _PYTHON_VERSION.match(line.text):
+            questions.ask(f"does the report's Python {match[1]} matter? If so, set `python` in the stack", line.number)
+            return
 
 
-def ask_about_versions(comments: list[Line], questions: Questions) -> None:
-    """A comment is as likely to name the build with the fix."""
-    for name, value, line in [*_stated_versions(comments), *_images(comments)]:
-        questions.ask(f"a comment names {name} {value}; is it the reporter's? The draft does not go by it", line)
-
-
-def _stack(
-    versions: dict[str, str], as_of: date, base: str | None, stands_in_for: str | None, shipped: dict[str, StackSpec]
+def _write_stack(
+    versions: dict[str, str], as_of: date, base: str | None, stands_in_for: str | None, index: ReleaseIndex
 ) -> str | dict[str, Any]:
-    stack: dict[str, Any] = {"as_of": as_of, "packages": [f"{name}=={each}" for name, each in versions.items()]}
-    for name, spec in shipped.items():
-        if _versions(spec) == versions:
+    """Return the draft's `stack`: a shipped stack's name if that says all there is to say, or else an inline stack."""
+    stack: dict[str, Any] = {"as_of": as_of, "packages": [f"{name}=={version}" for name, version in versions.items()]}
+    for name, spec in index.stacks.items():
+        if _pinned_versions(spec) == versions:
             if spec.stands_in_for == stands_in_for and base is None:
                 return name
             stack = spec.model_dump(exclude_none=True, exclude={"stands_in_for"})
     return stack | {key: value for key, value in (("base", base), ("stands_in_for", stands_in_for)) if value}
 
 
-def _versions(spec: StackSpec) -> dict[str, str]:
-    return {package_name(each): pinned_version(each) or "" for each in spec.packages}
+def _pinned_versions(spec: StackSpec) -> dict[str, str]:
+    return {package_name(requirement): pinned_version(requirement) or "" for requirement in spec.packages}
 
 
-def _stated_versions(lines: list[Line]) -> Iterator[tuple[str, str, int]]:
+def _version_mentions(lines: list[Line]) -> Iterator[tuple[str, str, int]]:
+    """Yield the package, the version and the line number wherever the lines give a version."""
     for line, following in zip(lines, [*lines[1:], *lines[-1:]], strict=True):
         text = line.text
-        if text.startswith("Name: "):  # pip show
+        if text.startswith("Name: "):  # `pip show` prints the version on the next line.
             text += following.text.removeprefix("Version")
-        for found in _STATED.finditer(text):
-            name = canonicalize_name(found[1])
+        for spelling, version in _PACKAGE_VERSION.findall(text):
+            name = canonicalize_name(spelling)
             # A table of results has "Thunder" before a number too.
-            if name != "thunder" or re.match(r"0\.\d+\.", found[2]):
-                try:
-                    yield _SPELLINGS.get(name, name), str(Version(found[2].removesuffix(".whl"))), line.number
-                except InvalidVersion:
-                    continue
+            if name != "thunder" or re.match(r"0\.\d+\.", version):
+                with suppress(InvalidVersion):
+                    yield _PACKAGE_ALIASES.get(name, name), str(Version(version.removesuffix(".whl"))), line.number
 
 
-def _images(lines: list[Line]) -> Iterator[tuple[str, str, int]]:
+def _image_mentions(lines: list[Line]) -> Iterator[tuple[str, str, int]]:
+    """Yield the kind of image, its name and the line number wherever the lines name a container image."""
     for line in lines:
-        for found in _DATED_IMAGE.finditer(line.text):
-            if day_in(found[1]):
-                yield "image", found[0].lstrip(":"), line.number
-        for found in _NGC.finditer(line.text):
-            yield "NGC image", found[0].replace("#", "/"), line.number
+        for match in _DATED_IMAGE.finditer(line.text):
+            if leading_date(match[1]):
+                yield "image", match[0].lstrip(":"), line.number
+        for match in _NGC_IMAGE.finditer(line.text):
+            yield "NGC image", match[0].replace("#", "/"), line.number
 
 
-def _first_of_each(found: Iterator[tuple[str, str, int]], questions: Questions) -> dict[str, str]:
+def _first_mentions(mentions: Iterator[tuple[str, str, int]], questions: Questions) -> dict[str, str]:
+    """Return the first value for each name, and ask about later ones that differ in more than a suffix like +cu128."""
     first: dict[str, str] = {}
-    for name, value, line in found:
+    for name, value, line in mentions:
         if first.setdefault(name, value).partition("+")[0] != value.partition("+")[0]:
-            questions.ask(f"which {name}? The report has {value} too; the draft goes by {first[name]}", line)
+            questions.ask(f"which {name} was used? The report also names {value}; the draft takes {first[name]}", line)
     return first
 
 
-def _public(stated: str, known: dict[str, date]) -> str | None:
-    """A build of a release for one CUDA or for the CPU is that release. One from source is not."""
+def _public_version(stated: str, releases: dict[str, date]) -> str | None:
+    """Return the published version that a stated one amounts to, or None for a private build.
+
+    A release that was built for one CUDA version or for the CPU is that release, but a build from source is not. A
+    final release that is newer than all the known ones is assumed to be published.
+    """
     version = Version(stated)
     if version.local and not re.fullmatch(r"cu\d+|cpu", version.local):
         return None
     public = Version(version.public)
-    is_later = not public.is_prerelease and len(public.release) == 3 and public > max(map(Version, known))
-    return next((each for each in known if Version(each) == public), str(public) if is_later else None)
+    is_newer = not public.is_prerelease and len(public.release) == 3 and public > max(map(Version, releases))
+    return next((release for release in releases if Version(release) == public), str(public) if is_newer else None)
 
 
-def _nearest(known: dict[str, date], stated: str | None, day: date, oldest: str, newest: str) -> str:
-    """The last build by that day, since a later one may have the fix; among those that run here."""
-    usable = [each for each in known if Version(oldest) <= Version(each) <= Version(newest)]
-    if stated:  # A source tree bears the number of the release that it leads up to.
-        usable = [each for each in usable if Version(each).release[:3] <= (*Version(stated).release, 99)[:3]]
-    return max(
-        (each for each in usable if known[each] <= day), key=lambda each: (known[each], Version(each)), default=oldest
-    )
+def _nearest_version(releases: dict[str, date], stated: str | None, day: date, oldest: str, newest: str) -> str:
+    """Return the last version from `oldest` to `newest` that was out by `day`, since a later one may have the fix."""
+    versions = [version for version in releases if Version(oldest) <= Version(version) <= Version(newest)]
+    if stated:  # A source tree has the number of the release that it leads up to, and 2.6 allows any 2.6.x.
+        ceiling = (*Version(stated).release, 99)[:3]
+        versions = [version for version in versions if Version(version).release[:3] <= ceiling]
+    published = [version for version in versions if releases[version] <= day]
+    return max(published, key=lambda version: (releases[version], Version(version)), default=oldest)
 
 
-def _day(
-    stated: dict[str, str],
-    image: str | None,
-    base: str | None,
-    filed: date | None,
-    releases: Releases,
-    shipped: dict[str, StackSpec],
-    questions: Questions,
+def _guess_day(
+    stated: dict[str, str], ngc_image: str | None, filed: date | None, index: ReleaseIndex, questions: Questions
 ) -> date:
-    if image and (day := _day_of(image)):
-        return day
-    nightly = [day for each in stated.values() if (day := day_in(str(Version(each).dev)))]
-    released = [releases[name][each] for name, each in stated.items() if each in releases[name]]
-    ngc = _NGC.match(base or "")
-    thunder = stated.get("lightning-thunder", "")
+    """Return the best guess at the date of a report that names no dated image, and ask whether it is right."""
+    nightly_days = [day for version in stated.values() if (day := leading_date(str(Version(version).dev)))]
+    release_days = {name: day for name, version in stated.items() if (day := index.releases[name].get(version))}
+    ngc_tag = _NGC_IMAGE.match(ngc_image or "")
     guesses = {
-        "that of the report's Thunder": releases["lightning-thunder"].get(thunder),
-        "that of the report's nightly build": max(nightly, default=None),
-        "the day it was filed": filed,
-        "the month of the report's NGC image": date(2000 + int(ngc[1]), int(ngc[2]), 28) if ngc else None,
-        "that of the report's newest release": max(released, default=None),
-        "that of the newest shipped stack with its model": next(reversed(shipped.values())).as_of,
+        "the release date of the report's Thunder": release_days.get("lightning-thunder"),
+        "the date of the report's nightly build": max(nightly_days, default=None),
+        "the day on which the report was filed": filed,
+        "in the month of the report's NGC image": date(2000 + int(ngc_tag[1]), int(ngc_tag[2]), 28)
+        if ngc_tag
+        else None,
+        "the date of the newest release that the report names": max(release_days.values(), default=None),
+        "the date of the newest shipped stack that has the model": list(index.stacks.values())[-1].as_of,
     }
     basis, day = next((basis, day) for basis, day in guesses.items() if day)
-    questions.ask(f"which date? It decides what the flags mean; the draft has {day}, {basis}. --date sets it")
+    questions.ask(f"which date? It decides what the flags mean. The draft has {day}, {basis}; --date sets another")
     return day
-
-
-def _day_of(image: str) -> date | None:
-    found = re.search(r"20\d\d-?\d\d-?\d\d$", image)
-    return day_in(found[0]) if found else None

@@ -1,4 +1,7 @@
-"""Seeded mutations of reports and cases. Each gives a valid draft or plan, or a clear error. FUZZ sets how many."""
+"""Checks that randomly damaged reports and cases give a valid draft or plan, or else a clear error.
+
+The mutations are seeded. The environment variable FUZZ sets how many each test tries.
+"""
 
 import os
 import random
@@ -19,13 +22,13 @@ from tests.unit.test_import_commands import SAME
 
 ROUNDS = int(os.environ.get("FUZZ", 300))
 REPORTS = [
-    *(each for each in SAME.values() if isinstance(each, str)),
+    *(text for text in SAME.values() if isinstance(text, str)),
     "More memory on 2x8 H100, pjnl-20240801.\n\n| | Thunder | Eager | seq |\n|-|-|-|-|\n| FSDP2 | OOM | 9 GB | 64 |\n| DDP | 3 | 2 | 8 |",
     "#SBATCH -N 2\nexport A=1\nThe loss differs. torch 2.5.0a0+git1, litgpt==0.4.11, nvcr.io/nvidia/pytorch:24.09-py3",
     f"{COMMAND}_dynamo --shard_mode hybrid_zero3 --sharding_size 2 --bucketing_mode size --global_batch_size 8 --block_size 9",
     f"{COMMAND} --bucketing_mode layer --n_layers 1 --max_iters 3 --warmup_iters 1\nMemory used: 3 GB\nKeyError: 'x'",
 ]
-BITS = [
+AWKWARD_FRAGMENTS = [
     *"\"'`\\$(){}[]<>|&;#*!=:,-\n\t\0 ",
     *(
         "```",
@@ -62,11 +65,12 @@ BITS = [
 
 
 def mutated(texts, draw):
+    """Join the texts, and then insert, replace or delete a few of their words and signs at random."""
     pieces = re.findall(r"\w+|\W", "\n\n".join(texts))
     for _ in range(draw.choice([0, 1, 2, 4, 12])):
         at, other = draw.randrange(len(pieces)), draw.randrange(len(pieces))
         pieces[at : at + draw.choice([0, 1, 1, 5])] = draw.choice(
-            [[draw.choice(BITS)], pieces[other : other + 6], [""]]
+            [[draw.choice(AWKWARD_FRAGMENTS)], pieces[other : other + 6], [""]]
         )
     return "".join(pieces).encode()
 
@@ -90,9 +94,9 @@ def test_any_text_gives_a_valid_draft_or_a_clear_error(seed):
 @pytest.mark.parametrize("seed", [1, 2])
 def test_any_case_gives_a_plan_or_a_clear_error(seed):
     draw, valid = random.Random(seed), 0
-    cases = [each.read_text() for each in sorted((ROOT / "cases").glob("*.yaml"))]
-    for each in (ROOT / "cases").glob("*.py"):
-        Path(each.name).write_text(each.read_text())
+    cases = [path.read_text() for path in sorted((ROOT / "cases").glob("*.yaml"))]
+    for path in (ROOT / "cases").glob("*.py"):
+        Path(path.name).write_text(path.read_text())
     for _ in range(ROUNDS):
         Path("case.yaml").write_bytes(mutated([draw.choice(cases)], draw))
         with suppress(BadInput):

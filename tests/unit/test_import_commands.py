@@ -1,4 +1,4 @@
-"""The forms that a command takes in a report."""
+"""Tests of how `repro import` reads the commands of a report, in all the forms that they take."""
 
 import json
 from pathlib import Path
@@ -79,13 +79,13 @@ BARE = f"python {SCRIPT} {FLAGS}"
         (f"python {SCRIPT} --model_name phi-2 --compile thunder", 1, 1, None),
         (f"On 32 GPUs.\n\n{BARE}", 4, 8, "how many GPUs does a node have"),
         (BARE, 1, 8, "how many nodes"),
-        (f"torchrun --nproc-per-node gpu {SCRIPT} {FLAGS}", 1, 8, "is not one count"),
-        (f"torchrun --nnodes 2:4 --nproc-per-node 8 {SCRIPT} {FLAGS}", 2, 8, "is not one count"),
+        (f"torchrun --nproc-per-node gpu {SCRIPT} {FLAGS}", 1, 8, "does not give a single usable number"),
+        (f"torchrun --nnodes 2:4 --nproc-per-node 8 {SCRIPT} {FLAGS}", 2, 8, "does not give a single usable number"),
         (f"It takes 3 nodes.\n\ntorchrun --nnodes 2 --nproc-per-node 8 {SCRIPT} {FLAGS}", 2, 8, "which node count"),
         (f"On 16 GPUs.\n\n{COMMAND}", 1, 4, "which GPU count"),
     ],
 )
-def test_the_topology_is_stated_and_any_doubt_is_asked(text, nodes, gpus, question):
+def test_the_topology_is_stated_and_any_guess_is_asked(text, nodes, gpus, question):
     draft = imported(text)
 
     assert (draft.case["nodes"], draft.case["gpus_per_node"]) == (nodes, gpus)
@@ -104,7 +104,7 @@ def test_several_commands_become_variants_with_the_reference_first(text):
     case = imported(text).case
 
     assert case["flags"] == {"distributed_mode": "fsdp"}
-    assert [each["flags"]["compile"] for each in case["variants"].values()] == ["inductor", "thunder_cudnn"]
+    assert [variant["flags"]["compile"] for variant in case["variants"].values()] == ["inductor", "thunder_cudnn"]
 
 
 def test_commands_of_two_models_are_never_compared_with_each_other():
@@ -118,7 +118,7 @@ def test_a_variable_that_differs_makes_a_variant():
     case = imported(f"export NCCL_ALGO=Ring\n{COMMAND}\nNVFUSER_DISABLE=fma {COMMAND}").case
 
     assert case["env"] == {"NCCL_ALGO": "Ring"}
-    assert [each.get("env") for each in case["variants"].values()] == [None, None, {"NVFUSER_DISABLE": "fma"}]
+    assert [variant.get("env") for variant in case["variants"].values()] == [None, None, {"NVFUSER_DISABLE": "fma"}]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""What a report says besides its commands, and the command that imports it."""
+"""Tests of how `repro import` reads versions, symptoms and tables, and of its input and output."""
 
 import json
 import subprocess
@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from repro.importer import claims
 from repro.importer.report import MOST_BYTES
+from repro.registry.checks import CHECKS
 from tests.drafts import COMMAND, asks, imported
 from tests.support import REPRO, repro
 
@@ -39,7 +41,7 @@ def test_private_builds_become_the_last_public_ones_of_their_day(text, day):
 
     assert draft.case["stack"]["packages"][:2] == ["torch==2.5.1", "lightning-thunder==0.2.0.dev20241103"]
     assert (draft.case["date"], "stands_in_for" in draft.case["stack"]) == (date(2024, 11, 5), True)
-    assert asks(draft, "0.2.0.dev0 is no public build") and asks(draft, "which versions of litgpt")
+    assert asks(draft, "0.2.0.dev0 is not a public build") and asks(draft, "which versions of litgpt")
 
 
 def test_an_image_that_a_shipped_stack_stands_in_for_gets_that_stack_unless_a_version_says_otherwise():
@@ -48,7 +50,7 @@ def test_an_image_that_a_shipped_stack_stands_in_for_gets_that_stack_unless_a_ve
 
 
 def test_versions_that_contradict_each_other_are_asked():
-    assert asks(imported(f"{COMMAND}\n\ntorch 2.7.1\n\ntorch 2.8.0"), "which torch?")
+    assert asks(imported(f"{COMMAND}\n\ntorch 2.7.1\n\ntorch 2.8.0"), "which torch was used?")
 
 
 def test_with_no_date_the_stack_is_the_last_that_has_the_model():
@@ -90,6 +92,30 @@ def test_symptoms_suggest_the_claims(text, bug):
 
 
 @pytest.mark.parametrize(
+    ("text", "checks"),
+    [
+        ("The shapes differ.", ["local_shapes", "weight_shapes"]),
+        ("It hangs.", ["completes"]),
+        ("The loss differs.\n\n    KeyError: 'wte'", ["completes"]),
+        ("It needs more memory, and goes OOM.", ["peak_memory"]),
+        ("Thanks for the project!", ["weight_shapes", "loss", "gradients", "weights", "finite"]),
+    ],
+)
+def test_symptoms_choose_the_invariants(text, checks):
+    assert [invariant["check"] for invariant in imported(f"{COMMAND}\n\n{text}").case["invariants"]] == checks
+
+
+def test_a_check_that_takes_a_ratio_gets_one_and_a_reference():
+    assert imported(f"{COMMAND}\n\nIt is slower.").case["invariants"] == [{"check": "step_time", "max_ratio": 1.1}]
+    assert [claims.needs_reference(CHECKS[name]) for name in ("step_time", "loss", "finite")] == [True, True, False]
+
+
+def test_a_check_that_compares_is_dropped_and_asked_when_there_is_only_one_run():
+    draft = imported(f"The loss differs, and is NaN.\n\n{COMMAND.replace('thunder', 'eager')}")
+    assert draft.case["invariants"] == [{"check": "finite"}] and asks(draft, "in order to check loss")
+
+
+@pytest.mark.parametrize(
     "table",
     [
         "| Compiler | Time (ms) | Memory (GB) |\n|---|---|---|\n| inductor | 710 | 40.5 |\n| **thunder** | 690 | 52 |",
@@ -102,7 +128,7 @@ def test_symptoms_suggest_the_claims(text, bug):
 def test_results_become_reported_figures(table):
     case = imported(f"{COMMAND}\n\n{table}").case
 
-    assert {each["variant"]: each["peak_memory"] for each in case["reported"]} == {
+    assert {figure["variant"]: figure["peak_memory"] for figure in case["reported"]} == {
         "inductor": "40.5 GB",
         "thunder": "52 GB",
     }
@@ -131,8 +157,8 @@ def test_tables_at_other_sizes_become_cells():
 
     cells = draft.case["matrix"]
     figures = [
-        (cells[each["cell"]].get("flags") or cells[each["cell"]]["model"], each["peak_memory"])
-        for each in draft.case["reported"]
+        (cells[figure["cell"]].get("flags") or cells[figure["cell"]]["model"], figure["peak_memory"])
+        for figure in draft.case["reported"]
     ]
     assert figures == [({"block_size": 512}, "OOM"), ({"block_size": 512}, "9 GB"), ("pythia-1b", "7 GB")]
     assert asks(draft, "in GB")
@@ -167,7 +193,7 @@ def test_a_text_with_no_command_says_so_and_offers_a_workload():
     result = repro("import", "report.md")
 
     assert (result.returncode, "no command of benchmark_litgpt.py" in result.stderr) == (2, True)
-    assert "def make_batch" in result.stdout and "is train.py at hand?" in result.stderr
+    assert "def make_batch" in result.stdout and "do you have train.py?" in result.stderr
     assert imported(text).case["bug"] == {"violates": ["gradients"]}
 
 
@@ -181,7 +207,7 @@ def test_a_text_with_no_command_says_so_and_offers_a_workload():
         (b"caf\xe9", "not UTF-8"),
         (None, "cannot be read"),
     ],
-    ids=lambda each: each if isinstance(each, str) else "",
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_bad_input_is_named(content, message):
     if content:
