@@ -3,4 +3,4 @@
 format: 1
 runtime: docker
 launcher: local
-# ulimits: {memlock: null}    # if the engine refuses an unlimited memlock
+# ulimits: {memlock: null}    # Use this if the Docker daemon refuses an unlimited memlock.

@@ -1,10 +1,11 @@
 # A Slurm cluster of 8-GPU nodes with pyxis. Run from a folder that the nodes share with the login node.
 format: 1
-runtime: pyxis              # or docker, where the nodes have engines; or venv
+runtime: pyxis              # Or use docker, if the nodes have Docker daemons, or venv.
 launcher: slurm
 gpus_per_node: 8
-# Images are built on this machine's Docker and pushed here. With no Docker on the login node, run
-# `repro image CASE --push NAME:TAG` elsewhere and pass `--image NAME:TAG`; an older enroot takes no digest.
+# Images are built by this machine's Docker and pushed to `registry`. If the login node has no Docker, run
+# `repro image CASE --push NAME:TAG` elsewhere and pass `--image NAME:TAG`. Use a tag, since an older enroot
+# does not accept a digest.
 registry: registry.example/team/repro
 options:
   sbatch: [--partition=gpu, --time=01:00:00, --exclusive, --mem=0, --cpus-per-task=64]

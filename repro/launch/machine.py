@@ -1,4 +1,4 @@
-"""What this machine offers, found without importing torch."""
+"""Finds this machine's GPUs, memory and out-of-memory kills, without importing torch."""
 
 import os
 import re
@@ -12,62 +12,68 @@ from pathlib import Path
 import psutil
 
 _OLDEST_CAPABILITY = 8.0
-"""Earlier GPUs have no bfloat16."""
+"""The lowest compute capability that is used, since earlier GPUs have no bfloat16."""
 
 
 @dataclass(frozen=True)
 class Machine:
+    """The GPUs and the memory of one machine."""
+
     gpus: int
     memory_bytes: int
+    """The total size of its main memory."""
     gpu_bytes: int = 0
-    """What is free on the first GPU."""
+    """The free memory of its first GPU."""
     gpu_ids: tuple[str, ...] = ()
+    """The names of its GPUs, as `CUDA_VISIBLE_DEVICES` takes them."""
     spare_bytes: int = 0
-    """The memory that is free now, or a container's limit if that is less."""
+    """The main memory that is available now, or the limit of the container that we run in if that is less."""
 
 
 def this_machine() -> Machine:
+    """Return what this machine offers at the moment."""
     gpus, memory = _usable_gpus(), psutil.virtual_memory()
     spare = min([memory.available, *_container_limits()])
     return Machine(len(gpus), memory.total, next(iter(gpus.values()), 0), tuple(gpus), spare)
 
 
 def _container_limits() -> Iterator[int]:
+    """Yield the memory limit of our control group, if it has one, from the files of cgroup v2 and v1."""
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):
             yield int(Path("/sys/fs/cgroup", name).read_text())
 
 
 def _usable_gpus() -> dict[str, int]:
-    """The free bytes of each GPU that CUDA would show, by UUID and in its order."""
+    """Return the free bytes of each usable GPU that CUDA would show, by UUID and in CUDA's order."""
     query = ["nvidia-smi", "--query-gpu=index,uuid,memory.free,compute_cap", "--format=csv,noheader,nounits"]
     try:
         listing = subprocess.run(query, capture_output=True, text=True, timeout=30).stdout
     except (OSError, subprocess.TimeoutExpired):
         return {}
-    cards = re.findall(r"^(\d+), (\S+), (\d+), ([\d.]+)$", listing, re.MULTILINE)
+    gpus = re.findall(r"^(\d+), (\S+), (\d+), ([\d.]+)$", listing, re.MULTILINE)
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        named = [
-            next((card for card in cards if name == card[0] or (name[:4] == "GPU-" and card[1].startswith(name))), None)
-            for name in visible.split(",")
-        ]
-        cards = list(takewhile(bool, named))  # CUDA reads the list up to the first entry that names no device.
-    return {uuid: int(free) * 2**20 for _, uuid, free, capability in cards if float(capability) >= _OLDEST_CAPABILITY}
+        # CUDA reads the list up to the first entry that names no device.
+        gpus = list(takewhile(bool, [_find_gpu(name, gpus) for name in visible.split(",")]))
+    return {uuid: int(free) * 2**20 for _, uuid, free, capability in gpus if float(capability) >= _OLDEST_CAPABILITY}
+
+
+def _find_gpu(name: str, gpus: list[tuple[str, ...]]) -> tuple[str, ...] | None:
+    """Return the row of nvidia-smi's listing that has `name` as its index or as the start of its UUID."""
+    return next((gpu for gpu in gpus if name == gpu[0] or (name.startswith("GPU-") and gpu[1].startswith(name))), None)
 
 
 def oom_kills() -> int:
-    """How many processes the kernel has killed for memory since it started; 0 where it does not say."""
-    return _kills("/proc/vmstat")
+    """Return how many processes the kernel has killed for lack of memory since it booted, or 0 if it does not say."""
+    return _read_oom_kills("/proc/vmstat")
 
 
 def container_oom_kills() -> int:
-    """Likewise for the control group at the root of our view: in a container, the container's."""
-    return _kills("/sys/fs/cgroup/memory.events") + _kills("/sys/fs/cgroup/memory/memory.oom_control")
+    """Return the out-of-memory kills of the root control group that we can see, which in a container is its own."""
+    return sum(_read_oom_kills(f"/sys/fs/cgroup/{name}") for name in ("memory.events", "memory/memory.oom_control"))
 
 
-def _kills(path: str) -> int:
-    try:
-        counters = dict(line.split() for line in Path(path).read_text().splitlines())
-    except OSError:
-        return 0
-    return int(counters.get("oom_kill", 0))
+def _read_oom_kills(path: str) -> int:
+    with suppress(OSError):
+        return int(dict(line.split() for line in Path(path).read_text().splitlines()).get("oom_kill", 0))
+    return 0

@@ -1,107 +1,248 @@
-"""The ranks of one machine: the host's own children, or a node's."""
+"""Supervises running ranks: starts them, follows their progress, detects a hang, and kills them.
 
+`RankProcesses` holds the ranks of one machine, for the local launcher or for a node's agent. `HangDetector` always runs
+on the host. It reads the events that each rank appends to a file whenever it enters a phase, such as the forward of a
+step. The event files of ranks on nodes are copied to the host as they grow, so one detector serves every launcher.
+"""
+
+import json
 import os
+import signal
 import subprocess
-import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
-from repro.launch import processes
-from repro.launch.watchdog import EventFollower
 from repro.protocol import records
 from repro.protocol.io import write_json
 from repro.protocol.job import Job
-from repro.stack.interpreter import WorkerCommand
+from repro.stack.interpreter import Interpreter
 
-LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+LOOPBACK = "lo"
+"""The name of the loopback interface."""
+POLL_SECONDS = 0.1
+"""The pause between two looks at a running launch."""
+_IDLE_SECONDS = 60.0
+"""Ranks that have all been asleep this long are hung, so there is no need to wait for the case's timeout."""
+_IDLE_SHARE = 0.1
+"""The ranks count as asleep if they were working in no more than this share of the recent samples."""
+_BUSY_SHARE = 0.15
+"""A process that uses more than this share of one core is working. A rank that waits in gloo uses far less."""
 _FULL_BYTES, _FULL_FILES = 1 << 20, 8
-"""Not 0: a write that failed may have been taken back."""
+"""A disk with less room than this is full. The limits are not 0, because a failed write may have been undone."""
+
+OnEvent = Callable[[records.Event], None]
 
 
-@dataclass
-class Ranks:
-    launcher: subprocess.Popen[bytes]
-    folder: Path
-    scratch: Path
-    full_disk: Path | None = None
-    """A folder of theirs that had no room left at some time."""
-    seen: set[psutil.Process] = field(default_factory=set)
-    activity: processes.Activity = field(default_factory=processes.Activity)
+class EventFollower:
+    """Reads the ranks' event files while they are being written, and keeps the latest event of each rank."""
 
-    def poll(self) -> int | None:
-        """The launcher's exit code, once it has one."""
-        code = self.launcher.poll()
-        self.full_disk = self.full_disk or next(filter(_is_full, (self.folder, self.scratch)), None)
-        return code
+    def __init__(self, folder: Path, ranks: int) -> None:
+        self._paths = [records.rank_folder(folder, rank) / records.EVENTS for rank in range(ranks)]
+        self._offsets = [0] * ranks
+        self.latest: dict[int, records.Event] = {}
+
+    def poll(self) -> bool:
+        """Read the new events, and return whether there were any. A half-written line is left for the next call."""
+        advanced = False
+        for rank, path in enumerate(self._paths):
+            with suppress(FileNotFoundError), path.open("rb") as file:
+                file.seek(self._offsets[rank])
+                if whole_lines := file.read().rpartition(b"\n")[0]:
+                    self._offsets[rank] += len(whole_lines) + 1
+                    self.latest[rank] = records.Event(**json.loads(whole_lines.rpartition(b"\n")[2]))
+                    advanced = True
+        return advanced
+
+
+class HangDetector:
+    """Decides when the ranks of a launch have gone too long without entering a new phase.
+
+    Ranks that are still computing get the case's whole `timeout`, and ranks that are asleep get at most a minute. The
+    owner calls `follow` often, and `sample` to say whether any rank has been working.
+    """
+
+    def __init__(self, job: Job, folder: Path, timeout: float, on_event: OnEvent) -> None:
+        self.events = EventFollower(folder, job.processes)
+        self._timeout, self._on_event = timeout, on_event
+        # A script that runs its own training loop reports no phases, and may have good reasons to sleep.
+        self._idle_limit = timeout if job.model.family.trains_itself else min(timeout, _IDLE_SECONDS)
+        self._samples: deque[tuple[float, bool]] = deque()
+        self._progressed_at = self._sampled_at = time.monotonic()
+
+    def follow(self) -> None:
+        """Read the ranks' new events. If there are any, restart the wait and report the lowest rank's phase."""
+        if self.events.poll():
+            self.restart()
+            self._on_event(self.events.latest[min(self.events.latest)])
+
+    def restart(self) -> None:
+        """Count the wait for progress from now."""
+        self._progressed_at = time.monotonic()
+        self._samples.clear()
 
     @property
-    def excuse(self) -> str | None:
-        """Why a failure or a stall may not be theirs. A rank that cannot write cannot say so, and its peers fail."""
-        if self.poll() == 0 or self.full_disk is None:
+    def wants_sample(self) -> bool:
+        """Whether the next sample is due."""
+        return time.monotonic() - self._sampled_at >= min(0.5, self._idle_limit / 20)
+
+    def sample(self, working: bool, age: float = 0.0) -> records.LaunchRecord | None:
+        """Note whether any rank was working `age` seconds ago, and return the launch's record if it had stalled."""
+        self._sampled_at = time.monotonic()
+        observed_at = self._sampled_at - age
+        self._samples.append((observed_at, working))
+        while self._samples[0][0] < observed_at - self._idle_limit:
+            self._samples.popleft()
+        busy = sum(was_working for _, was_working in self._samples) > _IDLE_SHARE * len(self._samples)
+        limit = self._timeout if busy else self._idle_limit
+        if not self.events.latest:  # A short timeout must not cut off the imports before the first phase.
+            limit = max(limit, _IDLE_SECONDS)
+        waited = observed_at - self._progressed_at
+        if waited <= limit:
             return None
-        return f"the disk that holds {self.full_disk} was full"
+        return records.LaunchRecord("stalled", f"no progress for {waited:.0f} s", busy=busy)
+
+
+class RankProcesses:
+    """The worker process of a launch on this machine, and the ranks that it has started."""
+
+    def __init__(self, worker: subprocess.Popen[bytes], folder: Path, scratch: Path) -> None:
+        """`folder` receives the ranks' records, and `scratch` holds their temporary files."""
+        self.worker, self._folder, self._scratch = worker, folder, scratch
+        self.seen: set[psutil.Process] = set()
+        """Every descendant of the worker that has been seen, including any that has since lost its parent."""
+        self._full_folder: Path | None = None
+        self._cpu_seconds: dict[psutil.Process, float] = {}
+        self._cpu_read_at = time.monotonic()
+
+    def poll(self) -> int | None:
+        """Return the worker's exit code, or None while it runs. Also note whether a disk is full at this moment."""
+        code = self.worker.poll()
+        self._full_folder = self._full_folder or next(filter(_is_full, (self._folder, self._scratch)), None)
+        return code
+
+    def infrastructure_fault(self) -> str | None:
+        """Return a fault of this machine that could explain a failure or a stall, or None if there was none.
+
+        A rank that finds the disk full cannot record that, and its peers then fail as if it had hit a bug.
+        """
+        if self.poll() == 0 or self._full_folder is None:
+            return None
+        return f"the disk that holds {self._full_folder} was full"
 
     def working(self) -> bool:
-        """Since the last call. Until the ranks exist, the launcher is importing the stack for them."""
+        """Return whether any rank has been working since the last call.
+
+        There are two signs of work. One is the state of the main thread, since a rank on a crowded machine gets little
+        CPU time. The other is CPU time, since on a GPU the main thread sleeps while another thread compiles and runs
+        the backward.
+        """
         if self.poll() is not None:
             return False
-        children = processes.descendants(self.launcher)
-        self.seen.update(children)
-        return self.activity.look(children or [psutil.Process(self.launcher.pid)])
+        descendants = self._descendants()
+        self.seen.update(descendants)
+        now, cpu_seconds = time.monotonic(), {}
+        # Until the ranks exist, the worker is importing the stack for them.
+        for process in descendants or [psutil.Process(self.worker.pid)]:
+            with suppress(psutil.NoSuchProcess):
+                cpu_seconds[process] = sum(process.cpu_times()[:2])
+        threshold = _BUSY_SHARE * (now - self._cpu_read_at)
+        computed = any(used - self._cpu_seconds.get(process, 0) > threshold for process, used in cpu_seconds.items())
+        self._cpu_read_at, self._cpu_seconds = now, cpu_seconds
+        active = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+        return computed or any(_status(process) in active for process in cpu_seconds)
 
     def dump_stacks(self, events: EventFollower) -> list[int]:
-        """Returns the ranks that something had paused."""
-        by_pid = {each.pid: each for each in processes.descendants(self.launcher)}
+        """Make every rank write its Python stack, and return the ranks that had been paused, as by SIGSTOP.
+
+        A rank answers the signal even from inside a collective.
+        """
+        by_pid = {process.pid: process for process in self._descendants()}
         ranks = {rank: by_pid[event.pid] for rank, event in events.latest.items() if event.pid in by_pid}
-        paused = sorted(rank for rank, each in ranks.items() if processes.status(each) == psutil.STATUS_STOPPED)
+        paused = sorted(rank for rank, process in ranks.items() if _status(process) == psutil.STATUS_STOPPED)
         for rank in ranks:
-            write_json(records.rank_folder(self.folder, rank) / records.STACK_ASKED, time.time())
-        processes.dump_stacks(ranks.values())
+            write_json(records.rank_folder(self._folder, rank) / records.STACK_ASKED, time.time())
+        for process in ranks.values():
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(records.STACK_SIGNAL)
+                process.resume()
+        time.sleep(1)
         return paused
+
+    def kill(self) -> None:
+        """Kill the worker's process group and every process that has left it, and wait until all are gone."""
+        processes = {*self.seen, *self._descendants()}
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.worker.pid, signal.SIGKILL)
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.worker.wait()
+        deadline = time.monotonic() + 30
+        gone = (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE)
+        while any(_status(process) not in gone for process in processes) and time.monotonic() < deadline:
+            time.sleep(0.02)
+
+    def _descendants(self) -> list[psutil.Process]:
+        with suppress(psutil.NoSuchProcess):
+            return psutil.Process(self.worker.pid).children(recursive=True)
+        return []
+
+
+def _status(process: psutil.Process) -> str:
+    """Return the state of a process's main thread, or `STATUS_DEAD` if the process no longer exists."""
+    with suppress(psutil.NoSuchProcess):
+        return process.status() if process.is_running() else psutil.STATUS_DEAD
+    return psutil.STATUS_DEAD
 
 
 def _is_full(folder: Path) -> bool:
-    try:
+    """Return whether the file system of a folder has run out of blocks or inodes. Root may use the reserved ones."""
+    with suppress(OSError):
         disk = os.statvfs(folder)
-    except OSError:
-        return False
-    blocks, files = (disk.f_bavail, disk.f_favail) if os.geteuid() else (disk.f_bfree, disk.f_ffree)
-    return bool(disk.f_blocks and blocks * disk.f_frsize < _FULL_BYTES) or bool(disk.f_files and files < _FULL_FILES)
+        blocks, files = (disk.f_bavail, disk.f_favail) if os.geteuid() else (disk.f_bfree, disk.f_ffree)
+        return bool((disk.f_blocks and blocks * disk.f_frsize < _FULL_BYTES) or (disk.f_files and files < _FULL_FILES))
+    return False
 
 
 def job_variables(job: Job, stated: dict[str, str]) -> dict[str, str]:
-    """The environment variables that a job sets."""
-    variables = {"OMP_NUM_THREADS": "1"}
+    """Return the environment variables of a job's ranks, given those that the site and the case state."""
+    defaults = {"OMP_NUM_THREADS": "1"}
     if job.device == "cuda" and job.ranks > 1:
-        variables["TORCH_NCCL_AVOID_RECORD_STREAMS"] = "1"  # As in the benchmark; it changes the memory peak.
-    return variables | stated | ({"CUDA_VISIBLE_DEVICES": ""} if job.device == "cpu" else {})
+        defaults["TORCH_NCCL_AVOID_RECORD_STREAMS"] = "1"  # Thunder's benchmark sets it, and it changes peak memory.
+    return defaults | stated | ({"CUDA_VISIBLE_DEVICES": ""} if job.device == "cpu" else {})
 
 
 @contextmanager
-def start_ranks(command: WorkerCommand, variables: dict[str, str], folder: Path) -> Iterator[Ranks]:
-    """On leaving, none of their processes is left."""
-    environment = command.environment | variables
-    if "PYTHONPATH" in variables and "PYTHONPATH" in command.environment:
-        environment["PYTHONPATH"] += os.pathsep + command.environment["PYTHONPATH"]
-    with (folder / records.LAUNCH_LOG).open("wb") as log:
-        launcher = subprocess.Popen(
-            command.arguments,
-            cwd=command.folder,
-            env=environment,
-            stdin=subprocess.PIPE,  # Its closing tells the launcher that we have died.
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-        )
-    ranks = Ranks(launcher, folder, command.folder)
-    try:
-        yield ranks
-    finally:
-        processes.end_all(launcher, ranks.seen)
-        if launcher.stdin:
-            launcher.stdin.close()
+def start_ranks(
+    python: Interpreter, folder: Path, variables: dict[str, str], *rendezvous: str, source: dict[str, str] | None = None
+) -> Iterator[RankProcesses]:
+    """Start the worker on the job in `folder`, and kill it and all its ranks when the block ends.
+
+    With several nodes, `rendezvous` is this node's number, the number of nodes, and node 0's address and port. An agent
+    passes the worker's `source` that the host sent, and by default the worker is that of this package.
+    """
+    with python.worker("train", str(folder.resolve()), *rendezvous, source=source) as command:
+        environment = command.environment | variables
+        if "PYTHONPATH" in variables and "PYTHONPATH" in command.environment:
+            environment["PYTHONPATH"] += os.pathsep + command.environment["PYTHONPATH"]
+        with (folder / records.LAUNCH_LOG).open("wb") as log:
+            worker = subprocess.Popen(
+                command.arguments,
+                cwd=command.folder,
+                env=environment,
+                stdin=subprocess.PIPE,  # If this process dies, the pipe closes, and the worker then kills its ranks.
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        ranks = RankProcesses(worker, folder, command.folder)
+        with worker:
+            try:
+                yield ranks
+            finally:
+                ranks.kill()

@@ -1,16 +1,12 @@
-"""The launchers, by the name that a site file gives them."""
+"""Finds the code of a site's launcher through its row in the registry."""
 
 from repro.launch.base import Launcher
-from repro.launch.launchers import docker_hosts, local, slurm
-from repro.launch.site import LauncherName, Site
-
-LAUNCHERS: dict[LauncherName, Launcher] = {
-    "local": local.LAUNCHER,
-    "hosts": docker_hosts.LAUNCHER,
-    "slurm": slurm.LAUNCHER,
-}
+from repro.launch.site import Site
+from repro.registry import load
 
 
 def launcher_of(site: Site) -> Launcher:
-    """Local containers are `hosts` with one engine for all."""
-    return LAUNCHERS["hosts" if (site.launcher, site.runtime) == ("local", "docker") else site.launcher]
+    """Import and return the launcher that starts the ranks on a site."""
+    spec = site.launcher_spec
+    launcher: Launcher = load(spec.container_code if spec.container_code and site.in_containers else spec.code)
+    return launcher

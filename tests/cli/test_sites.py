@@ -24,6 +24,7 @@ HOSTILE = "$(touch pwned); `touch pwned` '\"\n#SBATCH --hold\nEND"
 
 
 def commands(case, site, *arguments):
+    """Return what `--dry-run` prints for the first launch, having checked that it makes no run folder."""
     result = repro("run", case, "--site", site, "--dry-run", "--json", "--out", "out", *arguments)
     assert result.returncode == 0, result.stderr
     assert not Path("out").exists()
@@ -34,17 +35,21 @@ def commands(case, site, *arguments):
     ("keys", "message"),
     [
         ({"runtime": "podman"}, "site.yaml:1: runtime: 'podman' is not valid"),
-        ({"runtime": "pyxis"}, "site.yaml:1: pyxis is a part of Slurm"),
-        ({"launcher": "hosts"}, "hosts needs `runtime: docker`"),
-        (HOSTS | {"hosts": []}, "list the engines"),
+        ({"runtime": "pyxis"}, "site.yaml:1: the runtime pyxis needs `launcher: slurm`"),
+        ({"launcher": "hosts"}, "site.yaml:1: the launcher hosts needs `runtime: docker`"),
+        (HOSTS | {"hosts": []}, "list a Docker daemon for each node"),
         (HOSTS | {"launcher": "local"}, "site.yaml:3: `hosts` needs `launcher: hosts`"),
-        (HOSTS | {"hosts": ["gpu-a"]}, "'gpu-a' is not an engine's address"),
+        (HOSTS | {"hosts": ["gpu-a"]}, "'gpu-a' is not a Docker address"),
         (HOSTS | {"hosts": ["unix:///a", "ssh://gpu-b.example"]}, "give unix:///a an `address`"),
         ({"base_image": "a\nRUN false"}, "is not an image"),
         ({"runtime": "docker", "image": "--privileged"}, "is not an image"),
         ({"registry": "registry.example/repro:1"}, "name a repository and no tag"),
         ({"ulimits": {"memlok": 1}}, "did you mean 'memlock'"),
-        ({"options": {"sbatch": ["--hold"]}}, "these need `launcher: slurm`"),
+        ({"options": {"sbatch": ["--hold"]}}, "`options.sbatch` needs `launcher: slurm`"),
+        ({"options": {"srun": ["--mem=0"]}}, "`options.srun` needs `launcher: slurm`"),
+        ({"launcher": "slurm", "options": {"docker": ["--privileged"]}}, "`options.docker` needs `runtime: docker`"),
+        ({"image": "repro:1"}, "`image` needs `runtime: docker` or `runtime: pyxis`"),
+        ({"runtime": "docker", "image": "/shared/case.sqsh"}, "is not an image"),
         ({"env": {"RANK": "0"}}, "the launcher sets this variable"),
     ],
 )
@@ -83,7 +88,7 @@ def test_a_key_that_the_runtime_ignores_is_noted():
 
 
 def test_containers_on_one_machine_get_gpus_of_their_own():
-    machine = replace(GPUS, gpu_ids=tuple(f"GPU-{each}" for each in "abcdefgh"))
+    machine = replace(GPUS, gpu_ids=tuple(f"GPU-{letter}" for letter in "abcdefgh"))
     plan = make_plan(RunOptions("thunder-866", None, write_site(runtime="docker"), 2, 3), machine)
     planned = plan.variants[0]
 
@@ -96,10 +101,10 @@ def test_containers_on_one_machine_get_gpus_of_their_own():
 def test_a_gpu_container_has_the_reports_options_unless_the_site_says_otherwise():
     default = shlex.split(commands("thunder-866", write_site(runtime="docker", gpus_per_node=8)))
     site = write_site(runtime="docker", gpus_per_node=8, ulimits={"memlock": None, "nofile": 4096})
-    changed, on_cpu = (shlex.split(commands("thunder-866", site, "--scale", each)) for each in ("full", "cpu"))
+    changed, on_cpu = (shlex.split(commands("thunder-866", site, "--scale", scale)) for scale in ("full", "cpu"))
 
     assert {"--gpus=all", "--ipc=host", "--ulimit=memlock=-1", "--ulimit=stack=67108864"} <= set(default)
-    assert [each for each in changed if "ulimit" in each] == ["--ulimit=stack=67108864", "--ulimit=nofile=4096"]
+    assert [word for word in changed if "ulimit" in word] == ["--ulimit=stack=67108864", "--ulimit=nofile=4096"]
     assert not {"--gpus=all", "--ipc=host"} & set(on_cpu)
 
 
@@ -151,15 +156,15 @@ def test_an_ssh_that_never_answers_is_given_up(tmp_path, monkeypatch):
         docker_client.DockerDaemon("ssh://node.invalid").image_id("any")
 
 
-def test_with_no_engine_a_run_is_inconclusive_and_doctor_says_why():
+def test_with_no_docker_daemon_a_run_is_inconclusive_and_doctor_says_why():
     code, verdict = run("thunder-866", "--site", write_site(runtime="docker"))
-    found = json.loads(repro("doctor", "--json", PATH="/nonexistent").stdout)
+    doctor = json.loads(repro("doctor", "--json", PATH="/nonexistent").stdout)
 
     assert (code, verdict["failures"]["eager"]["kind"]) == (3, "not_run")
     assert "docker" in verdict["failures"]["eager"]["message"].lower()
-    assert [name for name, each in found["scales"].items() if each["available"]] == ["cpu"]
-    assert found["runtimes"]["docker"] == {"available": False, "detail": "the docker command is not installed"}
-    assert found["launchers"]["slurm"] == {"available": False, "detail": "Slurm's sbatch is not installed"}
+    assert [name for name, scale in doctor["scales"].items() if scale["available"]] == ["cpu"]
+    assert doctor["runtimes"]["docker"] == {"available": False, "detail": "the docker command is not installed"}
+    assert doctor["launchers"]["slurm"] == {"available": False, "detail": "Slurm's sbatch is not installed"}
 
 
 @pytest.mark.parametrize(
@@ -175,7 +180,7 @@ def test_with_no_engine_a_run_is_inconclusive_and_doctor_says_why():
 )
 def test_a_torch_under_test_is_pinned_in_every_variant(keys, pins, pinned):
     plan = make_plan(RunOptions(str(write_case(**keys)), pins=pins), LAPTOP)
-    assert {each.resolved_stack.pinned_torch for each in plan.variants} == {pinned}
+    assert {planned.resolved_stack.pinned_torch for planned in plan.variants} == {pinned}
 
 
 @pytest.mark.parametrize(

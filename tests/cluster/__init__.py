@@ -1,7 +1,7 @@
-"""Tests on real Docker engines, a real registry and a real Slurm, all started here."""
+"""Tests on real Docker daemons, a real registry and a real Slurm cluster, all of which the tests start themselves."""
 
 import pytest
 
-# One worker takes them all, so that the large image is built once.
+# One pytest worker runs all of these tests, so that the large image is built only once.
 MARKS = [pytest.mark.stack, pytest.mark.cluster, pytest.mark.xdist_group("cluster")]
 BASE = "test/base:1"

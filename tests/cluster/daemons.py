@@ -1,4 +1,4 @@
-"""The daemons. Each keeps to its own folder and ports, and touches none of the machine's."""
+"""Starts the daemons for the tests. Each has its own folder and ports, and leaves the machine's own daemons alone."""
 
 import os
 import shutil
@@ -11,18 +11,22 @@ from tests.support import need, wait_for
 
 
 def need_programs(*names):
+    """Skip the test, or fail it in CI, unless we are root and all of these programs are installed."""
     need(os.geteuid() == 0, f"{names[0]} needs root")
     for name in names:
         need(shutil.which(name), f"{name} is not installed; see .ci/install")
 
 
 def free_port():
+    """Return a port on the loopback interface that nothing uses at the moment."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
 
 
 class Daemon:
+    """A background process. Creating one starts it, and waits until `ready()` is true."""
+
     def __init__(self, command, log, ready, env=None):
         with log.open("ab") as file:
             self.process = subprocess.Popen(command, stdout=file, stderr=file, env=env, start_new_session=True)
@@ -39,6 +43,8 @@ class Daemon:
 
 
 class Dockerd:
+    """A Docker daemon of our own. Calling it runs a `docker` command against it, and returns the output."""
+
     def __init__(self, folder):
         need_programs("dockerd", "docker")
         folder.mkdir()
@@ -48,9 +54,10 @@ class Dockerd:
 
     def start(self):
         places = {"data-root": "data", "exec-root": "exec", "pidfile": "pid", "config-file": "daemon.json"}
-        command = ["dockerd", f"--host={self.address}", *(f"--{key}={self.folder / e}" for key, e in places.items())]
+        command = ["dockerd", f"--host={self.address}"]
+        command += [f"--{option}={self.folder / name}" for option, name in places.items()]
         command += [f"--containerd-namespace={self.folder.name}", "--bridge=none"]
-        command += [f"--{each}=false" for each in ("iptables", "ip6tables", "ip-forward", "ip-masq")]
+        command += [f"--{option}=false" for option in ("iptables", "ip6tables", "ip-forward", "ip-masq")]
         self.daemon = Daemon(command, self.folder / "log", lambda: self.attempt("info").returncode == 0)
 
     def stop(self):
@@ -58,6 +65,7 @@ class Dockerd:
         subprocess.run(["umount", self.folder / "exec/netns/default"], capture_output=True)
 
     def attempt(self, *arguments, **options):
+        """Run a `docker` command that may fail, and return the finished process."""
         command = ["docker", f"--host={self.address}", *map(str, arguments)]
         environment = os.environ | {"DOCKER_BUILDKIT": "0"}
         return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=1200, **options)
@@ -68,19 +76,23 @@ class Dockerd:
         return result.stdout.strip()
 
     def derive(self, tag, dockerfile):
+        """Build an image from the text of a Dockerfile, and return its tag."""
         self("build", "--network=none", f"--tag={tag}", "-", input=dockerfile)
         return tag
 
     def node(self, number):
-        """The container of a running node."""
-        (name,) = [each for each in self("ps", "--format={{.Names}}").split() if each.endswith(f"-{number}")]
+        """Return the name of a running node's container."""
+        (name,) = [name for name in self("ps", "--format={{.Names}}").split() if name.endswith(f"-{number}")]
         return name
 
     def leftovers(self):
+        """Return the ids of all containers, and of all networks but Docker's own."""
         return self("ps", "--all", "--quiet").split() + self("network", "ls", "--quiet", "--filter=type=custom").split()
 
 
 class Registry:
+    """An image registry on the loopback interface."""
+
     def __init__(self, folder):
         need_programs("docker-registry")
         folder.mkdir()
@@ -97,7 +109,10 @@ class Registry:
 
 
 class Slurm:
-    """Nodes n1 and n2, each with eight GPUs that are only device files."""
+    """A Slurm cluster with the nodes n1 and n2, each with eight GPUs that are only device files.
+
+    Calling it runs one of Slurm's commands against it, and returns the output.
+    """
 
     def __init__(self, folder):
         need_programs("slurmctld", "slurmd", "sbatch", "munged", "mungekey")
@@ -121,7 +136,7 @@ class Slurm:
         self.env = os.environ | {"SLURM_CONF": str(self.conf)}
 
         subprocess.run(["mungekey", "--create", f"--keyfile={folder}/munge.key"], check=True)
-        files = [f"--{each}-file={folder}/munge.{each}" for each in ("key", "pid", "log", "seed")]
+        files = [f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "pid", "log", "seed")]
         munged = ["munged", "--foreground", "--force", f"--socket={folder}/munge.sock", *files]
         try:
             for command, ready in (
@@ -139,6 +154,7 @@ class Slurm:
         return subprocess.run(command, env=self.env, capture_output=True, text=True, timeout=120).stdout.strip()
 
     def jobs(self):
+        """Return the ids of the jobs that are waiting or running."""
         return self("squeue", "--noheader", "--format=%i").split()
 
     def stop(self):
@@ -147,7 +163,7 @@ class Slurm:
 
 
 def base_archive(folder):
-    """This machine's distribution, with Python, a C compiler and no torch."""
+    """Return a base image as a tar file: this machine's distribution with Python and a C compiler, but no torch."""
     need_programs("mmdebstrap")
     release = dict(line.split("=", 1) for line in Path("/etc/os-release").read_text().splitlines() if "=" in line)
     sources = Path(f"/etc/apt/sources.list.d/{release['ID']}.sources")

@@ -1,4 +1,4 @@
-"""A run that would go on for ever, on a case for which any crash or hang would be the bug."""
+"""Helpers for the tests that break a node in the middle of a run, and check that this never counts as the bug."""
 
 import json
 import subprocess
@@ -14,6 +14,7 @@ PLANT = f"--volume={ROOT}/tests/plant:{ROOT}/tests/plant:ro"
 
 
 def endless(fault=None, **keys):
+    """Write a two-node case that trains almost for ever, and for which any crash or hang would be the bug."""
     stated = {
         "variants": {"only": {"env": planted(fault) if fault else {}}},
         "nodes": 2,
@@ -26,12 +27,13 @@ def endless(fault=None, **keys):
 
 
 def docker_site(**keys):
+    """Write a site that runs in containers of the test base image, and notices a silent node quickly."""
     return write_site(**{"runtime": "docker", "base_image": BASE, "deadlines": {"silence": 10}} | keys)
 
 
 @contextmanager
 def training(case, site, until=(LAUNCH / "rank-1/main/steps.jsonl").exists):
-    """Enters once node 1 has trained a step, and leaves once the run has ended."""
+    """Start a run, enter the block once node 1 has trained a step, and leave it once the run has ended."""
     command = [*REPRO, "run", case, "--site", site, "--scale", "cpu", "--out", "out"]
     host = subprocess.Popen(command, stdout=subprocess.DEVNULL)
     try:
@@ -45,10 +47,10 @@ def training(case, site, until=(LAUNCH / "rank-1/main/steps.jsonl").exists):
 
 
 def failure(trained=True):
-    """That of the variant `only`, once it is known not to count as the bug."""
+    """Check that the run in ./out is inconclusive, and return the kind, the node and the message of its failure."""
     judged = repro("judge", "out", "--json")
     verdict = json.loads(judged.stdout)
     assert (judged.returncode, verdict["status"], verdict["cause"]) == (3, "inconclusive", None)
     assert bool(list(LAUNCH.glob("rank-1/main/steps.jsonl"))) == trained
-    found = verdict["failures"]["only"]
-    return found["kind"], found["node"], found["message"]
+    reported = verdict["failures"]["only"]
+    return reported["kind"], reported["node"], reported["message"]

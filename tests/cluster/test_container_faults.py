@@ -1,3 +1,5 @@
+"""A fault of a container, its daemon or the network is never the bug, and a crash or a hang of a rank still is."""
+
 import json
 import signal
 import subprocess
@@ -53,7 +55,7 @@ def test_a_broken_path_between_two_of_three_nodes_is_not_a_hang(engine):
     assert (node[:6], message[:22]) in [("node 1", "it cannot reach node 2"), ("node 2", "it cannot reach node 1")]
 
 
-def test_an_engine_that_freezes_for_a_while_makes_no_hang(engine):
+def test_a_docker_daemon_that_freezes_for_a_while_makes_no_hang(engine):
     case = endless("dawdle", timeout=12, flags={"distributed_mode": "fsdp", "max_iters": 8, "n_layers": 1})
     with training(case, docker_site(options={"docker": [PLANT]}, deadlines={})):
         engine.daemon.process.send_signal(signal.SIGSTOP)
@@ -80,18 +82,18 @@ def test_a_container_out_of_memory(engine):
     assert (kind, node[:6], message) == ("oom_kill", "node 1", "its container ran out of memory")
 
 
-def test_an_engine_with_no_gpu_runtime(engine):
+def test_a_docker_daemon_with_no_gpu_runtime(engine):
     if "nvidia" in engine("info", "--format={{.Runtimes}}"):
-        pytest.skip("this engine has NVIDIA's runtime")
+        pytest.skip("this Docker daemon has NVIDIA's runtime")
 
     _, verdict = run(endless(nodes=1), "--site", docker_site(gpus_per_node=1, ulimits={"memlock": None}))
 
     kind, node, message = failure(trained=False)
     assert (verdict["scale"], kind, node[:6]) == ("full", "node_failed", "node 0")
-    assert message.startswith("its engine has no GPU runtime")
+    assert message.startswith("its Docker daemon has no GPU runtime")
 
 
-def test_a_stopped_engine(engine, pulled_into, pushed):
+def test_a_stopped_docker_daemon(engine, pulled_into, pushed):
     hosts = [engine.address, {"engine": pulled_into.address, "address": "localhost"}]
     site = docker_site(launcher="hosts", hosts=hosts, image=pushed["pushed"])
     try:
@@ -101,7 +103,7 @@ def test_a_stopped_engine(engine, pulled_into, pushed):
     finally:
         pulled_into.start()
 
-    cause = f"its Docker engine, {pulled_into.address}, has stopped answering"
+    cause = f"its Docker daemon, {pulled_into.address}, has stopped answering"
     assert failure() == ("node_failed", "node 1 (localhost)", cause)
     assert pulled_into.leftovers() == []
     assert (before_it_began.returncode, "is it running?" in " ".join(before_it_began.stdout.split())) == (3, True)
@@ -132,15 +134,16 @@ def test_a_crash_on_one_node_is_still_the_bug(engine):
 
     code, verdict = run(case, "--site", docker_site(options={"docker": [PLANT]}))
 
-    found = verdict["failures"]["only"]
+    reported = verdict["failures"]["only"]
     assert (code, verdict["status"]) == (0, "reproduced")
-    assert (found["kind"], found["rank"], found["node"][:6], found["step"]) == ("crash", 3, "node 1", 2)
+    assert (reported["kind"], reported["rank"], reported["node"][:6], reported["step"]) == ("crash", 3, "node 1", 2)
     assert "ZeroDivisionError" in (LAUNCH / "rank-3/output.log").read_text()
 
 
 def test_a_hang_across_nodes_has_every_ranks_stack(engine):
     code, verdict = run(endless("hang", timeout=20), "--site", docker_site(options={"docker": [PLANT]}))
 
-    found = verdict["failures"]["only"]
-    assert (code, found["kind"], found["rank"]) == (0, "hang", 1)
-    assert [("run_rank" in e, "sleep_for_ever" in e) for e in found["stacks"].values()] == [(True, False), (True, True)]
+    reported = verdict["failures"]["only"]
+    assert (code, reported["kind"], reported["rank"]) == (0, "hang", 1)
+    frames = [("run_rank" in stack, "sleep_for_ever" in stack) for stack in reported["stacks"].values()]
+    assert frames == [(True, False), (True, True)]

@@ -1,4 +1,7 @@
-"""thunder-866, wherever its ranks run. On two of them, or on $REPRO_TEST_RANKS: the report has eight."""
+"""thunder-866 gets the same verdict wherever its ranks run.
+
+The tests use two ranks, or as many as $REPRO_TEST_RANKS says. The bug report has eight.
+"""
 
 import json
 import os
@@ -17,9 +20,9 @@ TWO_NODES = ["--scale=cpu", "--nodes=2", f"--ranks-per-node={RANKS // 2}"]
 
 
 def answer(verdict):
-    """With every figure, but for its last bit: an image judges with a NumPy of its own."""
-    said = {key: verdict[key] for key in ("status", "as_expected", "stack_match", "findings", "cause")}
-    return json.loads(json.dumps(said), parse_float=lambda text: f"{float(text):.9g}")
+    """Return what must be equal everywhere. Values are rounded, because an image judges with its own NumPy."""
+    compared = {key: verdict[key] for key in ("status", "as_expected", "stack_match", "findings", "cause")}
+    return json.loads(json.dumps(compared), parse_float=lambda text: f"{float(text):.9g}")
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +34,7 @@ def from_a_venv(tmp_path_factory):
 
 
 def nodes():
+    """Return the ranks of each node of the run in ./out, by the node's name."""
     launch = json.loads(Path("out/records/thunder/values/launch.json").read_text())
     return {node["name"]: node["ranks"] for node in launch["nodes"]}
 
@@ -73,7 +77,7 @@ def test_pulled_by_digest_and_run_offline_by_a_user(pulled_into, pushed, from_a_
     assert {path.stat().st_uid for path in mounted.rglob("*")} == {4321}
 
 
-def test_two_engines(engine, pulled_into, registry, from_a_venv):
+def test_two_docker_daemons(engine, pulled_into, registry, from_a_venv):
     hosts = [engine.address, pulled_into.address]
     site = write_site(runtime="docker", launcher="hosts", hosts=hosts, base_image=BASE, registry=f"{registry}/repro")
 
@@ -94,7 +98,7 @@ def test_two_slurm_nodes_with_docker(engine, slurm, pushed, from_a_venv):
 
     assert answer(verdict) == from_a_venv
     assert list(nodes()) == ["node 0 (n1)", "node 1 (n2)"]
-    assert [(each["reference"], each["id"]) for each in verdict["images"]] == [(pushed["pushed"], pushed["id"])]
+    assert [(image["reference"], image["id"]) for image in verdict["images"]] == [(pushed["pushed"], pushed["id"])]
     assert Path("out/records/thunder/values/job.sbatch").read_text() in printed
 
 

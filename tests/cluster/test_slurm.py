@@ -1,3 +1,5 @@
+"""Runs on a real Slurm cluster: jobs that are refused, wait or are cancelled, and nodes that fail."""
+
 import json
 import signal
 from pathlib import Path
@@ -42,7 +44,7 @@ def test_a_job_that_waits_past_the_deadline(slurm):
 
     run(endless(), "--site", site, "--scale", "cpu", SQUEUE_PARTITION="other")
 
-    assert "waits (JobHeldUser), and has for 2 s" in failure(trained=False)[2]
+    assert "is waiting (JobHeldUser), and the site's queue deadline of 2 s has passed" in failure(trained=False)[2]
 
 
 def test_scancel_ends_the_whole_run(engine, slurm):
@@ -71,7 +73,7 @@ def test_a_folder_that_slurm_would_misread_is_refused(slurm):
     result = repro(
         "run", endless(), "--site", write_site(launcher="slurm"), "--scale", "cpu", "--out", "p%jq", "--json"
     )
-    assert (result.returncode, "for patterns" in result.stdout) == (3, True)
+    assert (result.returncode, "as a pattern" in result.stdout) == (3, True)
 
 
 def test_a_killed_node(engine, slurm):
@@ -102,12 +104,14 @@ def test_a_container_gets_only_the_jobs_gpus(engine, slurm):
     run(endless(gpus_per_node=2), "--site", site)
 
     assert "#SBATCH --gres=gpu:2\n" in (LAUNCH / "job.sbatch").read_text()
-    assert failure(trained=False)[2].startswith("its engine has no GPU runtime"), "so Docker understood the request"
+    assert failure(trained=False)[2].startswith("its Docker daemon has no GPU runtime"), (
+        "so Docker understood the request"
+    )
 
 
 def test_doctor_finds_them(engine, slurm):
-    found = json.loads(repro("doctor", "--json").stdout)
+    doctor = json.loads(repro("doctor", "--json").stdout)
 
-    assert [name for name, each in found["runtimes"].items() if each["available"]] == ["venv", "docker"]
-    assert [name for name, each in found["launchers"].items() if each["available"]] == ["local", "slurm"]
-    assert "no pyxis" in found["runtimes"]["pyxis"]["detail"]
+    assert [name for name, runtime in doctor["runtimes"].items() if runtime["available"]] == ["venv", "docker"]
+    assert [name for name, launcher in doctor["launchers"].items() if launcher["available"]] == ["local", "slurm"]
+    assert "no pyxis" in doctor["runtimes"]["pyxis"]["detail"]

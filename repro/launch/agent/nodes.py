@@ -1,7 +1,4 @@
-"""What a launcher provides to have its nodes watched.
-
-What the host has heard from one node.
-"""
+"""The host's view of a launch's nodes: how a launcher controls them, and what each one has said so far."""
 
 import time
 from abc import ABC, abstractmethod
@@ -9,122 +6,146 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from repro.launch.agent import messages
-from repro.launch.agent.file_sync import receive
-from repro.launch.agent.messages import AgentExited
 from repro.launch.base import LaunchRequest
 from repro.stack.interpreter import InstalledStack
 
+_FROZEN_SECONDS = 4.0
+"""A longer gap between two heartbeats means that the node was frozen.
+
+The gap is measured by the node's own clock, because a slow file system delays heartbeats but does not space them out.
+"""
+
 
 class NodeGroup(ABC):
-    """An agent on each node. Its standard output goes to `stream(node)`, and its standard error to `log(node)`."""
+    """The nodes of one launch, as a launcher provides them to `watch_nodes`.
+
+    A subclass runs the agent, `repro node NUMBER`, on each node. It must send the agent's standard output to the file
+    `stream(node)`, and its standard error to the file `log(node)`.
+    """
 
     def __init__(self, request: LaunchRequest) -> None:
         self.request = request
 
     def stream(self, node: int) -> Path:
+        """Return the file that receives an agent's standard output, which carries its messages."""
         return self.request.folder / f"node-{node}.stream"
 
     def log(self, node: int) -> Path:
+        """Return the file that receives an agent's standard error."""
         return self.request.folder / f"node-{node}.log"
 
     @abstractmethod
     def start(self) -> None:
-        """Raises CannotRun if they are refused."""
+        """Start the agents, or ask a scheduler to. Raise `CannotRun` if that is refused."""
 
     def queued(self) -> str | None:
-        """What they are waiting for, until they have their machines. Raises CannotRun if that will never come."""
+        """Return why the nodes are still queued, or None once they are not. Raise `CannotRun` if they never can run."""
         return None
 
     def image_id(self, node: int) -> str | None:
-        """Of a node that is running, where the agent has not been told it."""
+        """Return the id of a running node's image, unless there is none or the agent was told it and reports it."""
         return None
 
     @abstractmethod
-    def name(self, node: int) -> str: ...
+    def name(self, node: int) -> str:
+        """Return what reports call a node, such as `node 1 (gpu-b)`."""
 
     @abstractmethod
     def addresses(self) -> list[str]:
-        """Where they reach each other."""
+        """Return, for each node, the address at which the other nodes reach it."""
 
     @abstractmethod
     def send(self, data: bytes) -> None:
-        """To every agent's standard input. Never waits for one."""
+        """Write to the standard input of every agent. This must never block, since a paused node reads nothing."""
 
     @abstractmethod
-    def gone(self, node: int) -> AgentExited | None:
-        """How the agent ended, if it has."""
+    def exit_of(self, node: int) -> messages.AgentExited | None:
+        """Return how a node's agent exited, or None if it is not known to have."""
 
-    @abstractmethod
     def diagnose(self, node: int) -> tuple[str, str] | None:
-        """Who is lost and why, where the engine or the scheduler knows better than the symptom on `node`."""
+        """Return what failed and why, if Docker or the scheduler can explain the symptom that a node has shown."""
+        return None
 
     @abstractmethod
     def close(self) -> list[str]:
-        """Remove all that `start` made, however far it came. Returns what could not be removed."""
-
-
-_FROZEN_SECONDS = 4.0
-"""Between two beats, by the node's own clock: a slow file system delays beats, but does not space them out."""
+        """Remove all that `start` made, even if it failed half way. Return a message for each thing that remains."""
 
 
 @dataclass
 class NodeState:
+    """What the host has heard from one node."""
+
     number: int
     ranks: range
     stream: Path
+    """The file that receives the messages of the node's agent."""
     hello: messages.Hello | None = None
     installed: InstalledStack | None = None
-    beat: messages.Heartbeat | None = None
-    ended: messages.Ended | None = None
-    gone: messages.AgentExited | None = None
-    garbled: str | None = None
+    """The stack that the agent found in its image. The watcher clears this once it has passed it on."""
+    heartbeat: messages.Heartbeat | None = None
+    ended: messages.RanksEnded | None = None
+    exited: messages.AgentExited | None = None
+    transfer_error: str | None = None
+    """Why a chunk of the node's records was refused. No later chunk is written."""
     frozen_for: float = 0.0
-    """The length of its latest absence, until the watcher clears it."""
+    """The length in seconds of the node's latest freeze. The watcher clears this once it has allowed for it."""
     worked: bool = False
-    """In any beat, until the watcher clears it."""
+    """Whether any heartbeat has reported work since the watcher last cleared this."""
     clock_behind: float | None = None
-    heard: float = field(default_factory=time.monotonic)
-    _decoder: messages.Decoder = field(default_factory=messages.Decoder)
-    _read: int = 0
+    """The number of seconds to add to the node's clock to get the host's."""
+    heard_at: float = field(default_factory=time.monotonic)
+    """When the node's stream last grew."""
+    _decoder: messages.MessageDecoder = field(default_factory=messages.MessageDecoder)
+    _offset: int = 0
 
     @property
     def code(self) -> int | None:
-        return self.beat.code if self.beat else None
+        """The exit code of the node's worker process, or None while it runs."""
+        return self.heartbeat.code if self.heartbeat else None
 
     @property
     def age(self) -> float:
-        """How old our knowledge of the node is. An engine or a file system may be holding its beats back."""
-        return time.time() - self.beat.time - (self.clock_behind or 0) if self.beat else time.monotonic() - self.heard
+        """The age in seconds of the latest news from the node. A Docker daemon or a file system may be delaying it."""
+        if self.heartbeat is None:
+            return time.monotonic() - self.heard_at
+        return time.time() - self.heartbeat.time - (self.clock_behind or 0)
+
+    @property
+    def ran_out_of_memory(self) -> bool:
+        """Whether the node's container hit its memory limit, according to the agent or to whatever started it."""
+        return bool((self.ended and self.ended.out_of_memory) or (self.exited and self.exited.oom_kills))
 
     def read(self) -> None:
+        """Read the node's new messages, and write the records among them to the launch's folder."""
         if not self.stream.exists():
             return
-        with self.stream.open("rb") as file:  # Opened anew, which makes NFS look at the server.
-            file.seek(self._read)
+        with self.stream.open("rb") as file:  # Opening the file again makes NFS ask the server for new data.
+            file.seek(self._offset)
             while data := file.read(1 << 22):
-                self._read += len(data)
-                self.heard = time.monotonic()
+                self._offset += len(data)
+                self.heard_at = time.monotonic()
                 for message in self._decoder.feed(data):
-                    self._take(message)
+                    self._handle(message)
 
-    def _take(self, message: messages.Message) -> None:
+    def _handle(self, message: messages.AgentMessage) -> None:
         match message:
             case messages.Hello():
                 self.hello = message
             case messages.StackInfo():
                 self.installed = message.installed
             case messages.Heartbeat():
-                if self.beat and message.time - self.beat.time > _FROZEN_SECONDS:
-                    self.frozen_for = message.time - self.beat.time
-                behind = time.time() - message.time  # Too large by the delay, so the least is the best.
-                self.beat, self.worked = message, self.worked or message.working
+                if self.heartbeat and message.time - self.heartbeat.time > _FROZEN_SECONDS:
+                    self.frozen_for = message.time - self.heartbeat.time
+                self.heartbeat, self.worked = message, self.worked or message.working
+                # Each estimate is too large by the time that the heartbeat took to arrive, so the smallest is the best.
+                behind = time.time() - message.time
                 self.clock_behind = behind if self.clock_behind is None else min(self.clock_behind, behind)
-            case messages.Chunk() if not self.garbled:
+            case messages.FileChunk() if not self.transfer_error:
                 try:
-                    receive(message, self.stream.parent, self.ranks)
+                    messages.receive_chunk(message, self.stream.parent, self.ranks)
                 except ValueError as error:
-                    self.garbled = str(error)
-            case messages.Ended():
+                    self.transfer_error = str(error)
+            case messages.RanksEnded():
                 self.ended = message
             case messages.AgentExited():
-                self.gone = message
+                self.exited = message

@@ -1,4 +1,8 @@
-"""Watches a launch's nodes from their start to their removal. A node's fault outranks whatever its peers made of it."""
+"""Watches the nodes of a launch from the host, from their start to their removal.
+
+When a node fails, the ranks on the other nodes crash or hang, which can look just like the reported bug. So a fault of
+any node always takes precedence over how the ranks ended.
+"""
 
 import json
 import signal
@@ -8,216 +12,232 @@ from dataclasses import replace
 from repro.launch.agent import messages
 from repro.launch.agent.nodes import NodeGroup, NodeState
 from repro.launch.base import InImage, LaunchObserver, LaunchRequest
-from repro.launch.watchdog import EventFollower, HangDetector
+from repro.launch.ranks import POLL_SECONDS, HangDetector
 from repro.protocol import records
 from repro.protocol.io import to_jsonable, write_json
 from repro.stack.interpreter import worker_source
 from repro.utils.errors import CannotRun
 
-_POLL_SECONDS = 0.1
-_REASSURE_SECONDS = 2.0
-_LAST_WORDS_SECONDS = 10.0
-"""How long the other nodes get to send their records, once nothing is left to decide."""
+_KEEP_ALIVE_SECONDS = 2.0
+_DRAIN_SECONDS = 10.0
+"""How long the remaining nodes get to send their records after a fault or an interruption."""
 
 
-class _Lost(Exception):
-    def __init__(self, link: NodeState, symptom: str) -> None:
-        self.link, self.symptom = link, symptom
+class _NodeLost(Exception):
+    """A node has failed. `symptom` says what the host saw of that."""
+
+    def __init__(self, node: NodeState, symptom: str) -> None:
+        self.node, self.symptom = node, symptom
 
 
-class _Interrupted(Exception):
-    pass
+class _LaunchInterrupted(Exception):
+    """The observer has asked the launch to stop."""
 
 
 def watch_nodes(group: NodeGroup, observer: LaunchObserver) -> None:
-    request, watch, began = group.request, _Watch(group, observer), time.monotonic()
+    """Run a launch on a group of nodes. However it ends, remove the nodes and write the launch's record."""
+    request, watcher, started_at = group.request, _NodeWatcher(group.request, group, observer), time.monotonic()
     write_json(request.folder / records.JOB, request.job)
-    ended = records.LaunchRecord("interrupted")
+    record = records.LaunchRecord("interrupted")
     try:
-        ended = watch.run()
+        record = watcher.run()
     finally:
         try:
-            for leftover in watch.close():
-                observer.say(leftover)
+            watcher.close()
         finally:
-            nodes, images = watch.nodes(), watch.images()
-            ended = replace(ended, seconds=time.monotonic() - began, nodes=nodes, images=images)
-            write_json(request.folder / records.LAUNCH, ended)
+            write_json(request.folder / records.LAUNCH, watcher.complete(record, time.monotonic() - started_at))
 
 
-class _Watch:
-    def __init__(self, group: NodeGroup, observer: LaunchObserver) -> None:
-        self.group, self.observer, self.request = group, observer, group.request
-        self.deadlines, size = self.request.site.deadlines, self.request.ranks_per_node
-        self.links = [NodeState(n, range(n * size, (n + 1) * size), group.stream(n)) for n in range(self.request.nodes)]
-        self.events = EventFollower(self.request.folder, self.request.job.processes)
-        self._reassured = 0.0
+class _NodeWatcher:
+    """Leads the agents of one launch through it, and notices when a node fails."""
+
+    def __init__(self, request: LaunchRequest, group: NodeGroup, observer: LaunchObserver) -> None:
+        self.request, self.group, self.observer = request, group, observer
+        self.deadlines = request.site.deadlines
+        self.nodes = [NodeState(node, request.ranks_of(node), group.stream(node)) for node in range(request.nodes)]
+        self._keep_alive_sent_at = 0.0
 
     def run(self) -> records.LaunchRecord:
+        """Start the nodes, run the job on them, and return how the launch ended."""
         try:
             self.group.start()
             self._wait_in_queue()
-            self._gather()
-            return self._stop(self._train())
-        except _Interrupted:
-            self._hear_out(None)
+            self._start_job()
+            detector = HangDetector(self.request.job, self.request.folder, self.request.timeout, self.observer.entered)
+            return self._stop_ranks(self._wait_for_ranks(detector), detector)
+        except _LaunchInterrupted:
+            self._drain(lost=None)
             return records.LaunchRecord("interrupted")
         except CannotRun as error:
             return records.LaunchRecord("not_started", str(error))
-        except _Lost as lost:
-            failed = self._blame(lost)
-            self._hear_out(lost.link)
-            return failed
+        except _NodeLost as lost:
+            record = self._explain_loss(lost.node, lost.symptom)
+            self._drain(lost.node)
+            return record
+
+    def close(self) -> None:
+        """Remove the nodes, read their last messages, and tell the user of anything that could not be removed."""
+        try:
+            self._send(messages.Shutdown())
+        finally:
+            leftovers = self.group.close()
+        for node in self.nodes:
+            node.read()
+            node.stream.unlink(missing_ok=True)
+        for leftover in leftovers:
+            self.observer.say(leftover)
+
+    def complete(self, record: records.LaunchRecord, seconds: float) -> records.LaunchRecord:
+        """Return the record with the launch's duration, its nodes and the images that they ran."""
+        nodes = [
+            records.Node(self.group.name(node.number), list(node.ranks), node.code, node.clock_behind or 0.0)
+            for node in self.nodes
+        ]
+        requested = self.request.image if isinstance(self.request.stack, InImage) else None
+        reported = dict.fromkeys(node.hello.image for node in self.nodes if node.hello and node.hello.image)
+        images = [replace(image, reference=None if requested == image.tag else requested) for image in reported]
+        return replace(record, seconds=seconds, nodes=nodes, images=images)
 
     def _wait_in_queue(self) -> None:
-        until, told = time.monotonic() + self.deadlines.queue, None
+        """Wait until a scheduler has allocated the nodes, telling the user whenever its reason for waiting changes."""
+        deadline, shown = time.monotonic() + self.deadlines.queue, None
         while reason := self.group.queued():
-            if time.monotonic() > until:
-                raise CannotRun(f"{reason}, and has for {self.deadlines.queue:g} s, the site's deadline for the queue")
-            if reason != told:
-                self.observer.say(told := reason)
-            if self.observer.stop.wait(_POLL_SECONDS):
-                raise _Interrupted
+            if time.monotonic() > deadline:
+                raise CannotRun(f"{reason}, and the site's queue deadline of {self.deadlines.queue:g} s has passed")
+            if reason != shown:
+                self.observer.say(shown := reason)
+            if self.observer.stop.wait(POLL_SECONDS):
+                raise _LaunchInterrupted
 
-    def _gather(self) -> None:
-        until = time.monotonic() + self.deadlines.start
-        while late := [link for link in self.links if link.hello is None]:
-            if time.monotonic() > until:
-                raise _Lost(late[0], f"it did not start within {self.deadlines.start:g} s")
+    def _start_job(self) -> None:
+        """Wait for every agent's `Hello`, check that they all run the same image, and send them the job."""
+        deadline = time.monotonic() + self.deadlines.start
+        while late := [node for node in self.nodes if node.hello is None]:
+            if time.monotonic() > deadline:
+                raise _NodeLost(late[0], f"it did not start within {self.deadlines.start:g} s")
             self._poll()
-        tags = [link.hello.image.tag if link.hello and link.hello.image else None for link in self.links]
-        for link, tag in zip(self.links, tags, strict=True):
+        tags = [node.hello.image.tag if node.hello and node.hello.image else None for node in self.nodes]
+        for node, tag in zip(self.nodes, tags, strict=True):
             if tag != tags[0]:
-                raise _Lost(link, f"its image is {tag}, and that of node 0 is {tags[0]}; name the image by digest")
-            if link.hello and link.hello.image and (found := self.group.image_id(link.number)):
-                link.hello = replace(link.hello, image=replace(link.hello.image, id=found))
-        assert self.links[0].hello is not None
-        self.group.send(messages.encode(_order(self.request, self.group.addresses(), self.links[0].hello.port)))
+                raise _NodeLost(node, f"its image is {tag}, and that of node 0 is {tags[0]}; name the image by digest")
+            if node.hello and node.hello.image and (image_id := self.group.image_id(node.number)):
+                node.hello = replace(node.hello, image=replace(node.hello.image, id=image_id))
+        assert self.nodes[0].hello is not None
+        self._send(_start_message(self.request, self.group.addresses(), self.nodes[0].hello.port))
 
-    def _train(self) -> records.LaunchRecord:
-        events, stall, known_until = self.events, HangDetector(self.request.timeout, self.request.job), 0.0
+    def _wait_for_ranks(self, detector: HangDetector) -> records.LaunchRecord:
+        """Wait until the ranks of one node have failed, those of all nodes have finished, or they have stalled."""
+        sampled_until = 0.0
         while True:
             self._poll()
-            codes = [link.code for link in self.links]
+            codes = [node.code for node in self.nodes]
             if any(codes) or None not in codes:
                 return records.LaunchRecord("exited", code=next(filter(None, codes), 0))
-            if events.poll():
-                stall.restart()
-                self.observer.entered(events.latest[min(events.latest)])
-            for link in (each for each in self.links if each.frozen_for):  # Its peers had good reason to wait.
-                link.frozen_for = 0
-                stall.restart()
-            age = max(link.age for link in self.links)
-            if time.monotonic() - age < known_until + messages.BEAT_SECONDS / 2:
+            detector.follow()
+            for node in self.nodes:
+                if node.frozen_for:  # Its peers had good reason to wait, so that time does not count as a stall.
+                    node.frozen_for = 0
+                    detector.restart()
+            # Time only counts as far as every node has been heard from, or delayed messages would look like a stall.
+            age = max(node.age for node in self.nodes)
+            if time.monotonic() - age < sampled_until + messages.HEARTBEAT_SECONDS / 2:
                 continue
-            known_until, working = time.monotonic() - age, any(link.worked for link in self.links)
-            for link in self.links:
-                link.worked = False
-            if stalled := stall.sample(working, bool(events.latest), age):
+            sampled_until, working = time.monotonic() - age, any(node.worked for node in self.nodes)
+            for node in self.nodes:
+                node.worked = False
+            if stalled := detector.sample(working, age):
                 return stalled
 
-    def _stop(self, ended: records.LaunchRecord) -> records.LaunchRecord:
-        """Every node must answer: only then is it known that the ranks themselves ended the launch."""
-        self.group.send(messages.encode(messages.Stop(ended.ended == "stalled")))
-        while not all(link.ended for link in self.links):
+    def _stop_ranks(self, record: records.LaunchRecord, detector: HangDetector) -> records.LaunchRecord:
+        """Stop the ranks on every node, and return the record with what the agents then report.
+
+        Every node must answer, because only then is it certain that the ranks themselves ended the launch.
+        """
+        stalled = record.ended == "stalled"
+        self._send(messages.StopRanks(stalled))
+        while not all(node.ended for node in self.nodes):
             self._poll()
-        for link in self.links:
-            if ended.ended == "stalled" and link.frozen_for:
-                raise _Lost(link, f"it stood still for {link.frozen_for:.0f} s")
-            if link.code is not None and link.code in (-signal.SIGKILL, -signal.SIGTERM):
-                raise _Lost(link, f"its launcher was ended by {signal.Signals(-link.code).name}")
-        if ended.ended == "stalled" and self.events.poll():  # They moved on after all, so they were not hung.
-            ended = replace(ended, busy=True)
-        reports = [link.ended for link in self.links if link.ended]
-        paused = [rank for each in reports for rank in each.paused_ranks]
-        return replace(ended, oom_kills=max(each.oom_kills for each in reports), paused_ranks=paused)
+        for node in self.nodes:
+            if stalled and node.frozen_for:
+                raise _NodeLost(node, f"it was frozen for {node.frozen_for:.0f} s")
+            if node.code is not None and node.code in (-signal.SIGKILL, -signal.SIGTERM):
+                raise _NodeLost(node, f"its launcher was ended by {signal.Signals(-node.code).name}")
+        if stalled and detector.events.poll():  # The ranks moved on after all, so they were slow and not hung.
+            record = replace(record, busy=True)
+        reports = [node.ended for node in self.nodes if node.ended]
+        paused = [rank for report in reports for rank in report.paused_ranks]
+        return replace(record, oom_kills=max(report.oom_kills for report in reports), paused_ranks=paused)
+
+    def _drain(self, lost: NodeState | None) -> None:
+        """Stop the ranks, and give the nodes other than the lost one a short time to send their records."""
+        self._send(messages.StopRanks(stalled=False))
+        others = [node for node in self.nodes if node is not lost and node.hello]
+        deadline = time.monotonic() + _DRAIN_SECONDS
+        while not all(node.ended or node.exited for node in others) and time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS)
+            self._exchange_messages()
 
     def _poll(self) -> None:
-        if self.observer.stop.wait(_POLL_SECONDS):
-            raise _Interrupted
-        self._listen()
-        symptoms = [(link, symptom) for link in self.links if (symptom := self._symptom(link))]
-        if symptoms:  # A node that is gone explains one that only complains.
-            raise _Lost(*min(symptoms, key=lambda each: each[0].ended is not None))
+        """Wait a moment and read the nodes' messages. Raise if the launch was interrupted or a node has failed."""
+        if self.observer.stop.wait(POLL_SECONDS):
+            raise _LaunchInterrupted
+        self._exchange_messages()
+        losses = [_NodeLost(node, symptom) for node in self.nodes if (symptom := self._symptom(node))]
+        if losses:  # A node that has vanished is the likely cause of the problem that another node reports.
+            raise min(losses, key=lambda loss: loss.node.ended is not None)
 
-    def _listen(self) -> None:
-        if time.monotonic() - self._reassured > _REASSURE_SECONDS:
-            self._reassured = time.monotonic()
-            self.group.send(messages.encode(messages.KeepAlive(2 * self.deadlines.silence)))
-        for link in self.links:
-            gone = link.gone or self.group.gone(link.number)  # First, so that its last words are read.
-            link.read()
-            link.gone = link.gone or gone
-            if link.installed:
-                self.observer.found(link.installed)
-                link.installed = None
+    def _exchange_messages(self) -> None:
+        """Send a `KeepAlive` if one is due, and read what every node has sent."""
+        if time.monotonic() - self._keep_alive_sent_at > _KEEP_ALIVE_SECONDS:
+            self._keep_alive_sent_at = time.monotonic()
+            self._send(messages.KeepAlive(2 * self.deadlines.silence))
+        for node in self.nodes:
+            exited = node.exited or self.group.exit_of(node.number)  # Ask first, so as not to miss its last messages.
+            node.read()
+            node.exited = node.exited or exited
+            if node.installed:
+                self.observer.found(node.installed)
+                node.installed = None
 
-    def _symptom(self, link: NodeState) -> str | None:
-        if link.garbled or _out_of_memory(link):
-            return link.garbled or "its container ran out of memory"
-        if link.ended:
-            return link.ended.problem
-        if link.gone:
-            code, said = link.gone.code, _complaint(self.group, link)
-            how = "was killed (SIGKILL)" if code == 128 + signal.SIGKILL else f"ended with exit code {code}"
-            return f"it could not start: {said}" if said and not link.hello else f"it {how}" + f": {said}" * bool(said)
-        if link.hello and time.monotonic() - link.heard > self.deadlines.silence:
+    def _send(self, message: messages.AgentMessage) -> None:
+        self.group.send(messages.encode(message))
+
+    def _symptom(self, node: NodeState) -> str | None:
+        """Return the sign that a node has failed, or None if it is healthy."""
+        if node.transfer_error or node.ran_out_of_memory:
+            return node.transfer_error or "its container ran out of memory"
+        if node.ended:
+            return node.ended.problem
+        if node.exited:
+            code, error = node.exited.code, self._last_error(node)
+            if error and not node.hello:
+                return f"it could not start: {error}"
+            ending = "it was killed (SIGKILL)" if code == 128 + signal.SIGKILL else f"it ended with exit code {code}"
+            return f"{ending}: {error}" if error else ending
+        if node.hello and time.monotonic() - node.heard_at > self.deadlines.silence:
             return f"it has been silent for {self.deadlines.silence:g} s"
         return None
 
-    def _blame(self, lost: _Lost) -> records.LaunchRecord:
-        link = lost.link
-        full = _out_of_memory(link)
-        found = None if full else self.group.diagnose(link.number)
-        who, cause = found or (self.group.name(link.number), lost.symptom)
+    def _last_error(self, node: NodeState) -> str:
+        """Return the line of a node's log that best explains its exit: Docker's last error, or else the last line."""
+        path, prefix = self.group.log(node.number), "Error response from daemon"
+        lines = path.read_text(encoding="utf-8", errors="replace").splitlines() if path.exists() else []
+        lines = [line.strip() for line in lines if line.strip() and "--help'" not in line and "WARNING" not in line]
+        docker_errors = [line for line in lines if prefix in line]
+        return (docker_errors or lines or [""])[-1].rpartition(f"{prefix}: ")[2]
+
+    def _explain_loss(self, node: NodeState, symptom: str) -> records.LaunchRecord:
+        """Return the record of a launch that lost a node, with the best cause that the launcher can give."""
+        diagnosis = None if node.ran_out_of_memory else self.group.diagnose(node.number)
+        failed, cause = diagnosis or (self.group.name(node.number), symptom)
         if "could not select device driver" in cause:
-            cause = "its engine has no GPU runtime; install the NVIDIA Container Toolkit there, or use --scale cpu"
+            cause = "its Docker daemon has no GPU runtime; install the NVIDIA Container Toolkit, or use --scale cpu"
         elif "error setting rlimit" in cause:
             cause += "; leave that limit alone, as in `ulimits: {memlock: null}`"
-        return records.LaunchRecord("node_failed", cause, oom_kills=int(full), failed_node=who)
-
-    def _hear_out(self, lost: NodeState | None) -> None:
-        self.group.send(messages.encode(messages.Stop(False)))
-        others = [link for link in self.links if link is not lost and link.hello]
-        until = time.monotonic() + _LAST_WORDS_SECONDS
-        while not all(link.ended or link.gone for link in others) and time.monotonic() < until:
-            time.sleep(_POLL_SECONDS)
-            self._listen()
-
-    def close(self) -> list[str]:
-        try:
-            self.group.send(messages.encode(messages.Shutdown()))
-        finally:
-            leftovers = self.group.close()
-        for link in self.links:
-            link.read()
-            link.stream.unlink(missing_ok=True)
-        return leftovers
-
-    def nodes(self) -> list[records.Node]:
-        name = self.group.name
-        return [records.Node(name(e.number), list(e.ranks), e.code, e.clock_behind or 0.0) for e in self.links]
-
-    def images(self) -> list[records.Image]:
-        stack = self.request.stack
-        asked = stack.reference if isinstance(stack, InImage) else None
-        found = dict.fromkeys(link.hello.image for link in self.links if link.hello and link.hello.image)
-        return [replace(each, reference=None if asked == each.tag else asked) for each in found]
+        return records.LaunchRecord("node_failed", cause, oom_kills=int(node.ran_out_of_memory), failed_node=failed)
 
 
-def _out_of_memory(link: NodeState) -> bool:
-    return bool((link.ended and link.ended.out_of_memory) or (link.gone and link.gone.oom_kills))
-
-
-def _complaint(group: NodeGroup, link: NodeState) -> str:
-    path = group.log(link.number)
-    lines = path.read_text(encoding="utf-8", errors="replace").splitlines() if path.exists() else []
-    said = [each.strip() for each in lines if each.strip() and "--help'" not in each and "WARNING" not in each]
-    errors = [each for each in said if "Error response from daemon" in each]
-    return (errors or said or [""])[-1].rpartition("Error response from daemon: ")[2]
-
-
-def _order(request: LaunchRequest, addresses: list[str], port: int) -> messages.StartJob:
+def _start_message(request: LaunchRequest, addresses: list[str], port: int) -> messages.StartJob:
     stack = request.stack
     return messages.StartJob(
         job=json.dumps(to_jsonable(request.job)),

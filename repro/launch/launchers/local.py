@@ -1,16 +1,14 @@
-"""Runs one job's ranks as children of this process, and watches them to their end."""
+"""The launcher that runs a job's ranks on this machine, as children of the host."""
 
 import shlex
-import threading
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from threading import Event
 
 from repro.launch.base import Launcher, LaunchObserver, LaunchRequest
 from repro.launch.machine import oom_kills
-from repro.launch.ranks import LOOPBACK, Ranks, job_variables, start_ranks
-from repro.launch.watchdog import EventFollower, HangDetector
+from repro.launch.ranks import LOOPBACK, POLL_SECONDS, HangDetector, OnEvent, RankProcesses, job_variables, start_ranks
 from repro.protocol import records
 from repro.protocol.io import write_json
 from repro.protocol.job import Job
@@ -18,50 +16,35 @@ from repro.protocol.virtual_gpu import CACHE_VARIABLE
 from repro.stack.interpreter import Interpreter, this_image
 from repro.utils.cache import held_part
 
-_POLL_SECONDS = 0.1
-
-OnEvent = Callable[[records.Event], None]
-
 
 def launch_local(
-    job: Job,
-    folder: Path,
-    interpreter: Interpreter,
-    env: dict[str, str],
-    timeout: float,
-    on_event: OnEvent,
-    stop: threading.Event,
+    job: Job, folder: Path, python: Interpreter, env: dict[str, str], timeout: float, on_event: OnEvent, stop: Event
 ) -> None:
+    """Run a job's ranks until they exit, stall or are stopped, and write how they ended to `folder`."""
     write_json(folder / records.JOB, job)
     if job.virtual_gpu:
         env = {CACHE_VARIABLE: str(held_part("virtual-gpus"))} | env
-    began, kills_before = time.monotonic(), oom_kills()
-    ended = records.LaunchRecord("interrupted")
+    started_at, kills_before = time.monotonic(), oom_kills()
+    record = records.LaunchRecord("interrupted")
     try:
-        with (
-            interpreter.worker("train", str(folder.resolve())) as command,
-            start_ranks(command, _variables(job, env), folder) as ranks,
-        ):
-            ended = _watch(ranks, EventFollower(folder, job.processes), HangDetector(timeout, job), on_event, stop)
-            if ended.ended != "interrupted" and (excuse := ranks.excuse):
-                ended = records.LaunchRecord("node_failed", excuse, failed_node="this machine")
+        with start_ranks(python, folder, _variables(job, env)) as ranks:
+            record = _watch(ranks, HangDetector(job, folder, timeout, on_event), stop)
+            if record.ended != "interrupted" and (fault := ranks.infrastructure_fault()):
+                record = records.LaunchRecord("node_failed", fault, failed_node="this machine")
     finally:
         images = [image] if (image := this_image()) else []
-        ended = replace(ended, seconds=time.monotonic() - began, oom_kills=oom_kills() - kills_before, images=images)
-        write_json(folder / records.LAUNCH, ended)
+        seconds, kills = time.monotonic() - started_at, oom_kills() - kills_before
+        write_json(folder / records.LAUNCH, replace(record, seconds=seconds, oom_kills=kills, images=images))
 
 
-def _watch(
-    ranks: Ranks, events: EventFollower, stall: HangDetector, on_event: OnEvent, stop: threading.Event
-) -> records.LaunchRecord:
+def _watch(ranks: RankProcesses, detector: HangDetector, stop: Event) -> records.LaunchRecord:
+    """Wait until the ranks exit, stall or are stopped, and return which it was."""
     while (code := ranks.poll()) is None:
-        if stop.wait(_POLL_SECONDS):
+        if stop.wait(POLL_SECONDS):
             return records.LaunchRecord("interrupted")
-        if events.poll():
-            stall.restart()
-            on_event(events.latest[min(events.latest)])
-        if stall.wants_sample and (stalled := stall.sample(ranks.working(), bool(events.latest))):
-            return replace(stalled, paused_ranks=ranks.dump_stacks(events))
+        detector.follow()
+        if detector.wants_sample and (stalled := detector.sample(ranks.working())):
+            return replace(stalled, paused_ranks=ranks.dump_stacks(detector.events))
     return records.LaunchRecord("exited", code=code)
 
 
@@ -70,7 +53,7 @@ def _variables(job: Job, env: dict[str, str]) -> dict[str, str]:
 
 
 def _interpreter(request: LaunchRequest) -> Interpreter:
-    assert isinstance(request.stack, Interpreter), "containers have another launcher"
+    assert isinstance(request.stack, Interpreter), "the registry gives containers another launcher"
     return request.stack
 
 
@@ -85,4 +68,4 @@ def _commands(request: LaunchRequest) -> str:
     return shlex.join(["env", *variables, *worker]) + "\n"
 
 
-LAUNCHER = Launcher(_launch, _commands, lambda site: None)
+LAUNCHER = Launcher(_launch, _commands, unavailable=lambda site: None)

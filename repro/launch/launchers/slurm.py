@@ -1,6 +1,8 @@
-"""Nodes from Slurm: a batch job for each launch. They share the run folder with the host.
+"""The launcher that submits each launch to Slurm as a batch job.
 
-The batch script of a launch. Nothing of the case is in it: the agents get that on their standard input.
+The job's `srun` starts an agent on every node. The host talks to the agents through files in the run folder, which
+the nodes must therefore share: it appends its messages to one file that `srun` passes to every agent's standard input,
+and `srun` writes each agent's output to a file of its own. No text from the case is ever part of the batch script.
 """
 
 import os
@@ -8,33 +10,35 @@ import re
 import shlex
 import shutil
 import subprocess
-import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from repro.container.reference import is_ours
-from repro.launch.agent.messages import IMAGE_ID, MARK, AgentExited
+from repro.launch.agent.messages import MARK, AgentExited
 from repro.launch.agent.nodes import NodeGroup
 from repro.launch.agent.watch import watch_nodes
 from repro.launch.base import Launcher, LaunchRequest
-from repro.launch.docker_run import image_of, run_options
+from repro.launch.runtimes import WrappedCommand
 from repro.launch.site import Site
 from repro.protocol import records
 from repro.protocol.io import write_text
-from repro.stack.interpreter import ROOT
+from repro.registry import load
 from repro.utils.errors import CannotRun
 from repro.utils.text import count
 
+_SCRIPT = "job.sbatch"
+_AGENT_INPUT = "orders.stream"
+"""The host appends its messages to this file, and srun passes them on to every node."""
+_PROGRAMS = ("sbatch", "squeue", "scancel", "scontrol", "sinfo", "srun")
 _ANSWER_SECONDS = 20
 _END_SECONDS = 60
-_WAITING = re.compile(r"PENDING|CONFIGURING|REQUEUE\w*|RESV_DEL_HOLD|COMPLETING")
-"""In these states a job's list of nodes is empty or partial."""
-_OVER = re.compile(r"BOOT_FAIL|CANCELLED|COMPLETED|DEADLINE|FAILED|NODE_FAIL|OUT_OF_MEMORY|PREEMPTED|TIMEOUT")
-_NEVER = re.compile(r"Partition(Config|NodeLimit|TimeLimit)|BadConstraints|Invalid\w+|\w+NotAllowed|\w+PerJob(Limit)?")
-"""Reasons for waiting that no other job's end can lift."""
-_ENDINGS = {
+_WAITING_STATES = re.compile(r"PENDING|CONFIGURING|REQUEUE\w*|RESV_DEL_HOLD|COMPLETING")
+"""In these states, a job's list of nodes is empty or partial."""
+_FINAL_STATES = re.compile(r"BOOT_FAIL|CANCELLED|COMPLETED|DEADLINE|FAILED|NODE_FAIL|OUT_OF_MEMORY|PREEMPTED|TIMEOUT")
+_HOPELESS = re.compile(r"Partition(Config|(Node|Time)Limit)|BadConstraints|Invalid\w+|\w+NotAllowed|\w+PerJob(Limit)?")
+"""A job that waits for one of these reasons will still be waiting when every other job has ended."""
+_FAULTS = {
     "CANCELLED": "was cancelled",
     "TIMEOUT": "reached its time limit",
     "PREEMPTED": "was preempted",
@@ -44,234 +48,214 @@ _ENDINGS = {
 }
 
 
-def _ask(*command: str) -> str:
+def _run_slurm(*command: str) -> str:
+    """Run one of Slurm's commands and return its output. Raise `CannotRun` if it fails or does not answer."""
     # A user's default filters would hide our job.
     env = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_", "SINFO_"))}
     try:
-        done = subprocess.run(
+        result = subprocess.run(
             command, capture_output=True, text=True, env=env, timeout=_ANSWER_SECONDS, start_new_session=True
         )
     except subprocess.TimeoutExpired:
         raise CannotRun(f"{command[0]} got no answer from Slurm in {_ANSWER_SECONDS} s") from None
-    if done.returncode:
-        raise CannotRun(" ".join((done.stderr or done.stdout).split()) or f"{command[0]} failed")
-    return done.stdout.strip()
+    if result.returncode:
+        raise CannotRun(" ".join((result.stderr or result.stdout).split()) or f"{command[0]} failed")
+    return result.stdout.strip()
 
 
 @dataclass(frozen=True)
-class _State:
+class _JobState:
+    """What `squeue` says of a job."""
+
     name: str
     reason: str = ""
     nodes: str = ""
+    """The job's nodes in Slurm's compressed form, such as `n[1-2]`."""
 
     @property
-    def over(self) -> bool:
-        return _OVER.fullmatch(self.name) is not None
+    def is_final(self) -> bool:
+        """Whether the job has ended."""
+        return _FINAL_STATES.fullmatch(self.name) is not None
 
 
-class Allocation(NodeGroup):
+class SlurmNodes(NodeGroup):
+    """The nodes that Slurm allocates to the batch job of one launch."""
+
     def __init__(self, request: LaunchRequest) -> None:
         super().__init__(request)
-        self._job: str | None = None
-        self._known, self._asked, self._began = _State("PENDING", "None"), 0.0, time.monotonic()
-        self._names: list[str] = []
-        self._cluster: list[str] = []
-
-    def _ask(self, program: str, *arguments: str) -> str:
-        """The cluster that took the job."""
-        return re.sub(r"^CLUSTER: .*\n?", "", _ask(program, *self._cluster, *arguments))
+        self._job_id: str | None = None
+        self._cluster_options: list[str] = []
+        self._hostnames: list[str] = []
+        self._last_state = _JobState("PENDING", "None")
+        self._asked_at, self._created_at = 0.0, time.monotonic()
 
     def start(self) -> None:
+        """Write the batch script and submit it."""
         if re.search(r"[%\\]", str(self.request.folder.resolve())):
-            raise CannotRun("Slurm takes % and \\ in a path for patterns; choose a run folder without them")
-        write_text(self.request.folder / SCRIPT, batch_script(self.request))
-        (self.request.folder / ORDERS).touch(0o600)
+            raise CannotRun("Slurm reads % and \\ in a path as a pattern; choose a run folder without them")
+        write_text(self.request.folder / _SCRIPT, _batch_script(self.request))
+        (self.request.folder / _AGENT_INPUT).touch(0o600)
         try:
-            self._job, _, cluster = _ask(*submit_command(self.request)).rpartition("\n")[2].partition(";")
-            self._cluster = [f"--clusters={cluster}"] if cluster else []
+            self._job_id, _, cluster = _run_slurm(*_submit_command(self.request)).rpartition("\n")[2].partition(";")
         except CannotRun as error:
-            raise CannotRun(f"Slurm refused a job for {self._wanted}: {error}") from None
-
-    @property
-    def _wanted(self) -> str:
-        gpus = self.request.gpus_per_node
-        return count(self.request.nodes, "node") + f" with {count(gpus, 'GPU')} each" * bool(gpus)
-
-    def _state(self, fresh: bool = False) -> _State:
-        """Asked for less often as the job grows older: a cluster has one controller for all its users."""
-        now = time.monotonic()
-        if self._job and (fresh or now - self._asked > min(10, 0.5 + (now - self._began) / 30)):
-            try:
-                line = self._ask("squeue", "-h", "--all", "--states=all", f"--jobs={self._job}", "--format=%T|%r|%N")
-                self._known = _State(*(line or "COMPLETED").split("|", 2))
-            except CannotRun as error:  # A controller may be away for a while; a job that it has forgotten is over.
-                self._known = _State("COMPLETED") if "Invalid job id" in str(error) else self._known
-            self._asked = time.monotonic()
-        return self._known
+            raise CannotRun(f"Slurm refused a job for {self._requested}: {error}") from None
+        self._cluster_options = [f"--clusters={cluster}"] if cluster else []
 
     def queued(self) -> str | None:
-        state = self._state()
-        if _WAITING.fullmatch(state.name):
-            if _NEVER.fullmatch(state.reason):
-                raise CannotRun(f"Slurm can never schedule job {self._job}, for {self._wanted}: {state.reason}")
-            return f"Slurm job {self._job} waits" + f" ({state.reason})" * (state.reason != "None")
+        """Return why the job is still waiting. Once it runs, look up the names of its nodes and return None."""
+        state, job = self._state(), f"Slurm job {self._job_id}"
+        if _WAITING_STATES.fullmatch(state.name):
+            if _HOPELESS.fullmatch(state.reason):
+                raise CannotRun(f"Slurm can never schedule job {self._job_id}, for {self._requested}: {state.reason}")
+            return f"{job} is waiting" if state.reason == "None" else f"{job} is waiting ({state.reason})"
         if not state.nodes:
-            raise CannotRun(f"Slurm job {self._job} {_ENDINGS.get(state.name, 'ended')} before it had any node")
-        self._names = _ask("scontrol", "show", "hostnames", state.nodes).split()
-        if len(self._names) != self.request.nodes:
-            raise CannotRun(f"Slurm job {self._job} has {state.nodes}, not {self._wanted}; see the site's options")
+            raise CannotRun(f"{job} {_FAULTS.get(state.name, 'ended')} before it had any node")
+        self._hostnames = _run_slurm("scontrol", "show", "hostnames", state.nodes).split()
+        if len(self._hostnames) != self.request.nodes:
+            raise CannotRun(f"{job} was given {state.nodes}, not {self._requested}; check the site's options")
         return None
 
     def name(self, node: int) -> str:
-        return f"node {node}" + (f" ({self._names[node]})" if node < len(self._names) else "")
+        """Return the node's number, with Slurm's name for it once that is known."""
+        return f"node {node} ({self._hostnames[node]})" if node < len(self._hostnames) else f"node {node}"
 
     def addresses(self) -> list[str]:
-        listing = self._ask("scontrol", "--oneliner", "show", "node", ",".join(self._names))
-        known = dict(re.findall(r"NodeName=(\S+).*? NodeAddr=(\S+)", listing))
-        return [known.get(name, name) for name in self._names]
+        """Return each node's `NodeAddr`, since Slurm's name for a node need not resolve."""
+        listing = self._ask_cluster("scontrol", "--oneliner", "show", "node", ",".join(self._hostnames))
+        addresses = dict(re.findall(r"NodeName=(\S+).*? NodeAddr=(\S+)", listing))
+        return [addresses.get(hostname, hostname) for hostname in self._hostnames]
 
     def send(self, data: bytes) -> None:
-        if self._job:
-            with (self.request.folder / ORDERS).open("ab") as file:
+        """Append to the file that srun passes to every agent."""
+        if self._job_id:
+            with (self.request.folder / _AGENT_INPUT).open("ab") as file:
                 file.write(data)
 
-    def gone(self, node: int) -> AgentExited | None:
-        return AgentExited(1, 0) if self._state().over else None
+    def exit_of(self, node: int) -> AgentExited | None:
+        """Report a failure once the whole job has ended. The batch script reports each agent's own exit code."""
+        return AgentExited(1, 0) if self._state().is_final else None
 
     def diagnose(self, node: int) -> tuple[str, str] | None:
-        state = self._until(lambda state: state.name != "COMPLETING")
-        everyone = f"the allocation ({','.join(self._names[:4])}{',...' * (len(self._names) > 4)})"
+        """Ask Slurm whether a node is down, or why the job ended."""
+        state = self._wait_until(lambda state: state.name != "COMPLETING")
         with suppress(CannotRun):
-            listing = self._ask("sinfo", "-h", "--Node", f"--nodes={','.join(self._names)}", "--format=%N %T")
-            for down in re.findall(r"^(\S+) (?:down|fail)", listing, re.MULTILINE):
-                if down in self._names:
-                    return self.name(self._names.index(down)), "Slurm says that it is down"
-        if state.name in _ENDINGS:
-            return everyone, f"Slurm job {self._job} {_ENDINGS[state.name]}"
-        if state.over and not self.log(node).exists():
+            listing = self._ask_cluster("sinfo", "-h", "-N", f"--nodes={','.join(self._hostnames)}", "--format=%N %T")
+            for hostname in re.findall(r"^(\S+) (?:down|fail)", listing, re.MULTILINE):
+                if hostname in self._hostnames:
+                    return self.name(self._hostnames.index(hostname)), "Slurm says that it is down"
+        shown = self._hostnames if len(self._hostnames) <= 4 else [*self._hostnames[:4], "..."]
+        allocation, job = f"the allocation ({','.join(shown)})", f"Slurm job {self._job_id}"
+        if state.name in _FAULTS:
+            return allocation, f"{job} {_FAULTS[state.name]}"
+        if state.is_final and not self.log(node).exists():
             log = self.request.folder / records.LAUNCH_LOG
-            said = log.read_text(errors="replace").strip().rpartition("\n")[2] if log.exists() else None
-            return everyone, f"Slurm job {self._job} ended at once: {said or 'can the nodes write to the run folder?'}"
+            last_line = log.read_text(errors="replace").strip().rpartition("\n")[2] if log.exists() else None
+            return allocation, f"{job} ended at once: {last_line or 'can the nodes write to the run folder?'}"
         return None
 
-    def _until(self, done: Callable[[_State], bool], seconds: float = _END_SECONDS) -> _State:
-        until = time.monotonic() + seconds
-        while not done(state := self._state(fresh=True)) and time.monotonic() < until:
+    def close(self) -> list[str]:
+        """Give the job a moment to end by itself, then cancel it and wait until it has ended."""
+        leftovers = []
+        if self._job_id is None:  # sbatch may have timed out after Slurm took the job.
+            with suppress(CannotRun):
+                _run_slurm("scancel", f"--name={self.request.name}")
+        else:
+            self._wait_until(lambda state: state.name != "RUNNING", seconds=3)
+            with suppress(CannotRun):
+                self._ask_cluster("scancel", self._job_id)
+            if not (state := self._wait_until(lambda state: state.is_final)).is_final:
+                leftovers = [f"Slurm job {self._job_id} is still {state.name}; end it with `scancel {self._job_id}`"]
+        (self.request.folder / _AGENT_INPUT).unlink(missing_ok=True)
+        return leftovers
+
+    @property
+    def _requested(self) -> str:
+        """The resources that the job asks for, in words."""
+        nodes, gpus = count(self.request.nodes, "node"), self.request.gpus_per_node
+        return f"{nodes} with {count(gpus, 'GPU')} each" if gpus else nodes
+
+    def _ask_cluster(self, program: str, *arguments: str) -> str:
+        """Run one of Slurm's commands against the cluster that took the job, and return its output."""
+        return re.sub(r"^CLUSTER: .*\n?", "", _run_slurm(program, *self._cluster_options, *arguments))
+
+    def _state(self, refresh: bool = False) -> _JobState:
+        """Return the job's state, which may be up to 10 seconds old unless `refresh` is set.
+
+        Slurm is asked less often as the job grows older, because one controller serves all of a cluster's users.
+        """
+        now = time.monotonic()
+        if self._job_id and (refresh or now - self._asked_at > min(10, 0.5 + (now - self._created_at) / 30)):
+            options = ["-h", "--all", "--states=all", f"--jobs={self._job_id}", "--format=%T|%r|%N"]
+            try:
+                self._last_state = _JobState(*(self._ask_cluster("squeue", *options) or "COMPLETED").split("|", 2))
+            except CannotRun as error:
+                # The controller may be away for a while, but a job that it has forgotten is over.
+                if "Invalid job id" in str(error):
+                    self._last_state = _JobState("COMPLETED")
+            self._asked_at = time.monotonic()
+        return self._last_state
+
+    def _wait_until(self, condition: Callable[[_JobState], bool], seconds: float = _END_SECONDS) -> _JobState:
+        """Wait until the job's state meets a condition or the time is up, and return the last state."""
+        deadline = time.monotonic() + seconds
+        while not condition(state := self._state(refresh=True)) and time.monotonic() < deadline:
             time.sleep(0.5)
         return state
 
-    def close(self) -> list[str]:
-        left = []
-        if self._job is None:  # sbatch may have timed out after Slurm took the job.
-            with suppress(CannotRun):
-                _ask("scancel", f"--name={self.request.name}")
-        else:
-            self._until(lambda state: state.name != "RUNNING", seconds=3)
-            with suppress(CannotRun):
-                self._ask("scancel", self._job)
-            if not (state := self._until(lambda state: state.over)).over:
-                left.append(f"Slurm job {self._job} is still {state.name}; end it with `scancel {self._job}`")
-        (self.request.folder / ORDERS).unlink(missing_ok=True)
-        return left
 
-
-def commands(request: LaunchRequest) -> str:
-    script = shlex.quote(str(request.folder.resolve() / SCRIPT))
-    return f"cat > {script} <<'END'\n{batch_script(request)}END\n{shlex.join(submit_command(request))}\n"
-
-
-def unavailable(site: Site) -> str | None:
-    if missing := [
-        each for each in ("sbatch", "squeue", "scancel", "scontrol", "sinfo", "srun") if not shutil.which(each)
-    ]:
-        return f"Slurm's {missing[0]} is not installed"
-    try:
-        _ask("scontrol", "ping")
-        if site.runtime == "pyxis" and "--container-image" not in _ask("srun", "--help"):
-            return "this Slurm has no pyxis: srun does not know --container-image"
-    except CannotRun as error:
-        return f"Slurm does not answer: {str(error)[:200]}"
-    return None
-
-
-LAUNCHER = Launcher(lambda request, observer: watch_nodes(Allocation(request), observer), commands, unavailable)
-
-
-SCRIPT = "job.sbatch"
-ORDERS = "orders.stream"
-"""The host appends to this file, and srun passes it on to every node."""
-
-
-def submit_command(request: LaunchRequest) -> list[str]:
-    folder = request.folder.resolve()
-    return ["sbatch", "--parsable", f"--chdir={folder}", *request.site.options.sbatch, str(folder / SCRIPT)]
-
-
-def batch_script(request: LaunchRequest) -> str:
+def _batch_script(request: LaunchRequest) -> str:
+    """Return the script that runs an agent on every node, in the way that the site's runtime wraps it."""
+    agent: WrappedCommand = load(request.site.runtime_spec.wrapper)(request, "$SLURM_NODEID", "$SLURM_STEP_GPUS")
     directives = [
         f"--job-name={request.name}",
         f"--nodes={request.nodes}",
         "--ntasks-per-node=1",
         f"--cpus-per-task={request.ranks_per_node}",
-        *[f"--gres=gpu:{request.gpus_per_node}"] * bool(request.gpus_per_node),
+        *([f"--gres=gpu:{request.gpus_per_node}"] if request.gpus_per_node else []),
         "--no-requeue",
         f"--output={records.LAUNCH_LOG}",
         "--open-mode=append",
     ]
-    # The other nodes live on when one fails, so that the host can tell which was first.
-    srun = ["--kill-on-bad-exit=0", "--wait=0", "--input=all", "--output=node-%t.stream", "--error=node-%t.log"]
-    srun += _pyxis(request) if request.site.runtime == "pyxis" else []
-    body = _docker(request) if request.site.runtime == "docker" else _direct(request)
-    # Slurm keeps no task's own exit code.
-    gone = f"""printf '\\n{MARK}{{"kind": "gone", "code": %d, "oom_kills": %d}}\\n' "$code" "${{kills:-0}}\""""
+    # The other nodes live on when one fails, so that the host can tell which failed first.
+    options = ["--kill-on-bad-exit=0", "--wait=0", "--input=all", "--output=node-%t.stream", "--error=node-%t.log"]
+    options += agent.srun_options + request.site.options.srun
+    # Slurm does not keep each task's exit code, so the task prints it as an `AgentExited` message.
+    report = f"""printf '\\n{MARK}{{"kind": "gone", "code": %d, "oom_kills": %d}}\\n' "$code" "${{kills:-0}}\""""
     lines = [
         "#!/bin/bash",
-        *(f"#SBATCH {each}" for each in directives),
+        *(f"#SBATCH {directive}" for directive in directives),
         "",
         "node() {",
-        *(f"  {line}" for line in [*body, gone]),
+        *(f"  {line}" for line in [*agent.lines, report]),
         "}",
         "",
-        f'srun --cpus-per-task="$SLURM_CPUS_PER_TASK" {shlex.join([*srun, *request.site.options.srun])} \\',
-        f'  bash -c "$(declare -f node); node" < <(exec tail -c +1 -f -s 0.2 --pid=$$ {ORDERS})',
+        f'srun --cpus-per-task="$SLURM_CPUS_PER_TASK" {shlex.join(options)} \\',
+        f'  bash -c "$(declare -f node); node" < <(exec tail -c +1 -f -s 0.2 --pid=$$ {_AGENT_INPUT})',
     ]
     return "\n".join(lines) + "\n"
 
 
-def _direct(request: LaunchRequest) -> list[str]:
-    program = (
-        [f"{ROOT}/bin/entrypoint", f"{ROOT}/bin/repro"]
-        if request.site.runtime == "pyxis"
-        else [sys.executable, "-m", "repro"]
-    )
-    return [f'{shlex.join(program)} node "$SLURM_NODEID"', "code=$?"]
+def _submit_command(request: LaunchRequest) -> list[str]:
+    folder = request.folder.resolve()
+    return ["sbatch", "--parsable", f"--chdir={folder}", *request.site.options.sbatch, str(folder / _SCRIPT)]
 
 
-def _pyxis(request: LaunchRequest) -> list[str]:
-    reference = image_of(request).reference
-    registry, _, name = reference.partition("/")
-    if name and ("." in registry or ":" in registry or registry == "localhost"):
-        reference = f"{registry}#{name}"
-    flags = ["--no-container-mount-home", "--no-container-remap-root", "--no-container-entrypoint"]
-    return [f"--container-image={reference}", "--container-workdir=/tmp", *flags]
+def _commands(request: LaunchRequest) -> str:
+    script = shlex.quote(str(request.folder.resolve() / _SCRIPT))
+    return f"cat > {script} <<'END'\n{_batch_script(request)}END\n{shlex.join(_submit_command(request))}\n"
 
 
-def _docker(request: LaunchRequest) -> list[str]:
-    image = image_of(request).reference
-    pull = not is_ours(image)
-    options = shlex.join(run_options(request, "host" if request.nodes > 1 else "none") + request.site.options.docker)
-    # An engine knows nothing of the allocation, and `all` would take other jobs' GPUs.
-    gpus = ' --gpus="\\"device=$SLURM_STEP_GPUS\\""' * bool(request.gpus_per_node)
-    return [
-        f"image={shlex.quote(image)} name={request.name}-$SLURM_NODEID began=$(date +%s)",
-        """trap 'docker rm --force "$name" >/dev/null 2>&1' EXIT""",
-        "trap 'exit 143' TERM",
-        *['docker image inspect "$image" >/dev/null 2>&1 || docker pull --quiet "$image" >&2'] * pull,
-        """id=$(docker image inspect --format='{{.Id}}' "$image") && {""",
-        f'  docker run --name="$name" --env={IMAGE_ID}="$id"{gpus} {options} \\',
-        '    "$id" repro node "$SLURM_NODEID" <&0 &',
-        "  wait $!",
-        "}",
-        "code=$?",
-        'kills=$(docker events --since="$began" --until=0s --filter=container="$name" --filter=event=oom | wc -l)',
-    ]
+def _unavailable(site: Site) -> str | None:
+    if missing := [program for program in _PROGRAMS if not shutil.which(program)]:
+        return f"Slurm's {missing[0]} is not installed"
+    plugin_option = site.runtime_spec.srun_option
+    try:
+        _run_slurm("scontrol", "ping")
+        if plugin_option and plugin_option not in _run_slurm("srun", "--help"):
+            return f"this Slurm has no {site.runtime}: srun does not know {plugin_option}"
+    except CannotRun as error:
+        return f"Slurm does not answer: {str(error)[:200]}"
+    return None
+
+
+LAUNCHER = Launcher(lambda request, observer: watch_nodes(SlurmNodes(request), observer), _commands, _unavailable)
