@@ -1,4 +1,4 @@
-"""A run whose title, error and tensor names would all be markup somewhere."""
+"""Makes a run whose title, error and tensor names would each be markup in some format."""
 
 from pathlib import Path
 
@@ -17,6 +17,7 @@ TENSOR = "<b>$\\x$|`&_*.weight"
 
 
 def hostile_run():
+    """Write the run folder ./run, in which one variant has wrong gradients and another has crashed, and return it."""
     variants = {"first": {}, "second": {}, "third": {}}
     plan = prepare(title=f"{MARKUP} \x1b[2J\x07", issue="javascript:alert(1)", variants=variants)
     for name, factor in (("first", 1), ("second", 30)):

@@ -1,8 +1,10 @@
-"""Opens a bundle. It comes from a stranger: nothing in it is run, and nothing is written outside one folder."""
+"""Opens a bundle, to judge it or to run it again.
+
+A bundle comes from a stranger. Nothing in it is executed here, and nothing is unpacked outside one temporary folder.
+"""
 
 import hashlib
 import re
-import shlex
 import tarfile
 import tempfile
 import zlib
@@ -10,85 +12,91 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from gzip import BadGzipFile
-from itertools import pairwise
 from pathlib import Path
 
 from repro.bundle.write import CHECKSUMS, TOP
 from repro.case.source import copies_folder
 from repro.protocol.io import write_text
-from repro.protocol.virtual_gpu import GPUS
-from repro.run import folder as layout
-from repro.run.options import RunOptions
+from repro.run.folder import CASE, LOCK, RECORDS, RunResult, judge_folder, read_run, with_details
+from repro.run.options import MAX_COUNT, RerunOptions, RunOptions
 from repro.stack.lock import Lock, digest
 from repro.utils.cache import held_part
 from repro.utils.errors import BadInput
 
-MOST_BYTES, MOST_FILES = 2 * 10**9, 500_000
-_REPEATED = ("nodes", "ranks-per-node", "pin", "cell", "gpu")
-_NAME = re.compile(rf"{TOP}(/[^./\\\0\n][^/\\\0\n]{{0,200}}){{1,12}}")
+MAX_BYTES, MAX_FILES = 2 * 10**9, 500_000
+_GZIP_MAGIC = b"\x1f\x8b"
+_ENTRY_NAME = re.compile(rf"{TOP}(/[^./\\\0\n][^/\\\0\n]{{0,200}}){{1,12}}")
+"""A path under the top folder. No part of it starts with a dot, so none is `..`."""
 _LOCK_LINE = re.compile(r"""#[ -~]*|[\w.-]+==[\w.!+]+( ; [\w .'"()<>=!*~-]+)? \\| +--hash=sha256:[0-9a-f]{64}( \\)?""")
+"""A comment, a pinned version with an optional marker, or a hash."""
 
 
-def is_bundle(path: Path) -> bool:
+def judge_folder_or_bundle(path: Path, detailed: bool = False) -> RunResult:
+    """Judge a run folder or a bundle afresh. If `detailed` is set, the result has what `with_details` adds."""
+    if not path.is_file():
+        return with_details(judge_folder(path)) if detailed else judge_folder(path)
+    with _unpacked(path) as folder:
+        result = judge_folder_or_bundle(folder, detailed)
+    # The reader will paste the rerun line into a shell, so it must not be the sender's.
+    options = RerunOptions(str(path), result.verdict.scale)
+    description = replace(result.description, rerun=options.arguments(result.verdict.scale))
+    return replace(result, folder=path, description=description, options=options)
+
+
+def apply_bundle(options: RunOptions) -> RunOptions:
+    """Return the options completed from the bundle that `options.case` names, or unchanged if it names none.
+
+    The bundle gives its case, locks, pins, cells, rank counts, GPU and `--fixed`, and the user's own options override
+    them. The sender's scale, site and images are never used.
+    """
+    path = Path(options.case)
+    if not (options.may_name_a_bundle and _is_gzip_file(path)):
+        return options
+    with _unpacked(path) as folder:
+        run = read_run(folder)
+        try:
+            text = (folder / CASE).read_text(encoding="utf-8")
+            files = {file.name: file.read_bytes().decode() for file in copies_folder(folder / CASE).glob("*")}
+            locks = [_read_lock(file, path) for file in sorted((folder / RECORDS).rglob(LOCK))]
+            sent = _checked(run.options)
+        except (OSError, ValueError) as error:
+            raise BadInput(f"{path} cannot be run again: {error}") from None
+    repinned = {pin.partition("==")[0] for pin in options.pins}
+    return replace(
+        options,
+        source=_cache_case(run.question.case, text, files),
+        locks=locks,
+        nodes=options.nodes or sent.nodes,
+        ranks_per_node=options.ranks_per_node or sent.ranks_per_node,
+        pins=[pin for pin in sent.pins if pin.partition("==")[0] not in repinned] + options.pins,
+        cells=options.cells or sent.cells,
+        gpu=options.gpu or sent.gpu,
+        fixed=options.fixed or sent.fixed,
+    )
+
+
+def _is_gzip_file(path: Path) -> bool:
     try:
         if not path.is_file():
             return False
         with path.open("rb") as file:
-            return file.read(2) == b"\x1f\x8b"
+            return file.read(2) == _GZIP_MAGIC
     except OSError:
         return False
 
 
-def judge_folder_or_bundle(path: Path, detailed: bool = False) -> layout.RunResult:
-    if not path.is_file():
-        return layout.judge_folder(path, detailed)
-    with _unpacked(path) as folder:
-        judged = layout.judge_folder(folder, detailed)
-    rerun = shlex.join(["run", str(path), "--scale", judged.verdict.scale])  # Not the sender's line: it gets pasted.
-    return replace(judged, folder=path, description=replace(judged.description, rerun=rerun))
+def _checked(sent: RerunOptions | None) -> RerunOptions:
+    """Return the sender's options if their counts are in range. The plan checks pins and cells as it does a user's."""
+    if sent is None:
+        raise ValueError("the options of its run cannot be read")
+    for count in (sent.nodes, sent.ranks_per_node):
+        if count is not None and not 1 <= count <= MAX_COUNT:
+            raise ValueError(f"{count} is not a valid count of nodes or ranks")
+    return sent
 
 
-def options_from(path: Path, options: RunOptions) -> RunOptions:
-    """The bundle's case, locks, pins and ranks, under the user's own options. Never its site or its scale."""
-    with _unpacked(path) as folder:
-        run = layout.read_run(folder)
-        try:
-            text = (folder / layout.CASE).read_text(encoding="utf-8")
-            files = {each.name: each.read_bytes().decode() for each in copies_folder(folder / layout.CASE).glob("*")}
-            locks = [_lock(each, path) for each in sorted((folder / layout.RECORDS).rglob(layout.LOCK))]
-            words = shlex.split(run.description.rerun)[2:]
-            stated = {name: [b for a, b in pairwise(words) if a == f"--{name}"] for name in _REPEATED}
-            nodes, ranks = (next(map(_count, stated[name]), None) for name in ("nodes", "ranks-per-node"))
-        except (OSError, ValueError) as error:
-            raise BadInput(f"{path} cannot be run again: {error}") from None
-    name = re.sub(r"[^\w.+-]", "-", run.question.case)[:100].lstrip(".") or "case"
-    source = held_part("bundled-cases") / digest(text, *map(repr, sorted(files.items()))) / f"{name}.yaml"
-    write_text(source, text)
-    copies_folder(source).mkdir(exist_ok=True)  # Even if empty: a stranger's case must name no file of ours.
-    for file, content in files.items():
-        write_text(copies_folder(source) / file, content)
-    own = {each.partition("==")[0] for each in options.pins}
-    return replace(
-        options,
-        source=source,
-        locks=locks,
-        nodes=options.nodes or nodes,
-        ranks_per_node=options.ranks_per_node or ranks,
-        pins=[each for each in stated["pin"] if each.partition("==")[0] not in own] + options.pins,
-        cells=options.cells or stated["cell"],
-        gpu=options.gpu or next((name for name in GPUS if name in stated["gpu"]), None),
-        fixed=options.fixed or "--fixed" in words,
-    )
-
-
-def _count(text: str) -> int:
-    if not 1 <= int(text) <= 4096:
-        raise ValueError(f"{text} is no count of nodes or ranks")
-    return int(text)
-
-
-def _lock(file: Path, bundle: Path) -> Lock:
-    """An installer would obey any option or address in it."""
+def _read_lock(file: Path, bundle: Path) -> Lock:
+    """Read a lock that has only versions and hashes. An installer would obey any option or address in it."""
     text = file.read_text(encoding="utf-8")
     for line in text.splitlines():
         if not _LOCK_LINE.fullmatch(line):
@@ -96,42 +104,58 @@ def _lock(file: Path, bundle: Path) -> Lock:
     return Lock(text)
 
 
+def _cache_case(name: str, text: str, files: dict[str, str]) -> Path:
+    """Write a bundle's case and its files into the cache, and return the path of the case."""
+    stem = re.sub(r"[^\w.+-]", "-", name)[:100].lstrip(".") or "case"
+    case = held_part("bundled-cases") / digest(text, *map(repr, sorted(files.items()))) / f"{stem}.yaml"
+    write_text(case, text)
+    # Once this folder exists, even empty, files are looked up only in it, so the case can name none of this machine's.
+    copies_folder(case).mkdir(exist_ok=True)
+    for file, content in files.items():
+        write_text(copies_folder(case) / file, content)
+    return case
+
+
 @contextmanager
 def _unpacked(path: Path) -> Iterator[Path]:
+    """Unpack and verify a bundle, and yield the temporary run folder. Errors in the block name the bundle instead."""
     with tempfile.TemporaryDirectory(prefix="repro-bundle-") as name:
         try:
-            found = _extract(path, Path(name))
+            checksums = _extract(path, Path(name))
         except (tarfile.TarError, EOFError, zlib.error, BadGzipFile, FileExistsError, NotADirectoryError) as error:
             raise BadInput(f"{path} is damaged, or is not a bundle: {error}") from None
-        if found.pop(CHECKSUMS, None) is None:
-            raise BadInput(f"{path} is not a bundle: it has no {TOP}/{CHECKSUMS}")
-        lines = Path(name, CHECKSUMS).read_text(encoding="utf-8", errors="replace").splitlines()
-        listed = {line[66:]: line[:64] for line in lines}
-        for file in sorted(listed.keys() | found.keys()):
-            if listed.get(file) != found.get(file):
-                state = "is missing" if file not in found else "does not match" if file in listed else "is not in"
-                raise BadInput(
-                    f"{path} is damaged or was altered: {file!r} {state}" + f" {CHECKSUMS}" * (file in found)
-                )
+        _verify(path, Path(name), checksums)
         try:
             yield Path(name)
         except BadInput as error:
             raise BadInput(str(error).replace(name, str(path))) from None
 
 
+def _verify(path: Path, folder: Path, actual: dict[str, str]) -> None:
+    """Raise BadInput unless the bundle's list of checksums has exactly the unpacked files, with their checksums."""
+    if actual.pop(CHECKSUMS, None) is None:
+        raise BadInput(f"{path} is not a bundle: it has no {TOP}/{CHECKSUMS}")
+    lines = (folder / CHECKSUMS).read_text(encoding="utf-8", errors="replace").splitlines()
+    listed = {line[66:]: line[:64] for line in lines}
+    if wrong := {file for file, _ in listed.items() ^ actual.items()}:
+        file = min(wrong)
+        problem = f"does not match {CHECKSUMS}" if file in listed else f"is not in {CHECKSUMS}"
+        raise BadInput(f"{path} is damaged or was altered: {file!r} {problem if file in actual else 'is missing'}")
+
+
 def _extract(path: Path, folder: Path) -> dict[str, str]:
-    """Plain files only. Returns their checksums."""
-    found: dict[str, str] = {}
+    """Extract an archive that has only plain files with safe names, and return their checksums by name."""
+    checksums: dict[str, str] = {}
     size = 0
     with tarfile.open(path, "r|gz") as archive:
         for number, entry in enumerate(archive):
-            if (size := size + entry.size) > MOST_BYTES or number > MOST_FILES:
-                raise BadInput(f"{path} is too large for a bundle: over {MOST_BYTES // 10**9} GB or {MOST_FILES} files")
+            if (size := size + entry.size) > MAX_BYTES or number > MAX_FILES:
+                raise BadInput(f"{path} is too large for a bundle: over {MAX_BYTES // 10**9} GB or {MAX_FILES} files")
             if entry.isdir():
                 continue
             name = entry.name.removeprefix(f"{TOP}/")
-            source = archive.extractfile(entry) if entry.isreg() and _NAME.fullmatch(entry.name) else None
-            if source is None or name in found:
+            source = archive.extractfile(entry) if entry.isreg() and _ENTRY_NAME.fullmatch(entry.name) else None
+            if source is None or name in checksums:
                 raise BadInput(f"{path} is not a bundle: {entry.name!r:.100} is not one plain file inside {TOP}/")
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             checksum = hashlib.sha256()
@@ -139,5 +163,5 @@ def _extract(path: Path, folder: Path) -> dict[str, str]:
                 while chunk := source.read(1 << 20):
                     checksum.update(chunk)
                     file.write(chunk)
-            found[name] = checksum.hexdigest()
-    return found
+            checksums[name] = checksum.hexdigest()
+    return checksums

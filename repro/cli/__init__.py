@@ -1,1 +1,4 @@
-"""Arguments and exit codes. Commands import what they need as they start, which keeps `--help` quick."""
+"""The command line: options, printing and exit codes.
+
+Each command imports what it needs when it starts, which keeps `repro --help` and shell completion quick.
+"""

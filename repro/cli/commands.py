@@ -1,43 +1,19 @@
-"""The commands of `repro`."""
+"""The table of `repro`'s commands, and the commands that read or draft a case without running it."""
 
-import json
-import os
-import shlex
-import shutil
 import sys
+from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import Annotated
 
 import typer
 
 from repro import __version__
-from repro.cli import cache, corpus, importing, reporting, searching, sharing, sites
-from repro.cli.arguments import (
-    Case,
-    Cells,
-    Fixed,
-    Gpu,
-    Image,
-    Inside,
-    Jobs,
-    Json,
-    Nodes,
-    Out,
-    Pins,
-    Ranks,
-    Scale,
-    ScaleName,
-    Site,
-    case_names,
-    may_be_a_bundle,
-    plan_from,
-    stack_names,
-)
-from repro.pipeline import run_case
+from repro.cli import environment, running, searching
+from repro.cli.options import JsonFlag, case_names, json_text, plan_from, with_run_options
+from repro.registry.scales import CPU_SCALE
+from repro.run.options import RunOptions
+from repro.utils import paths
 from repro.utils.errors import BadInput
-
-if TYPE_CHECKING:
-    from repro.run.folder import RunResult
 
 app = typer.Typer(
     help="Reproduce distributed-training bug reports.\n\n"
@@ -54,49 +30,34 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-Version = Annotated[bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")]
+_Version = Annotated[bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")]
 
 
 @app.callback()
-def _options(version: Version = False) -> None:
-    pass
+def _global_options(version: _Version = False) -> None:
+    """Declare the options that come before any command."""
 
 
-@app.command("list")
-def list_cases(as_json: Json = False) -> None:
+def list_cases(as_json: JsonFlag = False) -> None:
     """List the shipped cases."""
     from repro.case.load import find_case, load_case
-    from repro.utils import paths
 
     cases = [load_case(find_case(name)) for name in paths.shipped(paths.CASES)]
-    rows = [{"case": each.name, "stack": each.variants[0].stack.name, "title": each.case.title} for each in cases]
+    rows = [{"case": case.name, "stack": case.variants[0].stack.name, "title": case.case.title} for case in cases]
     width = max(len(row["case"]) for row in rows)
     lines = (f"{row['case']:<{width}}  {row['stack']:<7}  {row['title']}" for row in rows)
-    print(json.dumps(rows, indent=2) if as_json else "\n".join(lines))
+    print(json_text(rows) if as_json else "\n".join(lines))
 
 
-@app.command()
-def show(
-    case: Case,
-    scale: Scale = None,
-    gpu: Gpu = None,
-    site: Site = None,
-    nodes: Nodes = None,
-    ranks_per_node: Ranks = None,
-    pin: Pins = None,
-    fixed: Fixed = False,
-    cell: Cells = None,
-    image: Image = None,
-    as_json: Json = False,
-) -> None:
+@with_run_options("case", "scale", "gpu", "site", "nodes", "ranks_per_node", "pins", "fixed", "cells", "image")
+def show(options: RunOptions, as_json: JsonFlag = False) -> None:
     """Print what `run` would do, with every choice resolved. Installs nothing."""
     from repro.report.plan import plan_data, plan_text
 
-    plan = plan_from(case, scale, site, nodes, ranks_per_node, pin, fixed, cell, image=image, gpu=gpu)
-    print(json.dumps(plan_data(plan), indent=2) if as_json else plan_text(plan).rstrip())
+    plan = plan_from(options)
+    print(json_text(plan_data(plan)) if as_json else plan_text(plan).rstrip())
 
 
-@app.command()
 def validate(
     files: Annotated[
         list[str], typer.Argument(metavar="FILE...", help="Case files or names.", autocompletion=case_names)
@@ -108,13 +69,14 @@ def validate(
 
     problems = []
     for file in files:
+        options = RunOptions(file, CPU_SCALE.name)
         try:
-            loaded = plan_from(file, ScaleName.cpu).loaded if may_be_a_bundle(file) else load_case(find_case(file))
-            unchecked = not check_models(loaded)
+            loaded = plan_from(options).loaded if options.may_name_a_bundle else load_case(find_case(file))
+            remark = "" if check_models(loaded) else "; the model is checked once the stack is locked or installed"
         except BadInput as error:
             problems.append(str(error))
             continue
-        print(f"{file}: valid" + "; the model is checked once the stack is locked or installed" * unchecked)
+        print(f"{file}: valid{remark}")
         for variant in loaded.variants:
             for note in variant.resolved_flags.notes:
                 print(f"{file}: note: {variant.label}: {note}", file=sys.stderr)
@@ -122,111 +84,60 @@ def validate(
         raise BadInput("\n".join(problems))
 
 
-@app.command()
-def schema() -> None:
+def schema(
+    verdict: Annotated[bool, typer.Option("--verdict", help="Print the schema of verdict.json instead.")] = False,
+) -> None:
     """Print the JSON Schema of a case, for editors."""
-    from repro.case.schema import case_json_schema
+    if verdict:
+        from repro.verdict.judge import verdict_json_schema as json_schema
+    else:
+        from repro.case.schema import case_json_schema as json_schema
 
-    print(json.dumps(case_json_schema(), indent=2))
+    print(json_text(json_schema()))
 
 
-@app.command()
-def lock(
-    stack: Annotated[
-        str, typer.Argument(metavar="STACK", help="A stack, or a case that has one inline.", autocompletion=stack_names)
+def import_report(
+    file: Annotated[
+        str, typer.Argument(metavar="FILE", help="The report's text, or `gh issue view --json`'s; - for stdin.")
     ],
+    day: Annotated[
+        datetime | None, typer.Option("--date", metavar="DAY", formats=["%Y-%m-%d"], help="The report's date.")
+    ] = None,
 ) -> None:
-    """Resolve a stack into a lock with hashes and LitGPT's model catalogue, and pin its base image by digest."""
-    from repro.report.console import ProgressDisplay
-    from repro.run.locking import lock_stacks
+    """Print a draft case for a bug report. Runs nothing, and uses no network."""
+    from repro.importer.draft import NO_COMMAND, draft_of, draft_text
+    from repro.importer.release_index import load_release_index
+    from repro.importer.report import MOST_BYTES, read_report
+    from repro.utils.yaml_file import read_bytes
 
-    with ProgressDisplay() as display:
-        written = list(lock_stacks(stack, display.say))
-    print(*written, sep="\n")
-
-
-@app.command(hidden=True)
-def releases() -> None:
-    """Print the table of releases that `import` goes by, as the index has it today."""
-    from repro.report.console import ProgressDisplay
-    from repro.stack.releases import shipped_releases_now
-
-    with ProgressDisplay() as display:
-        table = shipped_releases_now(display.say)
-    print(table)
+    name = "standard input" if file == "-" else file
+    raw = sys.stdin.buffer.read(MOST_BYTES + 1) if file == "-" else read_bytes(Path(file), MOST_BYTES)
+    draft = draft_of(read_report(raw, name), day.date() if day else None, load_release_index())
+    sys.stdout.buffer.write(draft_text(draft).encode())  # A case is UTF-8, whatever the locale.
+    sys.stdout.flush()
+    for question in draft.questions:
+        print(f"{name}: open question: {question}", file=sys.stderr)
+    if not draft.runnable:
+        raise BadInput(f"{name}: {NO_COMMAND}; what was printed is a skeleton for a workload")
 
 
-@app.command()
-def run(
-    case: Case,
-    scale: Scale = None,
-    gpu: Gpu = None,
-    site: Site = None,
-    nodes: Nodes = None,
-    ranks_per_node: Ranks = None,
-    pin: Pins = None,
-    fixed: Fixed = False,
-    cell: Cells = None,
-    out: Out = None,
-    jobs: Jobs = None,
-    image: Image = None,
-    inside: Inside = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the commands or batch scripts; run none.")] = False,
-    as_json: Json = False,
-) -> None:
-    """Set up a case's stack, train its variants and judge them."""
-    from repro.run import folder as layout
-
-    plan = plan_from(case, scale, site, nodes, ranks_per_node, pin, fixed, cell, jobs, image, inside, gpu)
-    if dry_run:
-        sites.print_commands(plan, out or layout.default_folder(plan.loaded.name), as_json)
-    _conclude(run_case(plan, layout.claim_folder(out, plan.loaded.name)), as_json)
-
-
-@app.command()
-def judge(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder, or a bundle.")], as_json: Json = False
-) -> None:
-    """Judge a run's records again. Needs no torch, and changes nothing."""
-    from repro.bundle.read import judge_folder_or_bundle
-
-    _conclude(judge_folder_or_bundle(folder), as_json)
-
-
-app.command("import")(importing.import_report)
+# `repro --help` lists the commands in this order.
+app.command("list")(list_cases)
+app.command()(show)
+app.command()(validate)
+app.command()(schema)
+app.command()(environment.lock)
+app.command(hidden=True)(environment.releases)
+app.command()(running.run)
+app.command()(running.judge)
+app.command("import")(import_report)
 app.command()(searching.bisect)
 app.command()(searching.probe)
 app.command()(searching.shrink)
-app.command("all")(corpus.run_all)
-app.command()(reporting.report)
-app.command()(sharing.image)
-app.command()(sharing.bundle)
-app.command()(sites.doctor)
-app.command()(cache.cache)
-app.command(hidden=True)(sites.node)
-
-
-def _conclude(judged: "RunResult", as_json: bool) -> NoReturn:
-    from repro.protocol.io import to_jsonable
-    from repro.report.terminal import print_report
-    from repro.report.view import unexpected_pass
-
-    if as_json:
-        print(json.dumps(to_jsonable(judged.verdict), indent=2))
-        if warning := unexpected_pass(judged.verdict):
-            print(f"{judged.verdict.case}: {warning}", file=sys.stderr)
-    else:
-        print_report(judged, _program())
-    raise typer.Exit(judged.verdict.exit_code)
-
-
-def _program() -> str:
-    """How this user calls us: after `make`, `repro` is not on their PATH."""
-    called = Path(sys.argv[0])
-    if called.name != "repro":
-        return "python -m repro"
-    found = shutil.which("repro")
-    if found and Path(found).resolve() == called.resolve():
-        return "repro"
-    inside = called.absolute().is_relative_to(Path.cwd()) and called.absolute().parent != Path.cwd()
-    return shlex.quote(os.path.relpath(called) if inside else str(called.absolute()))
+app.command("all")(running.run_suite)
+app.command()(running.report)
+app.command()(environment.image)
+app.command()(running.bundle)
+app.command()(environment.doctor)
+app.command()(environment.cache)
+app.command(hidden=True)(environment.node)

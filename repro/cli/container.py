@@ -1,4 +1,4 @@
-"""What `docker run IMAGE [OPTIONS]` does: runs the image's case."""
+"""The entry point of `docker run IMAGE [OPTIONS]`, which runs the case that was built into the image."""
 
 import json
 import os
@@ -12,8 +12,11 @@ from repro.stack.interpreter import ARGUMENTS, ROOT
 
 
 def become_owner_of(folder: Path) -> None:
-    """Root in a container would leave files in a mounted folder that its owner cannot delete."""
-    owner = next(each for each in (folder, *folder.parents) if each.exists()).stat()
+    """Switch from root to the user who owns the folder, or its nearest parent that exists.
+
+    Root in a container would otherwise leave files in a mounted folder that its owner cannot delete.
+    """
+    owner = next(path for path in (folder, *folder.parents) if path.exists()).stat()
     if os.geteuid() == 0 and owner.st_uid:
         with suppress(PermissionError):
             os.setgid(owner.st_gid)
@@ -22,16 +25,18 @@ def become_owner_of(folder: Path) -> None:
         os.environ.update(USER="repro", HOME="/tmp")
 
 
-def run_case(options: list[str]) -> None:
-    stated = Path(ROOT / ARGUMENTS)
-    if not stated.exists():
+def run_image_case(options: list[str]) -> None:
+    """Run `repro run` with the arguments that are stored in the image, followed by the user's options."""
+    stored = Path(ROOT / ARGUMENTS)
+    if not stored.exists():
         print("This image has a stack and no case. `repro image CASE` builds one with both.", file=sys.stderr)
         sys.exit(2)
-    words = [part for each in options for part in (each.split("=", 1) if each.startswith("--out=") else [each])]
-    become_owner_of(Path(next((value for name, value in pairwise(words) if name == "--out"), "runs")).absolute())
-    sys.argv = [f"{ROOT}/bin/repro", "run", *json.loads(stated.read_bytes()), *options]
+    words = [part for word in options for part in (word.split("=", 1) if word.startswith("--out=") else [word])]
+    out = next((value for name, value in pairwise(words) if name == "--out"), "runs")
+    become_owner_of(Path(out).absolute())
+    sys.argv = [f"{ROOT}/bin/repro", "run", *json.loads(stored.read_bytes()), *options]
     main()
 
 
 if __name__ == "__main__":
-    run_case(sys.argv[1:])
+    run_image_case(sys.argv[1:])

@@ -1,8 +1,6 @@
-"""The entry point: turns every way of ending into an exit code."""
+"""The entry point, which turns every way of ending into a documented exit code."""
 
-import atexit
 import errno
-import gc
 import io
 import signal
 import sys
@@ -13,45 +11,57 @@ from typing import NoReturn
 from repro.cli.commands import app
 from repro.utils.errors import DISK_FULL, BadInput, CannotRun
 
-
-def _interrupt(number: int, frame: FrameType | None) -> NoReturn:
-    """Only the first signal interrupts: a second must not cut the clean-up short."""
-    for each in _ENDING:
-        signal.signal(each, signal.SIG_IGN)
-    raise KeyboardInterrupt
-
-
-_ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+INTERRUPTED = 130
+"""The exit code after a signal. Typer gives the same for a KeyboardInterrupt that leaves a command."""
+_ABORT_BISECT = 128
+"""The exit code that stops `git bisect run`, which would take 2 or 3 to mean a bad commit."""
+_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def main() -> None:
-    atexit.register(gc.freeze)  # A last collection frees nothing that the exit does not, and takes 40 ms.
+    """Run the command in `sys.argv`, and exit."""
     try:
-        _run()
+        _handle_signals()
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # A title must not fail a run in an ASCII locale.
+        _run_command()
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
     except SystemExit as ending:
         if sys.argv[1:2] == ["probe"] and ending.code in (2, 3):
-            sys.exit(128)  # `git bisect run` stops at this, and would take those for a bad commit.
+            sys.exit(_ABORT_BISECT)
         raise
 
 
-def _run() -> None:
-    for each in _ENDING:
-        if each != signal.SIGHUP or signal.getsignal(each) != signal.SIG_IGN:  # nohup means to outlive it.
-            signal.signal(each, _interrupt)
+def _handle_signals() -> None:
+    """Make the signals that end a program raise KeyboardInterrupt, so that ranks and containers are cleaned up."""
+    for number in _ENDING_SIGNALS:
+        # Under nohup, SIGHUP is ignored, and the user wants the run to outlive the terminal.
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, _interrupt)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Otherwise `| head` ends in exit code 1, which is a verdict.
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # A title must not fail a run in an ASCII locale.
+
+
+def _interrupt(number: int, frame: FrameType | None) -> NoReturn:
+    """Raise KeyboardInterrupt and ignore further signals, so that a second one cannot cut the clean-up short."""
+    for ending_signal in _ENDING_SIGNALS:
+        signal.signal(ending_signal, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
+def _run_command() -> None:
+    """Run the command. Bad input exits with 2, and any other error with 3."""
     try:
         app(prog_name="repro")
     except BadInput as error:
-        _leave(2, str(error))
+        _exit(2, str(error))
     except (CannotRun, OSError) as error:
-        full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
-        _leave(3, f"repro: {DISK_FULL} ({error})" if full else f"repro: {error}")
+        disk_is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+        _exit(3, f"repro: {DISK_FULL} ({error})" if disk_is_full else f"repro: {error}")
     except Exception:  # Python's own exit code, 1, would read as a verdict.
-        _leave(3, f"{traceback.format_exc()}repro: internal error; nothing was decided")
+        _exit(3, f"{traceback.format_exc()}repro: internal error; nothing was decided")
 
 
-def _leave(code: int, message: str) -> NoReturn:
+def _exit(code: int, message: str) -> NoReturn:
     print(message, file=sys.stderr)
     sys.exit(code)

@@ -1,1 +1,1 @@
-"""Shows verdicts, plans and progress, and packs runs for other people."""
+"""Shows verdicts, plans and progress in the terminal, and renders the reports that are made for posting."""

@@ -1,21 +1,20 @@
-"""A console that prints text as it is, and in colour only where someone is looking and wants it.
-
-Progress on standard error: a live line on a terminal, and plain lines in a log.
-"""
+"""Prints to the terminal or a log: a console that never interprets text, and the progress display."""
 
 import os
 import signal
 import time
-from types import TracebackType
 from typing import IO
 
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 WIDTH = 110
+_SECONDS_BETWEEN_LOG_LINES = 15
 
 
 class PlainConsole(Console):
+    """A console that prints text as it is, and uses colour only on a terminal whose user has not set NO_COLOR."""
+
     def __init__(self, file: IO[str] | None = None, stderr: bool = False) -> None:
         super().__init__(
             file=file,
@@ -29,48 +28,52 @@ class PlainConsole(Console):
 
     @property
     def report_width(self) -> int:
+        """The number of columns at which a report is wrapped."""
         return max(60, min(self.width, WIDTH)) if self.is_terminal else WIDTH
 
 
-_LOG_SECONDS = 15
-
-
-class _Console(PlainConsole):
+class _ProgressConsole(PlainConsole):
     def on_broken_pipe(self) -> None:
-        """Nobody reads the progress, which is no reason to leave ranks or containers behind."""
+        """Stop printing instead of exiting, which would leave ranks or containers behind."""
         self.quiet = True
 
 
 class ProgressDisplay:
-    """While it is open, a closed pipe or socket is an error that its writer handles, not the end of the program."""
+    """Shows progress on standard error: a live line on a terminal, and plain lines in a log.
+
+    While it is open, SIGPIPE is ignored, so a closed pipe or socket is an error that its writer handles, and does not
+    end the program.
+    """
 
     def __init__(self) -> None:
-        self._console = _Console(stderr=True)
+        self._console = _ProgressConsole(stderr=True)
         columns = (SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
         self._live = Progress(*columns, console=self._console, transient=True, redirect_stdout=False)
         self._task = self._live.add_task("")
-        self._last_line = time.monotonic()
+        self._last_line_time = time.monotonic()
 
     def __enter__(self) -> "ProgressDisplay":
-        self._on_pipe = signal.signal(signal.SIGPIPE, signal.SIG_IGN)
+        self._sigpipe_handler = signal.signal(signal.SIGPIPE, signal.SIG_IGN)
         if self._console.is_interactive:
             self._live.start()
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+    def __exit__(self, *exception: object) -> None:
         if self._console.is_interactive:
             self._live.stop()
-        signal.signal(signal.SIGPIPE, self._on_pipe)
+        signal.signal(signal.SIGPIPE, self._sigpipe_handler)
 
     def say(self, text: str) -> None:
+        """Print a line that stays. On a terminal, news of a download only replaces the live line."""
         if text.startswith("Downloading") and self._console.is_interactive:
             self.status(text)
             return
         self._console.print(text, style="dim", soft_wrap=True)
         self._live.update(self._task, description="")
-        self._last_line = time.monotonic()
+        self._last_line_time = time.monotonic()
 
     def status(self, text: str) -> None:
+        """Replace the live line. A log gets the text only if nothing has been printed for a while."""
         self._live.update(self._task, description=text)
-        if not self._console.is_interactive and time.monotonic() - self._last_line > _LOG_SECONDS:
+        if not self._console.is_interactive and time.monotonic() - self._last_line_time > _SECONDS_BETWEEN_LOG_LINES:
             self.say(f"  {text}")

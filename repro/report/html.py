@@ -1,70 +1,72 @@
-"""One page that needs no other file, no network and no script."""
+"""Renders a report as one HTML page that needs no other file, no network and no script."""
 
 import base64
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from repro.report.formats import FORMATS
 from repro.report.redacted import RedactedReport
 from repro.report.summary import SuiteResult
 from repro.utils.text import count, label, listing, printable
 from repro.verdict.chart_data import ByStep, TrainingCurves
 
-PAGE = "report.html"
-_MAPS = {"forward": "Outputs", "gradients": "Gradients", "update": "Weights after the step"}
+_HEATMAP_CAPTIONS = {"forward": "Outputs", "gradients": "Gradients", "update": "Weights after the step"}
 
 
 @dataclass(frozen=True)
 class Chart:
+    """A drawn chart with its texts."""
+
     caption: str
     svg: str
-    says: str
-    """For a reader who cannot see it."""
+    description: str
+    """What the chart shows, for a reader who cannot see it."""
 
     @property
-    def source(self) -> str:
-        """As an image, nothing in it can act on the page."""
+    def data_url(self) -> str:
+        """The SVG as the source of an `img`, from which nothing in it can act on the page."""
         return f"data:image/svg+xml;base64,{base64.b64encode(self.svg.encode()).decode()}"
 
 
 @dataclass(frozen=True)
-class Section:
+class ChartSection:
+    """The charts that compare one variant with its reference, step by step."""
+
     heading: str
     charts: list[Chart]
-    maps: list[Chart]
+    heatmaps: list[Chart]
     calibrated: bool
 
 
-def html(post: RedactedReport) -> str:
-    judged, issue = post.judged, post.judged.description.issue or ""
-    drawn: dict[str, Any] = {"sections": [], "memory": []}
-    if judged.details.courses or judged.verdict.memory:
-        drawn = _draw(post)
+def render_run(report: RedactedReport) -> str:
+    """Return the page of one run."""
+    result, issue = report.result, report.result.description.issue or ""
+    has_charts = result.details.courses or result.verdict.memory
     return _render(
         "report.html",
-        post.scrub,
-        post=post,
-        sheet=post.sheet,
-        exit_code=judged.verdict.exit_code,
+        report.redact,
+        report=report,
+        view=report.view,
+        exit_code=result.verdict.exit_code,
         issue=issue if re.fullmatch(r"https?://\S+", issue) else None,
-        left_out=judged.details.courses_left_out,
-        **drawn,
+        left_out=result.details.courses_left_out,
+        **(_draw_charts(report) if has_charts else {"sections": [], "memory": []}),
     )
 
 
-def overview_html(overview: SuiteResult) -> str:
-    return _render("index.html", overview.scrub, summary=overview.summary, runs=overview.runs, page=PAGE)
+def render_suite(suite: SuiteResult) -> str:
+    """Return the index of a suite, which links to the page in each run folder."""
+    return _render("index.html", suite.redact, summary=suite.summary, runs=suite.runs, page=FORMATS["html"].run_file)
 
 
-def _render(template: str, scrub: Callable[[str], str], **values: Any) -> str:
-    def clean(value: object) -> str:
-        return "\n".join(map(printable, scrub(str(value)).splitlines()))
-
+def _render(template: str, redact: Callable[[str], str], **values: Any) -> str:
+    """Fill in a template. Jinja escapes every value, and the filter `clean` removes secrets and control characters."""
     environment = Environment(
         loader=PackageLoader("repro.report"),
         autoescape=True,
@@ -72,57 +74,58 @@ def _render(template: str, scrub: Callable[[str], str], **values: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["clean"] = clean
+    environment.filters["clean"] = lambda value: "\n".join(map(printable, redact(str(value)).splitlines()))
     return environment.get_template(template).render(values) + "\n"
 
 
-def _draw(post: RedactedReport) -> dict[str, Any]:
-    logging.getLogger("matplotlib").setLevel(logging.ERROR)  # It tells of its font cache, and of a read-only home.
-    from repro.report.charts import BANDS, Charts
+def _draw_charts(report: RedactedReport) -> dict[str, Any]:
+    """Draw every chart, and return the template's values for them."""
+    logging.getLogger("matplotlib").setLevel(logging.ERROR)  # It warns about its font cache and a read-only home.
+    from repro.report.charts import BANDS, ChartDrawer
 
-    charts, judged, sections, memory = Charts(post.line), post.judged, [], []
-    for course in judged.details.courses:
-        steps = max(map(len, course.losses.values()))
-        own = [Chart("Loss", charts.losses(course.losses), _of_losses(course))]
-        if course.shares:
-            own.append(Chart("Error against its limit", charts.shares(course.shares, steps), _of_shares(course)))
-        maps = [Chart(_MAPS[key], charts.departures(each), _past(each)) for key, each in course.departures.items()]
-        sections.append(Section(_heading(course), own, maps, course.calibrated))
-    for cell, group in groupby(judged.verdict.memory, key=lambda each: each.cell):
+    draw, details, sections, memory = ChartDrawer(report.line), report.result.details, [], []
+    for curves in details.courses:
+        charts = [Chart("Loss", draw.losses(curves.losses), _describe_losses(curves))]
+        if curves.shares:
+            svg = draw.error_ratios(curves.shares, steps=max(map(len, curves.losses.values())))
+            charts.append(Chart("Error against its limit", svg, _describe_error_ratios(curves)))
+        heatmaps = [
+            Chart(_HEATMAP_CAPTIONS[stage], draw.heatmap(by_layer), _describe_first_excess(by_layer))
+            for stage, by_layer in curves.departures.items()
+        ]
+        sections.append(ChartSection(_heading(curves), charts, heatmaps, curves.calibrated))
+    for cell, group in groupby(report.result.verdict.memory, key=lambda row: row.cell):
         rows = list(group)
-        says = "Measured above, reported below." if any(each.reported for each in rows) else "As in the tables."
-        memory.append(Chart(cell or "Peak memory", charts.memory(rows, judged.details.card), says))
+        description = "Measured above, reported below." if any(row.reported for row in rows) else "As in the tables."
+        memory.append(Chart(cell or "Peak memory", draw.memory(rows, details.card), description))
     return {"sections": sections, "memory": memory, "bands": BANDS}
 
 
-def _heading(course: TrainingCurves) -> str:
-    *reference, variant = course.losses
-    against = "".join(f" against {each}" for each in reference)
-    return label(course.cell, variant) + against + ", from one shared start" * (course.role == "control")
+def _heading(curves: TrainingCurves) -> str:
+    *reference, variant = curves.losses
+    heading = " against ".join([label(curves.cell, variant), *reference])
+    return f"{heading}, from one shared start" if curves.role == "control" else heading
 
 
-def _of_losses(course: TrainingCurves) -> str:
-    return " ".join(f"{name}: from {each[0]:.4g} to {each[-1]:.4g}." for name, each in course.losses.items())
+def _describe_losses(curves: TrainingCurves) -> str:
+    return " ".join(f"{name}: from {losses[0]:.4g} to {losses[-1]:.4g}." for name, losses in curves.losses.items())
 
 
-def _of_shares(course: TrainingCurves) -> str:
-    decided = {check: each for check, each in course.shares.items() if check not in course.undecided}
-    if not course.undecided:
-        return _past(decided)
-    others = f" The others: {_past(decided)}" if decided else ""
-    return f"Inconclusive, whatever is drawn: {listing(course.undecided)}.{others}"
+def _describe_error_ratios(curves: TrainingCurves) -> str:
+    """Say where the limit is first passed, but never call an inconclusive check within its limit."""
+    decided = {check: ratios for check, ratios in curves.shares.items() if check not in curves.undecided}
+    if not curves.undecided:
+        return _describe_first_excess(decided)
+    others = f" The others: {_describe_first_excess(decided)}" if decided else ""
+    return f"Inconclusive, whatever is drawn: {listing(curves.undecided)}.{others}"
 
 
-def _past(by_name: dict[str, ByStep]) -> str:
-    over = list(_first_steps(by_name))
-    if not over:
+def _describe_first_excess(by_name: dict[str, ByStep]) -> str:
+    """Name the first step at which an error passes its limit, and the checks or layers in which it does."""
+    excesses = [(step, name) for name, ratios in by_name.items() for step, ratio in ratios.items() if ratio > 1]
+    if not excesses:
         return "Within the limit at every step shown."
-    step = min(each for _, each in over)
-    first = [name for name, each in over if each == step]
-    return f"First past the limit at step {step}: {listing(first) if len(first) <= 3 else count(len(first), 'layer')}."
-
-
-def _first_steps(by_name: dict[str, ByStep]) -> Iterator[tuple[str, int]]:
-    for name, shares in by_name.items():
-        if steps := [step for step, share in shares.items() if share > 1]:
-            yield name, min(steps)
+    first_step = min(step for step, _ in excesses)
+    names = [name for step, name in excesses if step == first_step]
+    where = listing(names) if len(names) <= 3 else count(len(names), "layer")
+    return f"First past the limit at step {first_step}: {where}."

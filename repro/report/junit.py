@@ -1,87 +1,99 @@
-"""JUnit XML: a suite for each case, and a test for each finding."""
+"""Renders JUnit XML, with a test suite for each case and a test for each finding."""
 
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from repro.report.markdown import markdown
+from repro.registry.checks import CHECKS, COMPLETES
+from repro.report import markdown
 from repro.report.redacted import RedactedReport
 from repro.report.summary import CaseRow, SuiteResult
+from repro.report.view import with_role
 from repro.results.finding import Finding
 from repro.utils.text import printable
 
 
-def junit(post: RedactedReport) -> str:
-    return _document([_of_run(post)])
+def render_run(report: RedactedReport) -> str:
+    """Return a document with the one test suite of a run."""
+    return _document([_testsuite_of_run(report)])
 
 
-def overview_junit(overview: SuiteResult) -> str:
-    ran = {name: _of_run(RedactedReport.of(judged)) for name, judged in overview.runs.items()}
-    lines = overview.summary.cases
-    return _document([ran[each.case] if each.case in ran else _not_run(each, overview.scrub) for each in lines])
+def render_suite(suite: SuiteResult) -> str:
+    """Return a document with a test suite for each case, including those that did not run."""
+    ran = {name: _testsuite_of_run(RedactedReport.of(result)) for name, result in suite.runs.items()}
+    rows = suite.summary.cases
+    return _document([ran[row.case] if row.case in ran else _skipped_testsuite(row, suite.redact) for row in rows])
 
 
-def _of_run(post: RedactedReport) -> Element:
-    verdict, details = post.judged.verdict, post.judged.details
+def _testsuite_of_run(report: RedactedReport) -> Element:
+    verdict, details = report.result.verdict, report.result.details
     properties = {
-        "title": post.judged.description.title,
+        "title": report.result.description.title,
         "status": verdict.status,
         "as_expected": str(verdict.as_expected).lower(),
         "scale": verdict.scale,
         "stack_match": verdict.stack_match,
-        "cause": post.sheet.cause,
-        "rerun": post.rerun,
+        "cause": report.view.cause,
+        "rerun": report.rerun,
     }
-    stated = {name: post.line(value) for name, value in properties.items() if value}
-    tests = [_test(post, each) for each in verdict.findings]
-    return _suite(post.line(verdict.case), stated, tests, markdown(post), details.began, details.seconds)
+    redacted = {name: report.line(value) for name, value in properties.items() if value}
+    tests = [_testcase(report, finding) for finding in verdict.findings]
+    output = markdown.render_run(report)
+    return _testsuite(report.line(verdict.case), redacted, tests, output, details.began, details.seconds)
 
 
-def _test(post: RedactedReport, finding: Finding) -> Element:
-    verdict, name = post.judged.verdict, finding.check + " (control)" * (finding.role == "control")
-    test = Element("testcase", name=name, classname=post.line(f"{verdict.case}.{finding.label}"), time="0")
-    summary, failure = post.line(finding.summary), verdict.failures.get(finding.label)
+def _testcase(report: RedactedReport, finding: Finding) -> Element:
+    """Return the test of one finding. docs/reports.md has the table of which findings fail or are skipped."""
+    verdict, name = report.result.verdict, with_role(finding.check, finding.role)
+    test = Element("testcase", name=name, classname=report.line(f"{verdict.case}.{finding.label}"), time="0")
+    summary = report.line(finding.summary)
     if finding.result == "violated":
-        trace = failure.stacks.get(failure.rank or 0, "") if failure and finding.check == "completes" else ""
-        SubElement(test, "failure", type="violated", message=summary).text = f"{summary}\n{post.block(trace)}".strip()
+        failure = verdict.failures.get(finding.label) if CHECKS[finding.check] is COMPLETES else None
+        traceback = report.block(failure.stacks.get(failure.rank or 0, "")) if failure else ""
+        SubElement(test, "failure", type="violated", message=summary).text = f"{summary}\n{traceback}".strip()
     elif finding.result == "inconclusive":
         SubElement(test, "skipped", message=summary)
-    elif _passes_misleadingly(post, finding):
-        if post.sheet.warning:
-            SubElement(test, "failure", type="unexpected_pass", message=post.sheet.warning).text = summary
+    elif _passes_misleadingly(report, finding):
+        if report.view.warning:
+            SubElement(test, "failure", type="unexpected_pass", message=report.view.warning).text = summary
         else:
-            SubElement(test, "skipped", message=post.line(verdict.reason))
+            SubElement(test, "skipped", message=report.line(verdict.reason))
     return test
 
 
-def _passes_misleadingly(post: RedactedReport, finding: Finding) -> bool:
-    """Every test would be green, though the case is undecided or its bug is gone unasked."""
-    verdict = post.judged.verdict
-    if verdict.as_expected or any(each.result != "held" for each in verdict.findings if each.role == "main"):
+def _passes_misleadingly(report: RedactedReport, finding: Finding) -> bool:
+    """Return whether a finding that held must not show as a pass.
+
+    If every finding held, all tests would be green even though the case is undecided or its bug is unexpectedly gone.
+    The findings that the bug report claims then carry that news, or all findings if it claims none.
+    """
+    verdict = report.result.verdict
+    if verdict.as_expected or any(other.result != "held" for other in verdict.findings if other.role == "main"):
         return False
-    return finding in (post.judged.details.claimed or verdict.findings)
+    return finding in (report.result.details.claimed or verdict.findings)
 
 
-def _not_run(line: CaseRow, scrub: Callable[[str], str]) -> Element:
-    name = printable(scrub(line.case))
-    test = Element("testcase", name="completes", classname=name, time="0")
-    SubElement(test, "skipped", message=printable(scrub(line.reason)))
-    return _suite(name, {"status": line.status}, [test], "", None, 0)
+def _skipped_testsuite(row: CaseRow, redact: Callable[[str], str]) -> Element:
+    """Return a test suite with one skipped test, for a case that did not run."""
+    name = printable(redact(row.case))
+    test = Element("testcase", name=COMPLETES.name, classname=name, time="0")
+    SubElement(test, "skipped", message=printable(redact(row.reason)))
+    return _testsuite(name, {"status": row.status}, [test], "", None, 0)
 
 
-def _suite(
+def _testsuite(
     name: str, properties: dict[str, str], tests: list[Element], output: str, began: float | None, seconds: float
 ) -> Element:
-    when = time.gmtime()
-    with suppress(OverflowError, OSError, ValueError):
-        when = time.gmtime(began)
+    start = time.gmtime()
+    with suppress(OverflowError, OSError, ValueError):  # The time comes from the records, and may be any number.
+        start = time.gmtime(began)
     suite = Element("testsuite", name=name.strip() or "case", package="repro", hostname="localhost", errors="0")
-    suite.attrib |= {"timestamp": time.strftime("%Y-%m-%dT%H:%M:%S", when), "time": f"{seconds:.3f}"}
+    suite.attrib |= {"timestamp": time.strftime("%Y-%m-%dT%H:%M:%S", start), "time": f"{seconds:.3f}"}
     suite.set("tests", str(len(tests)))
     for attribute, tag in (("failures", "failure"), ("skipped", "skipped")):
-        suite.set(attribute, str(sum(each.find(tag) is not None for each in tests)))
-    SubElement(suite, "properties").extend(Element("property", name=k, value=v) for k, v in properties.items())
+        suite.set(attribute, str(sum(test.find(tag) is not None for test in tests)))
+    SubElement(suite, "properties").extend(Element("property", name=key, value=properties[key]) for key in properties)
     suite.extend(tests)
     SubElement(suite, "system-out").text = output
     SubElement(suite, "system-err")

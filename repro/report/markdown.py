@@ -1,4 +1,4 @@
-"""Markdown to paste into a GitHub issue."""
+"""Renders Markdown to paste into a GitHub issue: the report of a run or a suite, and the result of `bisect`."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -7,97 +7,108 @@ from repro.report.redacted import RedactedReport
 from repro.report.summary import SuiteResult
 from repro.utils.text import printable
 
-_PIPE = "\\|"
-_INERT = re.compile(r"(?!(?i:gh)-\d)[^\W_]+([-'/][^\W_]+)*|[-+]?\d[\d.]*(e[-+]?\d+)?%?|->|\+/-|")
-"""Words that GitHub shows as they are. Of others it may make markup, links, mentions or emoji, unless they are code."""
+_ESCAPED_PIPE = "\\|"
+_INERT_WORD = re.compile(r"(?!(?i:gh)-\d)[^\W_]+([-'/][^\W_]+)*|[-+]?\d[\d.]*(e[-+]?\d+)?%?|->|\+/-|")
+"""Words that GitHub shows as they are. It may turn others into markup, links, mentions or emoji, unless set as code."""
 
 
-def markdown(post: RedactedReport) -> str:
-    return "\n\n".join(_blocks(post)) + "\n"
+def render_run(report: RedactedReport) -> str:
+    """Return the report of one run."""
+    return "\n\n".join(_paragraphs(report)) + "\n"
 
 
-def overview_markdown(overview: SuiteResult) -> str:
+def render_suite(suite: SuiteResult) -> str:
+    """Return the total of a suite, and a table with a row for each case."""
     rows = []
-    for line in overview.summary.cases:
-        status = line.status.replace("_", " ")
-        shown = f"**{status}, which the case does not expect**" if line.outcome == "not as expected" else status
-        rows.append([text(overview.scrub(line.case)), text(line.scale), shown, text(overview.scrub(line.reason))])
-    return f"**{overview.summary.total}.**\n\n{table(['Case', 'Scale', 'Status', 'Why'], rows)}\n"
+    for row in suite.summary.cases:
+        status = row.status.replace("_", " ")
+        if row.outcome == "not as expected":
+            status = f"**{status}, which the case does not expect**"
+        rows.append([escape(suite.redact(row.case)), escape(row.scale), status, escape(suite.redact(row.reason))])
+    return f"**{suite.summary.total}.**\n\n{table(['Case', 'Scale', 'Status', 'Why'], rows)}\n"
 
 
-def _blocks(post: RedactedReport) -> Iterator[str]:
-    def said(words: str) -> str:
-        return text(post.line(words))
+def _paragraphs(report: RedactedReport) -> Iterator[str]:
+    def safe(text: str) -> str:
+        return escape(report.line(text))
 
-    sheet, (before, _, after) = post.sheet, post.sheet.answer.partition(": ")
-    yield f"**{sheet.status.capitalize()}**{before}: {said(after)}."
-    if sheet.warning:
-        yield f"> **{said(sheet.warning)}**"
-    yield f"Case {said(sheet.title)}"
+    view = report.view
+    yield f"**{view.status.capitalize()}**{view.expectation}: {safe(view.reason)}."
+    if view.warning:
+        yield f"> **{safe(view.warning)}**"
+    yield f"Case {safe(view.title)}"
 
-    yield "### Figures"
-    for group in sheet.groups:
+    yield "### Findings"
+    for group in view.groups:
         if group.heading:
-            yield f"Variant {said(group.heading)}:"
-        rows = ([code(row.check), _result(row.result), said(row.text)] for row in group.rows)
+            yield f"Variant {safe(group.heading)}:"
+        rows = ([code(row.check), _bold_if_violated(row.result), safe(row.text)] for row in group.rows)
         yield table(["Check", "Result", "Finding"], rows)
-    for each in sheet.tables:
-        yield table(each.headings, ([said(name), *cells] for name, *cells in each.rows), figures=True).replace("~", "≈")
-        if each.note:
-            yield each.note.replace("~", "≈")
+    for memory in view.tables:
+        rows = ([safe(name), *cells] for name, *cells in memory.rows)
+        yield table(memory.headings, rows, align_right=True).replace("~", "≈")  # Two tildes would strike text out.
+        if memory.note:
+            yield memory.note.replace("~", "≈")
 
-    if sheet.cause or post.traces:
-        yield "### Cause" if sheet.cause else "### Failure"
-    if sheet.cause:
-        yield said(sheet.cause)
-    for heading, trace in post.traces:
-        yield _folded("Traceback", f"{said(heading)}:\n\n{_fenced(trace, 'text')}")
+    if view.cause:
+        yield from ("### Cause", safe(view.cause))
+    elif report.tracebacks:
+        yield "### Failure"
+    for heading, traceback in report.tracebacks:
+        yield _folded("Traceback", f"{safe(heading)}:\n\n{_fenced(traceback, 'text')}")
 
     yield "### What this rests on"
-    yield "\n".join(f"- **{label}:** {said(words)}" for label, words in sheet.evidence)
+    yield "\n".join(f"- **{label}:** {safe(text)}" for label, text in view.evidence)
     yield "### Versions"
-    yield "\n".join(f"- {said(each)}" for each in post.versions)
+    yield "\n".join(f"- {safe(line)}" for line in report.versions)
     yield "### Rerun"
-    if post.case:
-        yield _folded("The case", _fenced(post.block(post.case), "yaml"))
-    if post.needs:
-        yield said(post.needs)
-    yield _fenced(post.line(post.rerun), "sh")
+    if report.case:
+        yield _folded("The case", _fenced(report.block(report.case), "yaml"))
+    if report.needs:
+        yield safe(report.needs)
+    yield _fenced(report.line(report.rerun), "sh")
 
 
-def text(words: str) -> str:
-    """One line that shows as the words themselves."""
-    return " ".join(map(_word, printable(words).split()))
+def escape(text: str) -> str:
+    """Return one line of Markdown that GitHub shows as the text itself."""
+    return " ".join(map(_escape_word, printable(text).split()))
 
 
-def _word(word: str) -> str:
+def _escape_word(word: str) -> str:
+    """Set a word as code unless it is inert. The punctuation around it stays outside the code."""
     rest = word.lstrip("(\"'")
     core = rest.rstrip(")\"'.,;:")
-    core += ")" * (core.count("(") > core.count(")") and rest[len(core) :].startswith(")"))
-    return word if _INERT.fullmatch(core) else f"{word[: -len(rest)]}{code(core)}{rest[len(core) :]}"
+    if core.count("(") > core.count(")") and rest[len(core) :].startswith(")"):
+        core += ")"
+    return word if _INERT_WORD.fullmatch(core) else f"{word[: -len(rest)]}{code(core)}{rest[len(core) :]}"
 
 
-def code(words: str) -> str:
-    ticks = _more_ticks(words, 1)
-    return f"{ticks} {words} {ticks}" if "`" in words else f"`{words}`"
+def code(text: str) -> str:
+    """Return the text as inline code."""
+    ticks = _backticks_around(text, 1)
+    return f"{ticks} {text} {ticks}" if "`" in text else f"`{text}`"
 
 
-def table(headings: list[str], rows: Iterable[list[str]], figures: bool = False) -> str:
-    rule = ["---", *["--:" if figures else "---"] * (len(headings) - 1)]
-    return "\n".join(f"| {' | '.join(each.replace('|', _PIPE) for each in row)} |" for row in [headings, rule, *rows])
+def table(headings: list[str], rows: Iterable[list[str]], align_right: bool = False) -> str:
+    """Return a table of cells that are Markdown already. `align_right` applies to every column but the first."""
+    rule = ["---", *("--:" if align_right else "---" for _ in headings[1:])]
+    lines = (" | ".join(cell.replace("|", _ESCAPED_PIPE) for cell in row) for row in [headings, rule, *rows])
+    return "\n".join(f"| {line} |" for line in lines)
 
 
-def _result(result: str) -> str:
+def _bold_if_violated(result: str) -> str:
     return f"**{result}**" if result == "violated" else result
 
 
 def _fenced(block: str, language: str) -> str:
-    ticks = _more_ticks(block, 3)
+    ticks = _backticks_around(block, 3)
     return f"{ticks}{language}\n{block.rstrip()}\n{ticks}"
 
 
-def _more_ticks(words: str, least: int) -> str:
-    return "`" * max([least, *(len(each) + 1 for each in re.findall("`+", words))])
+def _backticks_around(text: str, minimum: int) -> str:
+    """Return a run of backticks that is longer than any in the text, so that the text cannot close it."""
+    count = max([minimum, *(len(run) + 1 for run in re.findall("`+", text))])
+    return "`" * count
 
 
 def _folded(summary: str, body: str) -> str:

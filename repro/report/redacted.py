@@ -1,95 +1,104 @@
-"""A report that is to leave this machine: with what a stranger needs besides the verdict, and with no secret."""
+"""Prepares a run's report for posting: adds what a stranger needs besides the verdict, and removes secrets."""
 
 import re
-import shlex
-from contextlib import suppress
 from dataclasses import dataclass
-from itertools import pairwise
 
 from repro import __version__
 from repro.case.source import copies_folder
 from repro.protocol.records import RankEnvironment
 from repro.report.view import ReportView, view_of
 from repro.run.folder import CASE, RunResult
-from repro.utils import paths
 from repro.utils.errors import BadInput
 from repro.utils.redact import Redactor
 from repro.utils.text import listing, printable
 
-_SHOWN = ("torch", "lightning-thunder", "litgpt", "nvfuser", "triton", "nvidia-cudnn-frontend", "nvidia-nccl")
-_TRACE_LINES, _TRACES = 30, 3
-_ENVIRONMENT = re.compile(r'(?<=File ")[^"]*/(site|dist)-packages')
+_PACKAGES = ("torch", "lightning-thunder", "litgpt")
+_GPU_PACKAGES = ("nvfuser", "triton", "nvidia-cudnn-frontend", "nvidia-nccl")
+"""These are listed only for ranks that had a GPU. Their real names may end in a CUDA version, such as `-cu12`."""
+_MAX_TRACEBACKS, _MAX_TRACEBACK_LINES, _MAX_LINE_LENGTH = 3, 30, 500
+_SITE_PACKAGES = re.compile(r'(?<=File ")[^"]*/(site|dist)-packages')
 
 
 @dataclass(frozen=True)
 class RedactedReport:
-    judged: RunResult
-    sheet: ReportView
-    scrub: Redactor
+    """A run's report on its way to being posted.
+
+    Its parts are not redacted in advance. A format must pass every text through `line` or `block`, and only then
+    escape it, because an escaped secret would no longer be recognised.
+    """
+
+    result: RunResult
+    view: ReportView
+    redact: Redactor
 
     @classmethod
-    def of(cls, judged: RunResult) -> "RedactedReport":
-        return cls(judged, view_of(judged), Redactor(judged.case))
+    def of(cls, result: RunResult) -> "RedactedReport":
+        """Return the report of a result that has its details."""
+        return cls(result, view_of(result), Redactor(result.case))
 
     def line(self, text: object) -> str:
-        """Every format passes each text through this or `block`, before it escapes it."""
-        return printable(self.scrub(str(text)))
+        """Return the text as one line, without secrets or control characters."""
+        return printable(self.redact(str(text)))
 
-    def block(self, text: str) -> str:
-        return "\n".join(map(printable, self.scrub(text).splitlines()))
+    def block(self, text: object) -> str:
+        """Return the text with its line breaks, and without secrets or other control characters."""
+        return "\n".join(map(printable, self.redact(str(text)).splitlines()))
 
     @property
     def rerun(self) -> str:
-        return f"repro {self.judged.description.rerun}"
+        """The command that repeats the run."""
+        return f"repro {self.result.description.rerun}"
 
     @property
     def case(self) -> str | None:
-        """Its text, unless the reader has it, or it might keep a secret."""
-        with suppress(BadInput, ValueError, IndexError):
-            if shlex.split(self.judged.description.rerun)[1] not in paths.shipped(paths.CASES):
-                self.scrub.fit_for_its_case()
-                return self.judged.case
-        return None
+        """The text of the case, or None if the reader has it as a shipped case or a secret in it cannot be removed."""
+        if self.result.options is None or self.result.options.names_a_shipped_case:
+            return None
+        try:
+            self.redact.fit_for_its_case()
+        except BadInput:
+            return None
+        return self.result.case
 
     @property
     def needs(self) -> str | None:
-        """What the rerun line reads that the report does not hold."""
-        with suppress(ValueError, IndexError):
-            words = shlex.split(self.judged.description.rerun)
-            files = [f"your own site file in place of {b}" for a, b in pairwise(words) if a == "--site"]
-            if words[1] not in paths.shipped(paths.CASES):
-                files += sorted(each.name for each in copies_folder(self.judged.folder / CASE).glob("*"))
-                files += [words[1]] * (self.case is None)
-            if files:
-                return f"It needs {listing(files)}. A bundle of this run holds the case and its files."
-        return None
+        """A sentence that names the files which the rerun line reads and the report does not hold."""
+        if (options := self.result.options) is None:
+            return None
+        files = [f"your own site file in place of {options.site}"] if options.site else []
+        if not options.names_a_shipped_case:
+            files += sorted(file.name for file in copies_folder(self.result.folder / CASE).glob("*"))
+            if self.case is None:
+                files.append(options.case)
+        return f"It needs {listing(files)}. A bundle of this run holds the case and its files." if files else None
 
     @property
     def versions(self) -> list[str]:
-        """What the ranks really imported."""
-        owners: dict[str, list[str]] = {}
-        for variant, environment in self.judged.details.environments.items():
-            owners.setdefault(_versions(environment), []).append(variant)
-        lines = [f"{listing(names)}: {line}" if len(owners) > 1 else line for line, names in owners.items()]
+        """The versions that the ranks really imported, with the variants' names if they differ between variants."""
+        variants_by_text: dict[str, list[str]] = {}
+        for variant, environment in self.result.details.environments.items():
+            variants_by_text.setdefault(_versions_text(environment), []).append(variant)
+        differ = len(variants_by_text) > 1
+        lines = [f"{listing(variants)}: {text}" if differ else text for text, variants in variants_by_text.items()]
         return [*lines, f"Judged by thunder-repro {__version__}"]
 
     @property
-    def traces(self) -> list[tuple[str, str]]:
-        """Where the first failing rank of a variant stood, each with a heading."""
-        found: dict[str, str] = {}
-        for variant, failure in self.judged.verdict.failures.items():
+    def tracebacks(self) -> list[tuple[str, str]]:
+        """A heading and the redacted end of the traceback for each variant's first failing rank, without repeats."""
+        headings: dict[str, str] = {}
+        for variant, failure in self.result.verdict.failures.items():
             lines = self.block(failure.stacks.get(failure.rank or 0, "")).strip().splitlines()
-            lines = [_ENVIRONMENT.sub("...", line[:500]) for line in lines if line.strip(" ^~")]
-            kept = lines[-_TRACE_LINES:]
-            if kept:
-                text = "\n".join(["..."] * (len(lines) > len(kept)) + kept)
-                found.setdefault(text, f"Rank {failure.rank} of {variant}")
-        return [(heading, text) for text, heading in found.items()][:_TRACES]
+            lines = [_SITE_PACKAGES.sub("...", line[:_MAX_LINE_LENGTH]) for line in lines if line.strip(" ^~")]
+            if len(lines) > _MAX_TRACEBACK_LINES:
+                lines = ["...", *lines[-_MAX_TRACEBACK_LINES:]]
+            if lines:
+                headings.setdefault("\n".join(lines), f"Rank {failure.rank} of {variant}")
+        return [(heading, text) for text, heading in headings.items()][:_MAX_TRACEBACKS]
 
 
-def _versions(environment: RankEnvironment) -> str:
-    packages = {name.lower().replace("_", "-"): version for name, version in environment.packages.items()}
-    shown = [(name, packages[name]) for each in _SHOWN for name in packages if name.partition("-cu1")[0] == each]
-    on_gpu = environment.device_bytes is not None
-    named = [f"{name} {version}" for name, version in shown if on_gpu or name in _SHOWN[:3]]
-    return f"{', '.join([f'Python {environment.python}', *named])}, on {environment.device}"
+def _versions_text(environment: RankEnvironment) -> str:
+    installed = {name.lower().replace("_", "-"): version for name, version in environment.packages.items()}
+    shown = [f"Python {environment.python}"]
+    for package in _PACKAGES if environment.device_bytes is None else _PACKAGES + _GPU_PACKAGES:
+        shown += [f"{name} {version}" for name, version in installed.items() if name.partition("-cu1")[0] == package]
+    return f"{', '.join(shown)}, on {environment.device}"

@@ -1,71 +1,60 @@
-"""What bisect and shrink found, in words."""
+"""Words the result of `repro bisect`."""
 
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from repro.report.markdown import code, table
-from repro.search.builds import Bisected, Probed
-from repro.search.minimize import Smallest
 from repro.utils.redact import Redactor
 from repro.utils.text import count, listing, printable
 
+if TYPE_CHECKING:
+    from repro.search.builds import Bisected, Probed
+
 _OUTCOMES = {"shows": "shows the bug", "passes": "passes", "differs": "fails in another way", "unknown": "undecided"}
+_MAX_QUOTED_LENGTH = 400
 
 
-def bisected_text(found: Bisected, command: str, scrub: Redactor) -> str:
-    """Markdown, to paste into the issue."""
-    probes = [replace(each, reason=scrub(each.reason)) for each in found.probes]  # Before a cut can halve a secret.
-    return scrub(_bisected(replace(found, probes=probes), scrub(command)))
-
-
-def _bisected(found: Bisected, command: str) -> str:
-    by_name = {each.build: each for each in found.probes}
-    what = f"{found.package} " if found.package else ""
-    if found.before and found.after:
-        before, after = (_dated(by_name[each]) for each in (found.before, found.after))
-        verb, was = ("came", "passes") if found.kind == "break" else ("was fixed", "still has it")
-        where = f"in {what}{after}. The build before it, {before}, {was}."
-        if found.untested:
-            between = count(len(found.untested), "build")
-            where = f"after {what}{before}, and by {after}. The {between} between could not be judged."
-        answer = f"The bug of {_code(found.case)} {verb} {where}"
-    elif found.kind == "no_change":
-        ends = listing(_dated(each) for each in found.probes)
-        answer = (
-            f"Nothing to bisect: {what}{ends} both {'pass' if found.probes[0].outcome == 'passes' else 'show the bug'}."
-        )
-    else:
-        answer = "Nothing was bisected: each end must either pass or show the bug."
+def bisected_text(bisected: "Bisected", command: str, redact: Redactor) -> str:
+    """Return the result of a bisection: the answer, a table of the probes, and the command that repeats it."""
+    # Long texts are redacted before they are cut, because half of a secret would not be recognised.
+    probes = [replace(probe, reason=redact(probe.reason)) for probe in bisected.probes]
     rows = []
-    for each in found.probes:
-        why = f": {_code(each.reason)}" * (each.outcome in ("differs", "unknown") or found.kind == "no_change")
-        depth = f" at {count(each.layers, 'layer')}" if each.layers else ""
-        rows.append([_code(each.build), str(each.date or ""), _OUTCOMES[each.outcome] + depth + why])
-    lines = [answer, "", table(["Build", "Date", "Result"], rows)]
-    if cause := next((each.reason for each in found.probes if each.outcome == "shows" and not each.layers), None):
-        lines += ["", f"Where it shows: {_code(cause)}"]
-    return "\n".join([*lines, "", f"At scale {found.scale}, by {_code(command)}"])
+    for probe in probes:
+        outcome = _OUTCOMES[probe.outcome]
+        if probe.layers:
+            outcome += f" at {count(probe.layers, 'layer')}"
+        if probe.outcome in ("differs", "unknown") or bisected.kind == "no_change":
+            outcome += f": {_quoted(probe.reason)}"
+        rows.append([_quoted(probe.build), str(probe.date or ""), outcome])
+    paragraphs = [_bisect_answer(bisected), table(["Build", "Date", "Result"], rows)]
+    if cause := next((probe.reason for probe in probes if probe.outcome == "shows" and not probe.layers), None):
+        paragraphs.append(f"Where it shows: {_quoted(cause)}")
+    return redact("\n\n".join([*paragraphs, f"At scale {bisected.scale}, by {_quoted(redact(command))}"]))
 
 
-def _dated(probed: Probed) -> str:
-    return _code(probed.build) + (f" ({probed.date})" if probed.date else "")
+def _bisect_answer(bisected: "Bisected") -> str:
+    """Return the sentence that says in which build the bug came or went, or why there is none."""
+    package = f"{bisected.package} " if bisected.package else ""
+    if bisected.before and bisected.after:
+        dated = {probe.build: _dated_build(probe) for probe in bisected.probes}
+        before, after = dated[bisected.before], dated[bisected.after]
+        change, state_before = ("came", "passes") if bisected.kind == "break" else ("was fixed", "still has it")
+        where = f"in {package}{after}. The build before it, {before}, {state_before}."
+        if bisected.untested:
+            between = count(len(bisected.untested), "build")
+            where = f"after {package}{before}, and by {after}. The {between} between could not be judged."
+        return f"The bug of {_quoted(bisected.case)} {change} {where}"
+    if bisected.kind == "no_change":
+        state = "pass" if bisected.probes[0].outcome == "passes" else "show the bug"
+        return f"Nothing to bisect: {package}{listing(map(_dated_build, bisected.probes))} both {state}."
+    return "Nothing was bisected: each end must either pass or show the bug."
 
 
-def _code(text: str) -> str:
+def _dated_build(probe: "Probed") -> str:
+    return f"{_quoted(probe.build)} ({probe.date})" if probe.date else _quoted(probe.build)
+
+
+def _quoted(text: str) -> str:
+    """Return the text as one line of inline code, cut short if it is long."""
     line = printable(" ".join(text.split()))
-    return code(line if len(line) <= 400 else f"{line[:400]}...")
-
-
-def smallest_text(found: Smallest) -> str:
-    state = "" if found.finished else "; it stopped early, and the same command goes on from here"
-    lines = [f"Wrote {found.file}, after {count(found.probes, 'probe')} at scale {found.scale}{state}"]
-    reduced = [
-        f"{name}: {change}" if " -> none" not in change else f"without {change.removesuffix(' -> none')}"
-        for name, change in found.reduced.items()
-    ]
-    for heading, entries in (
-        ("Reduced", reduced),
-        ("Necessary", found.necessary),
-        ("Not known to be necessary", found.undecided),
-    ):
-        lines += [heading, *(f"  {printable(str(each))}" for each in entries)] if entries else []
-    return "\n".join(lines)
+    return code(line if len(line) <= _MAX_QUOTED_LENGTH else f"{line[:_MAX_QUOTED_LENGTH]}...")

@@ -1,45 +1,43 @@
-"""The verdicts of several cases, a line each."""
+"""The result of running several cases: a row for each, and the exit code and total that they add up to."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
-
-from pydantic import TypeAdapter, ValidationError
-from rich.table import Table
-from rich.text import Text
+from typing import Literal, get_args
 
 from repro.protocol.job import FORMAT
-from repro.report.console import PlainConsole
 from repro.report.view import unexpected_pass
 from repro.results.finding import Status
-from repro.run.folder import RUN, SUMMARY, RunResult, judge_folder
-from repro.utils.errors import BadInput
+from repro.run.folder import RunResult
 from repro.utils.redact import Redactor
-from repro.utils.text import printable
 
-_STYLES = {"as expected": "green", "not as expected": "bold red", "undecided": "yellow", "skipped": "dim"}
+CaseOutcome = Literal["as expected", "not as expected", "undecided", "skipped"]
 
 
 @dataclass(frozen=True)
 class CaseRow:
+    """One case in `summary.json`."""
+
     case: str
     scale: str
     status: Status | Literal["skipped"]
     as_expected: bool | None
     reason: str
-    """The cause, where there is one."""
+    """The warning of an unexpected pass, or the cause of a violation, or else the reason for the status."""
     folder: str | None = None
+    """The run folder, once the case has been judged."""
 
     @classmethod
-    def of(cls, judged: RunResult) -> "CaseRow":
-        verdict = judged.verdict
+    def of(cls, result: RunResult) -> "CaseRow":
+        """Return the row of a judged run."""
+        verdict = result.verdict
         explained = verdict.cause.summary if verdict.cause and verdict.status != "inconclusive" else verdict.reason
         reason = unexpected_pass(verdict) or explained
-        return cls(verdict.case, verdict.scale, verdict.status, verdict.as_expected, reason, str(judged.folder))
+        return cls(verdict.case, verdict.scale, verdict.status, verdict.as_expected, reason, str(result.folder))
 
     @property
-    def outcome(self) -> str:
+    def outcome(self) -> CaseOutcome:
+        """How this case counts in the total."""
         if self.status in ("skipped", "inconclusive"):
             return "skipped" if self.status == "skipped" else "undecided"
         return "as expected" if self.as_expected else "not as expected"
@@ -47,58 +45,37 @@ class CaseRow:
 
 @dataclass(frozen=True)
 class SuiteSummary:
+    """The contents of `summary.json`."""
+
     cases: list[CaseRow]
     format: int = FORMAT
 
     @property
     def exit_code(self) -> int:
-        outcomes = {each.outcome for each in self.cases}
-        return 1 if "not as expected" in outcomes else 3 if "undecided" in outcomes or outcomes == {"skipped"} else 0
+        """1 if any case is not as expected; otherwise 3 if any is undecided or all were skipped; otherwise 0."""
+        outcomes = {row.outcome for row in self.cases}
+        if "not as expected" in outcomes:
+            return 1
+        return 3 if "undecided" in outcomes or outcomes == {"skipped"} else 0
 
     @property
     def total(self) -> str:
-        counts = Counter(each.outcome for each in self.cases)
-        return ", ".join(f"{counts[each]} {each}" for each in _STYLES if counts[each])
+        """The number of cases with each outcome, as in "3 as expected, 1 skipped"."""
+        counts = Counter(row.outcome for row in self.cases)
+        return ", ".join(f"{counts[outcome]} {outcome}" for outcome in get_args(CaseOutcome) if counts[outcome])
 
 
 @dataclass(frozen=True)
 class SuiteResult:
+    """The folder of `repro all`, with its summary and its runs."""
+
+    folder: Path
     summary: SuiteSummary
     runs: dict[str, RunResult]
-    """By case, in detail."""
+    """The results of the cases that ran, with their details, by the case's name."""
 
-    def scrub(self, text: str) -> str:
-        for case in [each.case for each in self.runs.values()] or [""]:
+    def redact(self, text: str) -> str:
+        """Return the text without the secrets of this environment or of any case that ran."""
+        for case in [result.case for result in self.runs.values()] or [""]:
             text = Redactor(case)(text)
         return text
-
-
-def read_overview(folder: Path) -> SuiteResult:
-    """Of the folder of `repro all`, with each run judged afresh."""
-    try:
-        stored = TypeAdapter(SuiteSummary).validate_json((folder / SUMMARY).read_bytes())
-    except ValidationError:
-        raise BadInput(f"{folder / SUMMARY} is damaged") from None
-    if stored.format != FORMAT:
-        raise BadInput(f"{folder / SUMMARY}: format {stored.format} is not one that this version reads; upgrade it")
-    present = {each.parent.name for each in folder.glob(f"*/{RUN}")}
-    ran = [each.case for each in stored.cases if each.folder]
-    for name in (name for name in ran if name not in present):
-        raise BadInput(f"{folder} has lost the run folder of {name!r:.100}")
-    runs = {name: judge_folder(folder / name, detailed=True) for name in ran}
-    lines = [replace(CaseRow.of(runs[each.case]), case=each.case) if each.folder else each for each in stored.cases]
-    return SuiteResult(SuiteSummary(lines), runs)
-
-
-def print_summary(summary: SuiteSummary, folder: Path) -> None:
-    console = PlainConsole()
-    console.width = console.report_width
-    table = Table(box=None, pad_edge=False)
-    for heading in ("Case", "Scale", "Status", "Why"):
-        table.add_column(heading, no_wrap=heading != "Why", overflow="fold")
-    for line in summary.cases:
-        status = line.status.replace("_", " ")
-        shown = Text(status.upper() if line.outcome == "not as expected" else status, _STYLES[line.outcome])
-        table.add_row(Text(printable(line.case)), line.scale, shown, Text(printable(line.reason)))
-    console.print(table)
-    console.print(Text(f"\n{summary.total}. Records are in {printable(str(folder))}"), soft_wrap=True)

@@ -1,74 +1,103 @@
-"""What a report says, in whatever format. All of it is plain text, and much of it other people's."""
+"""Chooses and words what the report of a run says, for every format to lay out.
+
+Everything here is plain text that is neither escaped nor redacted, and much of it was written by other people.
+"""
 
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
+from typing import get_args
 
+from repro.analysis.memory_rows import MemoryRow
 from repro.protocol import records
+from repro.registry.checks import CHECKS
 from repro.registry.scales import SCALES
-from repro.report.memory import Table, memory_tables
 from repro.results.failures import Failure, innermost_frame
 from repro.results.finding import Finding, Result
 from repro.run.folder import RECORDS, RunResult
-from repro.utils.text import count
+from repro.utils.text import count, label
 from repro.verdict.judge import Verdict
+
+_PEAK_HEADINGS = ["allocated", "needed", "rank 0", "reserved", "result", "fits", "reported", "its result", "deviation"]
+_KIND_HEADINGS = ["params", "gathered", "grads", "optimizer", "saved", "temporary", "unattributed"]
+_PEAK_PREFIXES = {"measured": "", "extrapolated": "~", "out_of_memory": "OOM >"}
+_MAX_LISTED_RANKS = 8
 
 
 @dataclass(frozen=True)
-class Row:
+class FindingRow:
+    """One line of the findings. In a matrix it may stand for several findings."""
+
     result: Result
     check: str
     text: str
 
 
 @dataclass(frozen=True)
-class Group:
+class FindingGroup:
+    """The findings of one variant under a heading, or those of a whole matrix under none."""
+
     heading: str | None
-    rows: list[Row]
+    rows: list[FindingRow]
+
+
+@dataclass(frozen=True)
+class MemoryTable:
+    """A table in which each row has a variant's name and then its values."""
+
+    headings: list[str]
+    rows: list[list[str]]
+    note: str = ""
 
 
 @dataclass(frozen=True)
 class ReportView:
+    """The parts of a run's report, in the order in which they are shown."""
+
     title: str
     status: str
-    answer: str
-    """Follows the status."""
+    expectation: str
+    """The clause that follows the status and says whether the case expects it. It is empty for an undecided case."""
+    reason: str
     warning: str | None
-    groups: list[Group]
-    tables: list[Table]
+    groups: list[FindingGroup]
+    tables: list[MemoryTable]
     cause: str | None
     where: list[str]
-    """In the run folder, to read on about a failure."""
+    """The places in the run folder that tell more about each failure."""
     evidence: list[tuple[str, str]]
-    """What it rests on, each with a label."""
+    """The scale, GPU, model, stack and so on that the verdict rests on, each as a label and a text."""
 
 
-def view_of(judged: RunResult) -> ReportView:
-    verdict, about = judged.verdict, judged.description
-    expectation = {0: ", as the case expects", 1: ", which the case does not expect", 3: ""}[verdict.exit_code]
+def view_of(result: RunResult) -> ReportView:
+    """Return what the report of a judged run says."""
+    verdict, description = result.verdict, result.description
     evidence = {
-        "Scale": [about.scale],
+        "Scale": [description.scale],
         "GPU": verdict.devices if SCALES[verdict.scale].measures_gpu_memory else [],
-        "Model": about.models,
-        "Stack": about.stacks,
-        "Image": [_image(each) for each in verdict.images],
-        "Note": about.notes + verdict.notes,
+        "Model": description.models,
+        "Stack": description.stacks,
+        "Image": [_image_text(image) for image in verdict.images],
+        "Note": description.notes + verdict.notes,
     }
+    has_matrix = verdict.findings[0].cell is not None
     return ReportView(
-        title=f"{verdict.case}: {about.title}",
+        title=f"{verdict.case}: {description.title}",
         status=verdict.status.replace("_", " "),
-        answer=f"{expectation}: {verdict.reason}",
+        expectation={0: ", as the case expects", 1: ", which the case does not expect", 3: ""}[verdict.exit_code],
+        reason=verdict.reason,
         warning=unexpected_pass(verdict),
-        groups=list((_by_variant if verdict.findings[0].cell is None else _of_a_matrix)(verdict.findings)),
-        tables=memory_tables(verdict),
+        groups=[_matrix_group(verdict.findings)] if has_matrix else list(_variant_groups(verdict.findings)),
+        tables=_memory_tables(verdict),
         cause=verdict.cause.summary if verdict.cause else None,
-        where=[line for name, each in verdict.failures.items() for line in _where(name, each)],
-        evidence=[(label, text) for label, texts in evidence.items() for text in texts],
+        where=[line for variant, failure in verdict.failures.items() for line in _where(variant, failure)],
+        evidence=[(heading, text) for heading, texts in evidence.items() for text in texts],
     )
 
 
 def unexpected_pass(verdict: Verdict) -> str | None:
+    """Return a warning if the bug did not show although the case expects it to."""
     if verdict.status != "not_reproduced" or verdict.as_expected:
         return None
     return (
@@ -77,50 +106,118 @@ def unexpected_pass(verdict: Verdict) -> str | None:
     )
 
 
-def _image(image: records.Image) -> str:
-    short = f" ({image.id.removeprefix('sha256:')[:12]})" if image.id else ""
+def with_role(name: str, role: str) -> str:
+    """Return the name, marked if it belongs to the control pass."""
+    return f"{name} (control)" if role == "control" else name
+
+
+def _image_text(image: records.Image) -> str:
+    """Describe an image and its base, with digests cut to 12 digits."""
+    short_id = f" ({image.id.removeprefix('sha256:')[:12]})" if image.id else ""
     base = re.sub(r"([0-9a-f]{12})[0-9a-f]{52}", r"\1", image.base)
-    return f"{image.reference or image.tag}{short} on {base}"
+    return f"{image.reference or image.tag}{short_id} on {base}"
 
 
-def _by_variant(findings: list[Finding]) -> Iterator[Group]:
+def _variant_groups(findings: list[Finding]) -> Iterator[FindingGroup]:
     reference = findings[0].variant
-    for (variant, role), group in groupby(findings, key=lambda each: (each.variant, each.role)):
+    for (variant, role), group in groupby(findings, key=lambda finding: (finding.variant, finding.role)):
         heading = f"{variant} (the reference)" if variant == reference else f"{variant} against {reference}"
-        heading += ", again from one shared start (the control)" * (role == "control")
-        yield Group(heading, [Row(each.result, each.check, each.summary) for each in group])
+        if role == "control":
+            heading += ", again from one shared start (the control)"
+        yield FindingGroup(heading, [FindingRow(finding.result, finding.check, finding.summary) for finding in group])
 
 
-def _of_a_matrix(findings: list[Finding]) -> Iterator[Group]:
-    """It has too many findings to list. Those that held are counted, and those that say the same are joined."""
-    alike: dict[tuple[str, ...], list[Finding]] = {}
-    for each in findings:
-        summary = "" if each.result == "held" else each.summary
-        alike.setdefault((each.result, each.check, each.role, summary), []).append(each)
+def _matrix_group(findings: list[Finding]) -> FindingGroup:
+    """Condense a matrix's findings, which are too many to list: count those that held, and join equal ones."""
+    alike: dict[tuple[Result, str, str, str], list[str]] = {}
+    for finding in findings:
+        summary = "" if finding.result == "held" else finding.summary
+        alike.setdefault((finding.result, finding.check, finding.role, summary), []).append(finding.label)
     rows = []
-    for (_, check, role, summary), found in alike.items():
-        named = len(found) == 1 or found[0].result == "violated"
-        who = ", ".join(each.label for each in found) if named else count(len(found), "variant")
-        who += " (control)" * (role == "control")
-        rows.append(Row(found[0].result, check, f"{who}: {summary}" if summary else who))
-    yield Group(None, rows)
+    for (result, check, role, summary), labels in alike.items():
+        variants = ", ".join(labels) if len(labels) == 1 or result == "violated" else count(len(labels), "variant")
+        variants = with_role(variants, role)
+        rows.append(FindingRow(result, check, f"{variants}: {summary}" if summary else variants))
+    return FindingGroup(None, rows)
 
 
 def _where(variant: str, failure: Failure) -> Iterator[str]:
-    """Where in the run folder to read on, and for a stall where each rank stands."""
+    """Yield the files that tell more about a failure, and for a hang the frame at which each rank stands."""
     if failure.kind in ("not_run", "would_not_fit"):
         return
     folder = f"{RECORDS}/{variant}/{failure.launch}"
     if failure.rank is None:
         yield f"{folder}/{'*.log' if failure.node else records.LAUNCH_LOG}"
     elif len(failure.stacks) > 1 or failure.kind in ("hang", "timeout"):
-        places: dict[str, list[str]] = {}
+        ranks_by_frame: dict[str, list[str]] = {}
         for rank, stack in failure.stacks.items():
-            places.setdefault(innermost_frame(stack), []).append(str(rank))
-        for place, ranks in places.items():
-            who = count(len(ranks), "rank") if len(ranks) > 8 else f"rank{'s' * (len(ranks) > 1)} {', '.join(ranks)}"
-            yield f"{variant}, {who}: {place}"
+            ranks_by_frame.setdefault(innermost_frame(stack), []).append(str(rank))
+        for frame, ranks in ranks_by_frame.items():
+            listed = f"{'ranks' if len(ranks) > 1 else 'rank'} {', '.join(ranks)}"
+            yield f"{variant}, {count(len(ranks), 'rank') if len(ranks) > _MAX_LISTED_RANKS else listed}: {frame}"
         yield f"every rank's stack is in {folder}/rank-*/{records.STACK}"
     else:
         raised = failure.stacks.get(failure.rank, "Traceback").startswith("Traceback")
         yield f"{folder}/rank-{failure.rank}/{records.OUTPUT if raised else records.STACK}"
+
+
+def measured_peak_text(row: MemoryRow) -> str:
+    """Return a variant's peak in GB, marked if it is extrapolated or only a lower bound."""
+    return f"{_PEAK_PREFIXES[row.peak.basis]}{_gb(row.peak.allocated)}" if row.peak else ""
+
+
+def reported_peak_text(row: MemoryRow) -> str:
+    """Return the peak that the bug report states, in GB or as `OOM`."""
+    return _gb(row.reported) if isinstance(row.reported, int) else row.reported or ""
+
+
+def _memory_tables(verdict: Verdict) -> list[MemoryTable]:
+    """Return the table of the variants' peaks and the table of what each peak consists of, unless they are empty."""
+    rows = verdict.memory
+    results = {
+        finding.label: finding.result for finding in verdict.findings if "gpu_memory" in CHECKS[finding.check].needs
+    }
+    notes = {
+        "~ extrapolated from three depths": any(row.peak and row.peak.basis == "extrapolated" for row in rows),
+        "needed: the peak with no memory limit": any(row.needed for row in rows),
+        "its result: the limit applied to the reported value": any(row.reported_result for row in rows),
+    }
+    peaks = [_peak_cells(row, results.get(label(row.cell, row.variant), "")) for row in rows]
+    tables = [
+        _table(["Peak memory, GB", *_PEAK_HEADINGS], peaks, "; ".join(note for note in notes if notes[note])),
+        _table(["At the peak, GB", *_KIND_HEADINGS], [_kind_cells(row) for row in rows if row.by_kind]),
+    ]
+    return [table for table in tables if table.rows]
+
+
+def _peak_cells(row: MemoryRow, result: str) -> list[str]:
+    peak, deviation = row.peak, ""
+    if peak and peak.basis != "out_of_memory" and isinstance(row.reported, int):
+        deviation = f"{peak.allocated / (row.reported or 1) - 1:+.2%}"
+    return [
+        label(row.cell, row.variant),
+        measured_peak_text(row),
+        _gb(row.needed) if row.needed else "",
+        _gb(peak.rank_0) if peak and peak.rank_0 else "",
+        _gb(peak.reserved) if peak and peak.reserved else "",
+        result if peak else "",
+        row.fits or "",
+        reported_peak_text(row),
+        row.reported_result or "",
+        deviation,
+    ]
+
+
+def _kind_cells(row: MemoryRow) -> list[str]:
+    sizes = [(row.by_kind or {}).get(kind, 0) for kind in get_args(records.MemoryKind)]
+    return [label(row.cell, row.variant), *map(_gb, sizes)]
+
+
+def _gb(size: int) -> str:
+    return f"{size / 1e9:.2f}"
+
+
+def _table(headings: list[str], rows: list[list[str]], note: str = "") -> MemoryTable:
+    """Return a table without its empty columns."""
+    kept = [column for column in range(len(headings)) if any(row[column] for row in rows)]
+    return MemoryTable([headings[column] for column in kept], [[row[column] for column in kept] for row in rows], note)

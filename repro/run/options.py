@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from repro.protocol.virtual_gpu import GPUS, GpuName
+from repro.utils import paths
 
 if TYPE_CHECKING:
     from repro.stack.lock import Lock
@@ -54,6 +55,16 @@ class RerunOptions:
     inside: Annotated[str | None, CliFlag("--inside", "Run on the packages of this image, not the stack.", "REF")] = (
         None
     )
+
+    @property
+    def names_a_shipped_case(self) -> bool:
+        """Whether `case` is the name of a case that comes with the package."""
+        return self.case in paths.shipped(paths.CASES)
+
+    @property
+    def may_name_a_bundle(self) -> bool:
+        """Whether `case` is neither a shipped case nor a YAML file."""
+        return not (self.names_a_shipped_case or self.case.endswith((".yaml", ".yml")))
 
     def arguments(self, scale: str) -> str:
         """Return the arguments of `repro` that repeat this run at the given scale, quoted for a shell."""

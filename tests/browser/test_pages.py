@@ -14,7 +14,7 @@ from tests.support import gpu_run, need, repro
 
 pytestmark = [pytest.mark.browser, pytest.mark.xdist_group("browser")]
 OFFLINE = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
-IMAGES = "return [...document.images].map(each => [each.naturalWidth, each.getBoundingClientRect().toJSON()])"
+IMAGES = "return [...document.images].map(image => [image.naturalWidth, image.getBoundingClientRect().toJSON()])"
 
 
 @pytest.fixture(scope="module")
@@ -23,8 +23,9 @@ def browser():
     need(program and driver, "chromium and chromedriver are not installed; see .ci/install")
     options = webdriver.ChromeOptions()
     options.binary_location = program
-    for each in ["--headless", "--disable-gpu", "--no-first-run", *OFFLINE, *["--no-sandbox"] * (os.geteuid() == 0)]:
-        options.add_argument(each)
+    as_root = ["--no-sandbox"] if os.geteuid() == 0 else []
+    for argument in ["--headless", "--disable-gpu", "--no-first-run", *OFFLINE, *as_root]:
+        options.add_argument(argument)
     options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
     with webdriver.Chrome(options, Service(driver)) as opened:
         yield opened
@@ -66,11 +67,11 @@ def test_markup_in_a_title_an_error_or_a_tensor_is_shown_and_not_run(browser, wi
 
 def test_the_index_leads_to_each_case(browser):
     shutil.copytree(gpu_run("no-fusion"), "all/no-fusion")
-    lines = [
+    rows = [
         CaseRow("no-fusion", "one-gpu", "reproduced", True, "", "x"),
         CaseRow("other", "cpu", "skipped", None, MARKUP),
     ]
-    write_json(Path("all/summary.json"), SuiteSummary(lines))
+    write_json(Path("all/summary.json"), SuiteSummary(rows))
     repro("report", "all", "--out", "all/index.html")
     repro("report", "all/no-fusion", "--out", "all/no-fusion/report.html")
 

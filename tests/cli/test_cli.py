@@ -1,3 +1,5 @@
+"""The commands as a user calls them, up to the point at which they would install something."""
+
 import importlib.util
 import json
 import subprocess
@@ -26,7 +28,7 @@ def test_the_host_has_no_torch():
 
 
 def test_list_and_validate_cover_the_shipped_cases():
-    names = [each["case"] for each in json.loads(repro("list", "--json").stdout)]
+    names = [row["case"] for row in json.loads(repro("list", "--json").stdout)]
     assert "thunder-866" in names
     assert repro("validate", *names).stdout.count(": valid\n") == len(names)
 
@@ -45,7 +47,7 @@ def test_a_shipped_stack_has_a_current_lock_and_catalogue(name):
 
 def test_show_prints_the_resolved_plan():
     plan = yaml.safe_load(repro("show", "thunder-866").stdout)
-    jobs = [each["jobs"]["values"] for each in plan["variants"].values()]
+    jobs = [variant["jobs"]["values"] for variant in plan["variants"].values()]
     assert [(job["ranks"], job["sharding"]["kind"]) for job in jobs] == [(8, "fsdp1"), (8, "thunder_fsdp")]
     assert "the default here" in plan["runs_on"]
 
@@ -98,8 +100,8 @@ def test_a_limit_exits_3_by_name_before_any_install(keys, arguments, words):
 
 def test_at_scale_cpu_thunder_1176_is_inconclusive_at_once_and_judges_the_reporters_figures():
     code, verdict = run("thunder-1176", "--scale", "cpu")
-    assert (code, {each["result"] for each in verdict["findings"]}) == (3, {"inconclusive"})
-    assert all("repro run thunder-1176 --scale virtual-gpu" in each["summary"] for each in verdict["findings"])
+    assert (code, {row["result"] for row in verdict["findings"]}) == (3, {"inconclusive"})
+    assert all("repro run thunder-1176 --scale virtual-gpu" in row["summary"] for row in verdict["findings"])
     assert not Path("cache").exists()
     violated = [(row["cell"], row["variant"]) for row in verdict["memory"] if row["reported_result"] == "violated"]
     assert violated == [("stablecode-8k", "fsdp2-thunder"), ("stablecode-16k", "fsdp2-thunder")]
@@ -137,7 +139,7 @@ def test_a_title_stays_text():
     assert report.startswith("case: [red]x[/blue] :smile:  [2J\n")
 
 
-def test_an_ascii_locale_is_no_obstacle():
+def test_an_ascii_locale_does_not_fail_a_run():
     result = repro("run", write_case(title="Caf\xe9"), "--scale", "full", PYTHONIOENCODING="ascii")
     assert result.stdout.startswith("case: Caf\\xe9\n")
 

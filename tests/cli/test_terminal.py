@@ -33,7 +33,7 @@ def on_a_terminal(arguments, **environment):
     return printed.decode()
 
 
-@pytest.mark.parametrize("arguments", COMMANDS, ids=lambda each: each[0])
+@pytest.mark.parametrize("arguments", COMMANDS, ids=lambda arguments: arguments[0])
 def test_colour_is_for_a_terminal_whose_user_wants_it(arguments):
     logged = repro(*arguments, TERM="xterm")
     assert STYLE.search(on_a_terminal(arguments))
@@ -49,6 +49,8 @@ def test_colour_is_for_a_terminal_whose_user_wants_it(arguments):
         ("repro validate mi", ["mine.yaml"]),
         ("repro run thunder-866 --scale o", ["one-gpu"]),
         ("repro lock 2026", ["2026-07"]),
+        ("repro show thunder-866 --gpu H", ["H100", "H200"]),
+        ("repro report run --format j", ["junit"]),
     ],
 )
 def test_bash_completes_commands_cases_and_choices(line, offers):
@@ -66,7 +68,9 @@ def test_the_version_is_printed():
     assert repro("--version").stdout == f"thunder-repro {__version__}\n"
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["list"], ["validate", "thunder-866"]], ids=lambda each: each[0])
+@pytest.mark.parametrize(
+    "arguments", [["--help"], ["list"], ["validate", "thunder-866"]], ids=lambda arguments: arguments[0]
+)
 def test_quick_commands_import_nothing_heavy(arguments):
     imported = repro(*arguments, PYTHONPROFILEIMPORTTIME="1").stderr
     assert "repro.cli" in imported

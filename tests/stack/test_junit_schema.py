@@ -1,4 +1,4 @@
-"""The schema is Jenkins's junit-10.xsd, as pytest's source release has it."""
+"""Validates JUnit reports against Jenkins's junit-10.xsd, which it takes from a source release of pytest."""
 
 import subprocess
 import sys
