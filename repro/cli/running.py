@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 _OutFolder = Annotated[Path | None, typer.Option(metavar="DIR", help="A new or empty folder. By default in ./runs.")]
 _FormatChoice = Enum("_FormatChoice", {name: name for name in FORMATS}, type=str)  # type: ignore[misc]
+_Format = Annotated[_FormatChoice | None, typer.Option("--format", help="By default markdown, or what --out ends in.")]
+_AnyRun = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder, a bundle, or the folder of `repro all`.")]
 
 
 @with_run_options(
@@ -78,12 +80,8 @@ def judge(
 
 
 def report(
-    folder: Annotated[
-        Path, typer.Argument(metavar="DIR", help="A run folder, a bundle, or the folder of `repro all`.")
-    ],
-    choice: Annotated[
-        _FormatChoice | None, typer.Option("--format", help="By default markdown, or what --out ends in.")
-    ] = None,
+    folder: _AnyRun,
+    choice: _Format = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="A new file, in place of standard output.")] = None,
 ) -> None:
     """Print a run's report, to be posted: Markdown, JUnit XML or an HTML page."""

@@ -107,8 +107,8 @@ def _fenced(block: str, language: str) -> str:
 
 def _backticks_around(text: str, minimum: int) -> str:
     """Return a run of backticks that is longer than any in the text, so that the text cannot close it."""
-    count = max([minimum, *(len(run) + 1 for run in re.findall("`+", text))])
-    return "`" * count
+    tick_count = max([minimum, *(len(run) + 1 for run in re.findall("`+", text))])
+    return "`" * tick_count
 
 
 def _folded(summary: str, body: str) -> str:
