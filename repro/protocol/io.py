@@ -1,7 +1,4 @@
-"""Writes records so that a reader never sees half of one.
-
-Which environment variables may be written down.
-"""
+"""Writes records so that a reader never sees half of one, and decides which environment variables they may hold."""
 
 from __future__ import annotations
 
@@ -18,13 +15,13 @@ from typing import Any
 
 
 def to_jsonable(value: Any) -> Any:
-    """`value` as strict JSON data. NaN and the infinities, which JSON lacks, become strings."""
+    """Convert a value to strict JSON data. NaN and the infinities, which JSON lacks, become strings."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return to_jsonable(dataclasses.asdict(value))
     if isinstance(value, dict):
-        return {key: to_jsonable(item) for key, item in value.items()}
+        return {key: to_jsonable(member) for key, member in value.items()}
     if isinstance(value, (list, tuple)):
-        return [to_jsonable(item) for item in value]
+        return [to_jsonable(member) for member in value]
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)
     return value
@@ -32,7 +29,7 @@ def to_jsonable(value: Any) -> Any:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A file to write, which becomes `path` only if the block ends well."""
+    """Yield a temporary path to write to, which replaces `path` only if the block raises no exception."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         yield partial
@@ -46,16 +43,19 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write a UTF-8 file atomically, creating its folder if necessary."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as partial:
         partial.write_text(text, encoding="utf-8")
 
 
 def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
+    """Write a value or a dataclass as a JSON file, atomically."""
     write_text(path, json.dumps(to_jsonable(value), indent=indent) + "\n")
 
 
 def append_json(path: Path, value: Any) -> None:
+    """Append a value or a dataclass as one line of a JSON Lines file."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a", encoding="utf-8") as file:
         file.write(json.dumps(to_jsonable(value)) + "\n")
@@ -70,10 +70,14 @@ _SECRET = re.compile(r"TOKEN(?!IZ|S)|SECRET|PASSW|CREDENTIAL|APIKEY|(^|_)(KEY|AU
 
 
 def names_a_secret(variable: str) -> bool:
+    """Return whether the name of an environment variable suggests that it holds a secret."""
     return _SECRET.search(variable) is not None
 
 
 def recorded_variables(environment: Mapping[str, str]) -> dict[str, str]:
-    """Those that steer torch and its libraries, such as NGC's TF32 override. No secret, and no path."""
+    """Return the variables that configure torch and its libraries, such as NGC's TF32 override.
+
+    Records are shared with other people, so secrets and values that contain a path are left out.
+    """
     allowed = (name for name in sorted(environment) if _ALLOWED.fullmatch(name) and not names_a_secret(name))
     return {name: environment[name] for name in allowed if "/" not in environment[name]}

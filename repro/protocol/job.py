@@ -1,4 +1,4 @@
-"""`job.json`: one variant's training, with every choice explicit."""
+"""Defines `job.json`, which tells the worker how to train one variant. It states every choice explicitly."""
 
 from __future__ import annotations
 
@@ -21,26 +21,28 @@ ShardingKind = Literal["none", "ddp", "fsdp1", "fsdp2", "thunder_ddp", "thunder_
 CompilerKind = Literal["eager", "inductor", "thunder_jit", "thunder_fx"]
 
 TOKENS = 100
-"""Batches use this many token ids, whatever the vocabulary."""
+"""LitGPT batches use this many distinct token ids, whatever the size of the vocabulary."""
 
 DEFAULT_EXECUTORS = "default"
-"""Stands, in a list of executors, for those that the installed Thunder enables by itself."""
+"""In a list of executors, this name stands for those that the installed Thunder enables by default."""
 
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """The model that a job trains."""
+
     name: str
-    """A LitGPT config's, or one of the job's files."""
+    """The name of a LitGPT config, or of one of the job's files."""
     config: dict[str, Any]
     """Overrides of the named LitGPT config."""
     tie_embeddings: bool
     dtype: Dtype | None
-    """None leaves a workload its own."""
+    """The dtype to convert the model to. None leaves it in the dtype in which it was built."""
     on_meta: bool
-    """Build on the meta device and leave it to the sharding wrapper to fill the weights in."""
+    """Whether to build on the meta device and leave it to the sharding wrapper to initialize the weights."""
     kind: str = LITGPT.name
     arguments: list[str] = field(default_factory=list)
-    """A script's."""
+    """The command-line arguments of a script."""
 
     def __post_init__(self) -> None:
         if self.kind not in MODEL_FAMILIES:
@@ -54,6 +56,8 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class ShardingConfig:
+    """How the model is distributed over the ranks."""
+
     kind: ShardingKind
     group_size: int = 1
     """How many ranks hold one copy of the model between them."""
@@ -63,21 +67,25 @@ class ShardingConfig:
     bucket_params: float | None = None
     ddp_bucket_mb: float | None = None
     shard_outer_modules: bool = False
-    """FSDP2: the embedding, the last norm and the head are units of their own."""
+    """Whether FSDP2 makes separate units of the embedding, the last norm and the head."""
     after_compile: bool = False
 
 
 @dataclass(frozen=True)
 class CompilerConfig:
+    """How the model is compiled."""
+
     kind: CompilerKind
     executors: list[str]
     recompute_saved: bool = False
-    """thunder.jit's own form of activation checkpointing."""
+    """Whether to use thunder.jit's own form of activation checkpointing."""
     dump_traces: bool = False
 
 
 @dataclass(frozen=True)
 class TrainingConfig:
+    """The steps, batches and hyperparameters of the training."""
+
     steps: int
     warmup_steps: int
     micro_batch_size: int
@@ -96,38 +104,42 @@ class TrainingConfig:
 
 @dataclass(frozen=True)
 class OptimizerConfig:
+    """The optimizer. Its learning rate, weight decay and betas are in `TrainingConfig`."""
+
     name: OptimizerName = "adamw"
     implementation: Literal["fused", "foreach", "loop"] | None = None
-    """None for the benchmark's choice: fused on a GPU, and a loop on the CPU."""
+    """None makes the choice of Thunder's benchmark: fused on a GPU, and a loop on the CPU."""
     momentum: float = 0.0
 
 
 @dataclass(frozen=True)
 class Pass:
-    """One training from step 1. A later pass reuses the compiled model with its state reset."""
+    """One training run from step 1. A later pass reuses the compiled model with its state reset."""
 
     role: Role
     start: Start
 
 
 def precise_pass(role: Role) -> PassName:
-    """The name of the pass that repeats `role` in a higher precision."""
+    """Return the name of the pass that repeats `role` in a higher precision."""
     return "main-precise" if role == "main" else "control-precise"
 
 
 @dataclass(frozen=True)
 class ProfilingConfig:
-    """A job that measures memory and time. It trains once, and reads no value that could disturb a figure."""
+    """The settings of a job that measures memory and time. It reads no value, since that could disturb a figure."""
 
     growth_steps: int
-    """Further steps, after each of which garbage is collected and what is left is counted."""
+    """The number of extra steps, after each of which garbage is collected and what is left is counted."""
     explain: bool
-    """Trace every allocation of one further step."""
+    """Whether to trace every allocation of one extra step."""
     dump_snapshot: bool
 
 
 @dataclass(frozen=True)
 class Job:
+    """Everything that the ranks of one launch need to know."""
+
     format: int
     device: Literal["cpu", "cuda"]
     backend: Backend
@@ -139,54 +151,67 @@ class Job:
     training: TrainingConfig
     passes: list[Pass]
     shared_start_dtype: Dtype
-    """The shared start is rounded to this, so that variants of different dtypes can all hold it."""
+    """The shared initial weights are rounded to this, so that variants of different dtypes can all hold them."""
     sample_limit: int
     """Tensors with more elements than this are recorded as a sample."""
     collective_timeout: float
     measuring: ProfilingConfig | None
-    """None for a job that records values."""
+    """The settings for profiling, or None for a job that records values."""
     pooled_samples: int | None = None
-    """If set, rank 0 writes each snapshot for all, with sketches and about this many elements over all its tensors."""
+    """If set, rank 0 writes each snapshot for all ranks, as sketches and a sample of about this many elements."""
     optimizer: OptimizerConfig = OptimizerConfig()
     files: dict[str, str] = field(default_factory=dict)
-    """The text of a workload or a script, and of what lies beside it, by name."""
+    """The text of a workload or a script, and of the files that come with it, by name."""
     history_rows: int = 0
     """Each pass sketches its tensors step by step, for as many steps as fit in about this many sketches."""
     calibrate_up_to: int = 0
-    """If parameters times ranks are no more than this, each pass is repeated in a higher precision."""
+    """If parameters times ranks do not exceed this, each pass is repeated in a higher precision."""
     reload: bool = False
-    """After the main pass, export the state and load it into a plain model."""
+    """Whether to export the state after the main pass and load it into an unwrapped model."""
     virtual_gpu: VirtualGpu | None = None
     """If set, one process runs as rank 0 on this stand-in for a GPU and its libraries, NCCL among them."""
 
     @property
     def rank_0_only(self) -> bool:
-        """One process stands in for rank 0, and no collective moves any data."""
+        """Whether one process stands in for rank 0, so that no collective moves any data."""
         return self.backend == "fake" or self.virtual_gpu is not None
 
     @property
     def processes(self) -> int:
+        """The number of ranks that are really started."""
         return 1 if self.rank_0_only else self.ranks
 
     @property
+    def dp_size(self) -> int:
+        """The number of data-parallel ranks, which divide the global batch between them."""
+        return self.ranks
+
+    def dp_rank(self, rank: int) -> int:
+        """Return which part of the global batch a global rank trains on. Every supported strategy gives it its own."""
+        return rank
+
+    @property
     def uses_real_gpu(self) -> bool:
+        """Whether the job needs a physical GPU."""
         return self.device == "cuda" and self.virtual_gpu is None
 
     @property
     def uses_thunder(self) -> bool:
+        """Whether Thunder compiles the model."""
         return self.compiler.kind in ("thunder_jit", "thunder_fx")
 
     @classmethod
     def from_json(cls, text: str) -> Job:
+        """Parse the text of a `job.json`, including one that an older release wrote."""
         data = json.loads(text)
-        parts = {
+        sections = {
             "model": ModelConfig,
             "sharding": ShardingConfig,
             "compiler": CompilerConfig,
             "training": TrainingConfig,
         }
-        data.update({key: part(**data[key]) for key, part in parts.items()})
-        data["passes"] = [Pass(**each) for each in data["passes"]]
+        data.update({key: section(**data[key]) for key, section in sections.items()})
+        data["passes"] = [Pass(**fields) for fields in data["passes"]]
         data["optimizer"] = OptimizerConfig(**data.get("optimizer", {}))
         data["measuring"] = data["measuring"] and ProfilingConfig(**data["measuring"])
         data["virtual_gpu"] = VirtualGpu(**data["virtual_gpu"]) if data.get("virtual_gpu") else None

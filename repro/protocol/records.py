@@ -1,21 +1,22 @@
-"""What ranks and launchers write down, and where. docs/run-folder.md describes the files."""
+"""The records that ranks and launchers write, and the names of their files. docs/run-folder.md describes them."""
 
 from __future__ import annotations
 
-import math
 import signal
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from repro.protocol.job import PassName
+from repro.protocol.shards import Layout as Layout
+from repro.protocol.shards import ShardSpec as ShardSpec
+from repro.protocol.shards import sample_stride as sample_stride
 
 Phase = Literal[
     "import", "connect", "build", "shard", "compile", "record", "forward", "backward", "optimizer", "script"
 ]
 Stage = Literal["forward", "gradients", "update"]
-"""Of a step. Its modules' outputs, its gradients, and the weights that it leaves."""
-Layout = Literal["whole", "flat", "rows", "dtensor"]
+"""The part of a step that a sketch is from: the modules' outputs, the gradients, or the updated weights."""
 Snapshot = Literal["start", "buffers", "gradients", "end", "gradient_rms", "reloaded", "end_buffers"]
 MemoryKind = Literal[
     "parameters",
@@ -32,13 +33,13 @@ LAUNCH = "launch.json"
 LAUNCH_LOG = "launch.log"
 ENVIRONMENT = "environment.json"
 EXECUTORS_MISSING = "executors-missing.json"
-"""Written only where there are any."""
+"""Lists the Thunder executors that were asked for and are not installed. It is written only if there are any."""
 EVENTS = "events.jsonl"
 OUTCOME = "outcome.json"
 EXIT = "exit.json"
 STACK = "stack.txt"
 STACK_ASKED = "stack-asked.json"
-"""The time at which a stalled rank was asked for its stack."""
+"""Holds the time at which a stalled rank was asked for its stack."""
 OUTPUT = "output.log"
 STEPS = "steps.jsonl"
 SUMMARY = "summary.json"
@@ -50,45 +51,48 @@ GROWTH = "growth.jsonl"
 BREAKDOWN = "breakdown.json"
 MEMORY_SNAPSHOT = "memory-snapshot.pickle"
 VIRTUAL_GPU_STOP = "virtual-gpu-stop.txt"
-"""Why the virtual GPU ended the rank, if it did."""
+"""Holds the reason why the virtual GPU ended the rank, if it did."""
 POOLED = ".pooled.npz"
-"""Follows a snapshot's name."""
+"""The suffix of a pooled snapshot, which rank 0 writes for all ranks."""
 
 BUCKETS = 251
-"""The length of a sketch. A prime, so that no column of a matrix falls into one bucket."""
+"""The number of values in a sketch. It is a prime, so that no column of a matrix falls into one bucket."""
 
 SMALL_GRADIENT = 0.25
-"""As a share of the tensor's root mean square."""
+"""An element's gradient counts as small below this fraction of the root mean square of its tensor's gradient."""
 
 CONTEXT_BYTES = 1_500_000_000
-"""The most that a process's own CUDA context and communicators take of any card."""
+"""An upper bound on the GPU memory that one process's CUDA context and communicators take."""
 
 STACK_SIGNAL = signal.SIGURG
-"""Makes a rank write its stack. Not SIGUSR1, which Triton's LLVM takes over."""
+"""The signal that makes a rank write its Python stack. SIGUSR1 cannot be used, because Triton's LLVM takes it over."""
 
 LINGER_SECONDS = 2.0
 """How long a rank that raised keeps its connections open, so that its peers cannot fail because of it."""
 
 
 def rank_folder(variant_folder: Path, rank: int) -> Path:
+    """Return the folder in which one rank of a launch writes its records."""
     return variant_folder / f"rank-{rank}"
 
 
 @dataclass(frozen=True)
 class RankEnvironment:
+    """The software and the device that a rank ran on."""
+
     python: str
     packages: dict[str, str]
     device: str
     device_bytes: int | None = None
     device_bytes_taken: int | None = None
-    """What was in use before the model existed: the CUDA context, and other processes."""
+    """The GPU memory that the CUDA context and other processes were using before the model was built."""
     variables: dict[str, str] = field(default_factory=dict)
-    """The environment variables that `privacy.recorded_variables` allows."""
+    """The environment variables that `repro.protocol.io.recorded_variables` allows."""
 
 
 @dataclass(frozen=True)
 class Event:
-    """A rank entered a phase."""
+    """The moment at which a rank entered a phase."""
 
     time: float
     pid: int
@@ -99,53 +103,27 @@ class Event:
 
 @dataclass(frozen=True)
 class Step:
+    """What one rank did in one training step."""
+
     step: int
     loss: float
-    """This rank's mean loss, for LitGPT computed in float32 whatever its dtype. NaN in a job that measures."""
+    """This rank's mean loss, which for LitGPT is computed in float32. It is NaN in a job that profiles."""
     samples: list[str]
     """A digest of each sequence that the rank trained on."""
     seconds: float
 
 
 @dataclass(frozen=True)
-class ShardSpec:
-    """The part of a logical tensor that one rank holds: `count` elements from `offset`, in row-major order.
-
-    Local elements past `count` are padding. The values recorded are those at multiples of `stride`.
-    """
-
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
-    layout: Layout
-    local_shape: tuple[int, ...]
-    replica: int
-    offset: int
-    count: int
-    stride: int
-
-    @property
-    def recorded(self) -> range:
-        """The logical indices of the recorded values."""
-        return range(-(-self.offset // self.stride) * self.stride, self.offset + self.count, self.stride)
-
-    @property
-    def sample_size(self) -> int:
-        """Of the whole tensor."""
-        return len(range(0, math.prod(self.shape), self.stride))
-
-
-@dataclass(frozen=True)
 class Totals:
-    """Over all the elements of one copy of a tensor."""
+    """Sums over all the elements of one replica of a tensor."""
 
     checksum: int
-    """Of the float32 bits and the logical indices. Equal tensors have equal ones, however they are sharded."""
+    """A checksum of the float32 bits and logical indices. Equal tensors have equal ones, however they are sharded."""
     squares: float
     update_squares: float = 0.0
-    """Of end minus start. An element with a small gradient counts for less, here and in the next."""
+    """The sum of squares of end minus start. Here and below, an element with a small gradient has less weight."""
     trained_squares: float = 0.0
-    """Of the elements that ever had a gradient."""
+    """The sum of squares of the elements that ever had a gradient."""
 
 
 @dataclass(frozen=True)
@@ -153,22 +131,16 @@ class AggregatedTensor:
     """One tensor in the index of a pooled snapshot."""
 
     pieces: dict[int, ShardSpec]
-    """By rank."""
+    """The shard that each rank holds, by rank."""
     copies: list[Totals]
-    """The first replica; and if any other differs from it, the one that differs most."""
+    """The totals of the first replica and, if any other differs from it, of the one that differs most."""
 
 
-def sketch_rows(snapshot: Snapshot, piece: ShardSpec) -> int:
-    """How many sketches a pooled snapshot has of each copy: that of the values, then that of the update."""
-    return 0 if piece.stride == 1 or snapshot == "gradient_rms" else 2 if snapshot == "end" else 1
-
-
-def sample_stride(elements: int, limit: int) -> int:
-    """A stride that keeps at most `limit` elements and shares no factor with any dimension."""
-    stride = max(1, -(-elements // limit))
-    while math.gcd(stride, elements) > 1:
-        stride += 1
-    return stride
+def sketch_rows(snapshot: Snapshot, shard: ShardSpec) -> int:
+    """Return how many sketches a pooled snapshot has of each replica: one of the values, then one of the update."""
+    if not shard.is_sampled or snapshot == "gradient_rms":
+        return 0
+    return 2 if snapshot == "end" else 1
 
 
 @dataclass(frozen=True)
@@ -178,83 +150,83 @@ class HistoryEntry:
     step: int
     stage: Stage
     name: str
-    """A parameter's; in the forward, a module's."""
+    """The name of the parameter or, in the forward stage, of the module."""
     elements: int
     spread: float = 0.0
-    """How far the replica that differs most lies from the first."""
+    """The largest L2 distance between the sketch of the first replica and that of another."""
     odd_rank: int | None = None
-    """The first rank of that replica."""
+    """The first rank of the replica that lies at that distance."""
     broken_ranks: list[int] = field(default_factory=list)
-    """Those that hold a value that is not finite."""
+    """The ranks that hold a value that is not finite."""
 
 
 @dataclass(frozen=True)
 class CalibrationRecord:
-    """What became of a pass's repetition in a higher precision."""
+    """The result of repeating a pass on an unwrapped model in a higher precision."""
 
     dtype: str | None
-    """None if there was none, for the `reason` given."""
+    """The higher precision, or None if the pass was not repeated. `reason` then says why."""
     reason: str = ""
     autocast: str | None = None
-    """The dtype, where the workload computes under autocast."""
+    """The autocast dtype, if the workload computes under autocast."""
     routes: bool = False
-    """The workload picks among values, as a router of experts does."""
+    """Whether the workload selects among values, as an MoE router does."""
     kinks: dict[str, list[float]] = field(default_factory=dict)
-    """By dtype and step: the largest share of a ReLU's inputs that its rounding could move across 0."""
+    """By dtype and step, the largest fraction of a ReLU's inputs whose sign rounding could change."""
     order: list[str] = field(default_factory=list)
-    """A workload's parameters, by their first use in the forward."""
+    """The names of a workload's parameters, in the order of their first use in the forward."""
     keeps_state: bool = False
-    """Training changed a buffer."""
+    """Whether training changed a buffer."""
     plain_loss: float | None = None
-    """Of a workload at step 1, with no wrapper and in its own dtype."""
+    """A workload's loss at step 1, with no wrapper and in its own dtype."""
     plain_errors: dict[str, float] = field(default_factory=dict)
-    """How far each gradient of that lies from the one in the higher precision."""
+    """The L2 distance of each gradient of that step from the same gradient in the higher precision."""
 
 
 @dataclass(frozen=True)
 class ReloadRecord:
-    """How the trained state fared in a plain model."""
+    """The result of exporting the trained state and loading it into an unwrapped model."""
 
     method: str
-    """The call that exported it."""
+    """The call that exported the state."""
     export_error: str | None = None
     load_error: str | None = None
     unsupported: bool = False
     missing: list[str] = field(default_factory=list)
     unexpected: list[str] = field(default_factory=list)
     shapes: dict[str, tuple[tuple[int, ...], tuple[int, ...]]] = field(default_factory=dict)
-    """Where they differ: the exported one and the plain model's."""
+    """For each key whose shapes differ, the exported shape and the unwrapped model's."""
 
 
 @dataclass(frozen=True)
 class PassSummary:
-    """Written when a pass has finished."""
+    """What a rank writes when it has finished a pass."""
 
     executors_used: list[str]
     fusions: int
-    """nvFuser's regions in the final traces."""
+    """The number of nvFuser regions in Thunder's final traces."""
     notes: list[str]
     loss_dtype: str = "float32"
     draws_random: bool = False
-    """The forward used torch's random numbers, as dropout does."""
+    """Whether the forward drew from torch's random number generators, as dropout does."""
     executors_given: list[str] = field(default_factory=list)
-    """Those that Thunder was given, in order, with `default` spelt out."""
+    """The executors that Thunder was given, in order, with `default` expanded."""
 
 
 @dataclass(frozen=True)
 class MemoryRecord:
-    """Device memory over the job's own steps, in bytes."""
+    """The GPU memory that the job's training steps used, in bytes."""
 
     peaks: dict[str, int]
-    """The most allocated in each stretch: `setup`, `first forward`, `forward` and so on."""
+    """The peak allocated memory in each phase: `setup`, `first forward`, `forward` and so on."""
     reserved: int
     garbage: int = 0
-    """What the first steps left in reference cycles, as compilers do, and Python had not collected by the last."""
+    """Memory that the first steps left in reference cycles, as compilers do, and that Python had not yet collected."""
 
 
 @dataclass(frozen=True)
 class GrowthSample:
-    """What is alive after a step, once garbage has been collected."""
+    """What is still allocated after a step, once garbage has been collected."""
 
     device_bytes: int | None
     host_bytes: int | None
@@ -263,6 +235,8 @@ class GrowthSample:
 
 @dataclass(frozen=True)
 class MemoryShare:
+    """The bytes of one kind that belong to one module."""
+
     kind: MemoryKind
     module: str | None
     size: int
@@ -270,17 +244,17 @@ class MemoryShare:
 
 @dataclass(frozen=True)
 class TensorGroup:
-    """Tensors that are alike in size and origin."""
+    """A group of tensors that have the same size and origin."""
 
     shape: tuple[int, ...] | None
     dtype: str | None
-    """Both are None for memory that is not known to back a tensor, such as a workspace."""
+    """The shape and the dtype are None for memory that is not known to back a tensor, such as a workspace."""
     count: int
     bytes: int
-    """Of them all."""
+    """The size of the whole group."""
     module: str | None
     made_by: str | None
-    """The operation, kernel or fused region."""
+    """The operation, kernel or fused region that produced the tensors."""
     executor: str | None
     """What ran that: `eager`, `inductor`, or one of Thunder's executors."""
     kind: MemoryKind
@@ -297,13 +271,13 @@ class Breakdown:
 
 @dataclass(frozen=True)
 class Outcome:
-    """A rank's last word. `error` is None when every pass finished."""
+    """The exit record that a rank writes itself. `error` is None when every pass finished."""
 
     time: float
     error: str | None = None
     traceback: str = ""
     unsupported: bool = False
-    """The worker found that the stack or the machine lacks something that the job needs."""
+    """Whether the error is that the stack or the machine lacks something that the job needs."""
 
 
 @dataclass(frozen=True)
@@ -316,24 +290,28 @@ class Exit:
 
 @dataclass(frozen=True)
 class Image:
+    """A container image that a launch ran in."""
+
     tag: str
-    """Derived from its content when it was built, whatever it has been called since."""
+    """The tag that was derived from the image's content when it was built, whatever it has been called since."""
     base: str
-    """With its digest, or else its id."""
+    """The base image, with its digest or else its id."""
     id: str | None = None
-    """Known only outside the container."""
+    """The image's id, which is known only outside the container."""
     reference: str | None = None
-    """What it was asked for as, where that is not its tag."""
+    """The name by which the image was asked for, if that is not its tag."""
 
 
 @dataclass(frozen=True)
 class Node:
+    """One machine of a launch, with the ranks that ran on it."""
+
     name: str
     ranks: list[int]
     code: int | None = None
-    """That of its launcher."""
+    """The exit code of the node's launcher."""
     clock_behind: float = 0.0
-    """What to add to its times to get the host's."""
+    """The seconds to add to the node's times to get the host's."""
 
 
 @dataclass(frozen=True)
@@ -345,11 +323,11 @@ class LaunchRecord:
     code: int | None = None
     seconds: float = 0.0
     oom_kills: int = 0
-    """Out-of-memory kills that the kernel counted meanwhile."""
+    """The number of out-of-memory kills that the kernel counted during the launch."""
     busy: bool = False
-    """At a stall: the processes were still using the processor."""
+    """Whether the processes were still using the CPU when the launch stalled."""
     paused_ranks: list[int] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
-    """Empty where the ranks were the host's own children."""
+    """The nodes of the launch. The list is empty if the ranks were the host's own children."""
     failed_node: str | None = None
     images: list[Image] = field(default_factory=list)

@@ -1,6 +1,7 @@
-"""The GPUs that a virtual GPU can stand in for. A new one is a row of `GPUS` and a `GpuName`.
+"""What the host and the worker both know of the virtual GPU: the GPUs that it imitates, and the tools that build it.
 
-The programs that build the virtual GPU. The host looks for them before a run, and the worker before a build.
+A new GPU is a row of `GPUS` and a `GpuName`. The host looks for the tools before a run, and the worker before a
+build.
 """
 
 from __future__ import annotations
@@ -16,12 +17,12 @@ GpuName = Literal["H100", "H200", "A100-80GB", "A100-40GB", "L40S"]
 DEFAULT_GPU: GpuName = "H100"
 
 SET_ASIDE_BYTES = 1000 << 20
-"""What a virtual GPU keeps back for the driver, the CUDA context and NCCL, none of which it can count."""
+"""The memory that a virtual GPU reserves for the driver, the CUDA context and NCCL, none of which it can count."""
 
 
 @dataclass(frozen=True)
 class GpuSpec:
-    """A GPU as it describes itself to CUDA."""
+    """The properties that a GPU reports to CUDA."""
 
     device_name: str
     memory_mib: int
@@ -31,7 +32,7 @@ class GpuSpec:
     multiprocessors: int
     threads_per_multiprocessor: int
     shared_memory_kib: int
-    """Of one multiprocessor."""
+    """The shared memory of one multiprocessor."""
     l2_cache_mib: int
     clock_mhz: int
     memory_clock_mhz: int
@@ -39,6 +40,7 @@ class GpuSpec:
 
     @property
     def memory_bytes(self) -> int:
+        """The total memory in bytes."""
         return self.memory_mib << 20
 
 
@@ -66,7 +68,7 @@ class VirtualGpu:
     name: GpuName
     memory_bytes: int
     unlimited: bool = False
-    """No allocation fails, though the GPU still gives `memory_bytes` as its size."""
+    """If true, no allocation fails, although the GPU still reports `memory_bytes` as its size."""
 
 
 CACHE_VARIABLE = "REPRO_VIRTUAL_GPU_CACHE"
@@ -87,13 +89,13 @@ def c_compiler() -> str | None:
 
 
 def missing_toolchain() -> str | None:
-    """Return why this machine cannot build the virtual GPU, with the command that mends it, or None if it can."""
+    """Return why this machine cannot build the virtual GPU and the command that fixes that, or None if it can."""
     if sys.platform != "linux" or platform.machine() != "x86_64":
         return "the virtual GPU needs Linux on x86-64, which the CUDA builds of torch are for; use `runtime: docker`"
     if c_compiler() is None and os.environ.get("CC"):
         return f"the virtual GPU needs a C compiler, and CC names {os.environ['CC']}, which is not one; run `unset CC`"
-    missing = "a C compiler" if c_compiler() is None else None if shutil.which("nm") else "the program nm"
-    if missing is None:
+    if c_compiler() and shutil.which("nm"):
         return None
+    missing = "the program nm" if c_compiler() else "a C compiler"
     manager = next(filter(shutil.which, _INSTALL_COMMANDS), "apt-get")
     return f"the virtual GPU needs {missing}, and none was found; run `{_INSTALL_COMMANDS[manager]}`"

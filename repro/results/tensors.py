@@ -1,6 +1,7 @@
-"""What sketches say about all the elements of a tensor of which only a sample was recorded.
+"""Puts the shards that the ranks recorded together into whole tensors, whatever their layout.
 
-Puts the ranks' pieces together into logical tensors, whatever their layout.
+Of a large tensor only a sample is recorded. In a pooled snapshot such a tensor also has a sketch: a short linear
+projection of all its elements that approximately preserves L2 distances.
 """
 
 import math
@@ -11,34 +12,38 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from repro.protocol.records import BUCKETS, AggregatedTensor, ShardSpec, Snapshot, Totals, sketch_rows
+from repro.protocol.records import BUCKETS, AggregatedTensor, Snapshot, Totals, sketch_rows
+from repro.protocol.shards import ShardSpec
 
 MARGIN = 1.25
-"""A sketch's length has a standard deviation of 4.5% of the tensor's. This factor is over four of them."""
+"""A safety factor for norms that are estimated from sketches. It is over four of their standard deviations of 4.5%."""
 
 
 @dataclass(frozen=True)
 class Sketched:
-    """One copy of a tensor."""
+    """The sketches and totals of one replica of a tensor, which cover all of its elements."""
 
     totals: Totals
     rows: NDArray[np.float64]
-    """The sketch of its values, and at the end that of its update."""
+    """The sketch of the values and, in the snapshot `end`, a second one of the update."""
 
     @property
     def finite(self) -> bool:
+        """Whether every element is finite."""
         return math.isfinite(self.totals.squares)
 
     @property
     def length(self) -> float:
+        """The exact L2 norm of the tensor."""
         return math.sqrt(self.totals.squares)
 
     def minus(self, other: "Sketched") -> NDArray[np.float64]:
-        """Exactly 0 for equal tensors, in whatever order their shards were added."""
+        """Return the sketch of the difference. It is exactly 0 for equal tensors, however their shards were summed."""
         difference: NDArray[np.float64] = self.rows[0] - other.rows[0]
         return np.zeros_like(difference) if self.totals.checksum == other.totals.checksum else difference
 
     def distance(self, other: "Sketched") -> float:
+        """Return an estimate of the L2 distance between the two tensors."""
         return float(np.linalg.norm(self.minus(other)))
 
 
@@ -50,108 +55,101 @@ _SIGNIFICANT_BITS = {"bfloat16": 8, "float16": 11}
 
 @dataclass(frozen=True)
 class FullTensor:
+    """One whole tensor of a snapshot, as the shards that the ranks recorded of it."""
+
     pieces: dict[int, ShardSpec]
-    """By rank."""
+    """The shard that each rank holds, by rank."""
     recorded: dict[int, Recorded]
+    """The values that each rank recorded, by rank. It is empty in a pooled snapshot."""
     pooled: list[Recorded] = field(default_factory=list)
-    """In place of `recorded`: the copies, put together by rank 0."""
+    """In a pooled snapshot, the values of the replicas, which rank 0 has already put together."""
     sketched: list[Sketched] = field(default_factory=list)
-    """For each of `pooled`, where those are only samples."""
+    """The sketches that go with `pooled`, if those values are only samples."""
 
     @property
     def first(self) -> ShardSpec:
+        """The lowest rank's shard, which gives the tensor's name, shape and dtype."""
         return next(iter(self.pieces.values()))
 
     @cached_property
     def _ranks_by_replica(self) -> list[list[int]]:
         ranks = defaultdict(list)
-        for rank, piece in self.pieces.items():
-            ranks[piece.replica].append(rank)
+        for rank, shard in self.pieces.items():
+            ranks[shard.replica].append(rank)
         return list(ranks.values())
 
     @cached_property
     def replicas(self) -> list[Values]:
-        """Each distinct copy of the tensor, flat. Elements that no rank recorded are 0."""
+        """The flat values of each distinct replica of the tensor. Elements that no rank recorded are 0."""
         if self.pooled:
-            return [each.astype(np.float64) for each in self.pooled]
-        stride, copies = self.first.stride, {}
+            return [sample.astype(np.float64) for sample in self.pooled]
+        distinct = {}
         for ranks in self._ranks_by_replica:
             values = np.zeros(self.first.sample_size)
             for rank in ranks:
-                begin = self.pieces[rank].recorded.start // stride
-                values[begin : begin + len(self.recorded[rank])] = self.recorded[rank]
-            copies[values.tobytes()] = values
-        return list(copies.values())
+                values[self.pieces[rank].place_in_sample] = self.recorded[rank]
+            distinct[values.tobytes()] = values
+        return list(distinct.values())
 
     def finite(self, copies: int | None = None) -> bool:
-        """The first so many copies, or all; beyond the sample too where there are sketches."""
-        return bool(np.isfinite(self.replicas[:copies]).all()) and all(each.finite for each in self.sketched[:copies])
+        """Return whether the first `copies` replicas, or all, are finite. Sketches extend that beyond the sample."""
+        sample_is_finite = bool(np.isfinite(self.replicas[:copies]).all())
+        return sample_is_finite and all(sketch.finite for sketch in self.sketched[:copies])
 
     @cached_property
     def defect(self) -> str | None:
-        """Why the pieces do not make up the tensor, if they do not."""
+        """Why the shards do not make up the tensor, as a predicate to follow its name, or None if they do."""
         shape = self.first.shape
-        for rank, piece in self.pieces.items():
-            if piece.shape != shape:
-                return f"is {piece.shape} on rank {rank} and {shape} elsewhere"
-            if piece.layout in ("rows", "dtensor") and piece.local_shape[1:] != shape[1:]:
-                return f"has rows of {piece.local_shape[1:]} on rank {rank}, where the model's are {shape[1:]}"
-        for ranks in self._ranks_by_replica:
-            pieces = sorted((self.pieces[rank] for rank in ranks), key=lambda piece: piece.offset)
-            covered = 0
-            for piece in (each for each in pieces if each.count):
-                if piece.offset != covered:
-                    return (
-                        f"has shards that {'overlap' if piece.offset < covered else 'leave a gap'} at element {covered}"
-                    )
-                covered += piece.count
-            if covered != math.prod(shape):
-                return f"has shards that hold {covered} of its {math.prod(shape)} elements"
-            padding = sum(math.prod(piece.local_shape) - piece.count for piece in pieces)
-            if padding and padding >= len(pieces) * math.prod(shape[1:]):
-                return f"has shards that hold {padding} elements too many"
-        return None
+        for rank, shard in self.pieces.items():
+            if shard.shape != shape:
+                return f"is {shard.shape} on rank {rank} and {shape} elsewhere"
+            if shard.layout in ("rows", "dtensor") and shard.local_shape[1:] != shape[1:]:
+                return f"has rows of {shard.local_shape[1:]} on rank {rank}, where the model's are {shape[1:]}"
+        replicas = ([self.pieces[rank] for rank in ranks] for ranks in self._ranks_by_replica)
+        return next(filter(None, map(ShardSpec.tiling_defect, replicas)), None)
 
 
 def reassemble(ranks: list[list[tuple[ShardSpec, Recorded]]]) -> dict[str, FullTensor]:
+    """Group the shards that each rank recorded into whole tensors, by name."""
     tensors: dict[str, FullTensor] = {}
-    for rank, pieces in enumerate(ranks):
-        for piece, values in pieces:
-            tensor = tensors.setdefault(piece.name, FullTensor({}, {}))
-            tensor.pieces[rank], tensor.recorded[rank] = piece, values
+    for rank, shards in enumerate(ranks):
+        for shard, values in shards:
+            tensor = tensors.setdefault(shard.name, FullTensor({}, {}))
+            tensor.pieces[rank], tensor.recorded[rank] = shard, values
     return tensors
 
 
 def unpool(
     snapshot: Snapshot, index: list[AggregatedTensor], values: Recorded, sketches: Recorded
 ) -> dict[str, FullTensor]:
-    """Raises ValueError if the arrays are not what the index describes."""
-    tensors, used, rows_used = {}, 0, 0
+    """Split the arrays of a pooled snapshot into tensors. Raise ValueError if they do not match the index."""
+    tensors, values_used, rows_used = {}, 0, 0
     for entry in index:
         if not entry.pieces or not entry.copies:
             raise ValueError("an empty entry")
         tensor = FullTensor(entry.pieces, {})
         size, rows = tensor.first.sample_size, sketch_rows(snapshot, tensor.first)
         for totals in entry.copies:
-            tensor.pooled.append(values[used : (used := used + size)])
+            tensor.pooled.append(values[values_used : values_used + size])
             if rows:
-                own = sketches[rows_used : (rows_used := rows_used + rows)]
-                tensor.sketched.append(Sketched(totals, own.astype(np.float64)))
+                tensor.sketched.append(Sketched(totals, sketches[rows_used : rows_used + rows].astype(np.float64)))
+            values_used, rows_used = values_used + size, rows_used + rows
         tensors[tensor.first.name] = tensor
-    if values.shape != (used,) or sketches.shape != (rows_used, BUCKETS):
+    if values.shape != (values_used,) or sketches.shape != (rows_used, BUCKETS):
         raise ValueError("arrays of another size")
     return tensors
 
 
 def spacing(values: Values, *dtypes: str) -> Values:
-    """The distance from each value to the next in the coarsest of `dtypes`."""
+    """Return the distance from each value to the next representable one in the coarsest of `dtypes`."""
     return np.where(values == 0, 0.0, np.ldexp(epsilon(*dtypes), np.frexp(values)[1] - 1))
 
 
 def epsilon(*dtypes: str) -> float:
-    """The most that `spacing` is of a value."""
+    """Return the machine epsilon of the coarsest of `dtypes`, which bounds `spacing` relative to a value."""
     return 2.0 ** (1 - min(_SIGNIFICANT_BITS.get(dtype, 24) for dtype in dtypes))
 
 
 def norm(values: Values) -> float:
+    """Return the L2 norm."""
     return float(np.linalg.norm(values))
