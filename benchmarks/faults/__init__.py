@@ -1,1 +1,1 @@
-"""Do the checks catch planted faults, and leave healthy runs alone? docs/tolerances.md has the results."""
+"""Measures whether the checks catch planted faults and pass healthy runs. docs/tolerances.md has the results."""

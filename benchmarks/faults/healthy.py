@@ -1,4 +1,4 @@
-"""Cases whose variants all train the same thing, drawn from a seed."""
+"""Generates, from a seed, cases whose variants all train the same thing, so that any violation is a false alarm."""
 
 import random
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ MODELS = ["Llama-3-8B", "pythia-1b", "falcon-7b", "Gemma-2-2b", "phi-2", "Qwen3-
 WORKLOADS = ["relu", "attention", "convolution"]
 DTYPES = ["float32", "bfloat16"]
 _RANKS = {4: [2, 2, 4], 6: [2, 2, 3, 3, 3, 6]}
-"""By global batch."""
+"""The rank counts to draw from, for each global batch size."""
 
 _WRAPPED: dict[str, dict[str, Any]] = {
     "one-rank": {},
@@ -33,7 +33,7 @@ _COMPILED: dict[str, dict[str, Any]] = {
 
 
 def healthy_cases(seed: int) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Twenty, with eight comparisons each."""
+    """Yield twenty cases by name, with eight comparisons in each."""
     for name in [*WORKLOADS, *MODELS]:
         for dtype in DTYPES:
             compiled = 1 if name in MODELS else 3  # Compiling LitGPT is most of the time.
@@ -41,15 +41,20 @@ def healthy_cases(seed: int) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def healthy_case(name: str, dtype: str, seed: int, compiled: int, wrapped: int) -> dict[str, Any]:
-    draw = random.Random(f"{seed} {name} {dtype}")
-    variants, batch = {}, draw.choice(list(_RANKS))
-    for each in [*draw.sample(list(_WRAPPED), wrapped + 1), *draw.sample(list(_COMPILED), compiled)]:
-        variants[each] = {
-            "flags": (_WRAPPED | _COMPILED)[each],
-            "gpus_per_node": draw.choice(_RANKS[batch] if each in _WRAPPED else [2]),
-            "optimizer": {"implementation": draw.choice(["loop", "loop", "foreach", "fused"])},
+    """Return a case with a reference, `wrapped` more eager variants and `compiled` compiled ones."""
+    generator = random.Random(f"{seed} {name} {dtype}")
+    variants, batch = {}, generator.choice(list(_RANKS))
+    for mode in [*generator.sample(list(_WRAPPED), wrapped + 1), *generator.sample(list(_COMPILED), compiled)]:
+        variants[mode] = {
+            "flags": (_WRAPPED | _COMPILED)[mode],
+            "gpus_per_node": generator.choice(_RANKS[batch] if mode in _WRAPPED else [2]),
+            "optimizer": {"implementation": generator.choice(["loop", "loop", "foreach", "fused"])},
         }
-    flags = {"max_iters": draw.choice([1, 2, 3, 5, 10, 30]), "global_batch_size": batch, "seed": draw.randrange(2**31)}
+    flags = {
+        "max_iters": generator.choice([1, 2, 3, 5, 10, 30]),
+        "global_batch_size": batch,
+        "seed": generator.randrange(2**31),
+    }
     workload = Path(__file__).resolve().parent / "workloads" / f"{name}.py"
     return {
         "title": "Healthy variants",

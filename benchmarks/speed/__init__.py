@@ -1,1 +1,1 @@
-"""How fast the loop is, as ratios within one run. docs/figures.md has the results."""
+"""Measures how fast the tool is, as ratios between timings of one run. docs/figures.md has the results."""

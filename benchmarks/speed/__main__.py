@@ -20,5 +20,5 @@ if __name__ == "__main__":
     if not set(arguments.parts) <= set(PARTS) or arguments.rounds < 1:
         parser.error(f"the parts are {', '.join(PARTS)}, and there is at least one round")
     with tempfile.TemporaryDirectory(prefix="repro-speed-") as folder:
-        met = [PARTS[each](Path(folder), arguments.rounds) for each in arguments.parts]
+        met = [PARTS[part](Path(folder), arguments.rounds) for part in arguments.parts]
     sys.exit(not all(met))

@@ -16,6 +16,7 @@ CPU = torch.device("cpu")
 
 
 def eager(model: GPT) -> torch.nn.Module:
+    """Wrap the model in PyTorch's FSDP."""
     from torch.distributed.fsdp import FullyShardedDataParallel
     from torch.distributed.fsdp.wrap import transformer_auto_wrap_policy
 
@@ -24,6 +25,7 @@ def eager(model: GPT) -> torch.nn.Module:
 
 
 def with_thunder(model: GPT) -> torch.nn.Module:
+    """Wrap the model in Thunder's FSDP and compile it."""
     import thunder
     from thunder.distributed import FSDPBucketingStrategy, FSDPType, fsdp
 
@@ -32,6 +34,7 @@ def with_thunder(model: GPT) -> torch.nn.Module:
 
 
 def main(variant: str, sizes: str) -> None:
+    """Train one variant for ten steps, and print its losses and some weights."""
     dist.init_process_group("gloo")
     torch.manual_seed(1337)
     config = Config.from_name("Llama-3-8B", **json.loads(sizes))

@@ -1,6 +1,7 @@
-"""A run folder of any size with no training: two FSDP variants, with controls and calibration, on made-up values.
+"""Writes a run folder of any size without training: two FSDP variants with controls and calibration.
 
-They have the 227 tensors of Llama-3-8B at its full shapes, and differ as thunder-866's do: in their starts alone.
+The values are made up. The variants have the 227 tensors of Llama-3-8B at their full shapes and, like those of
+thunder-866, differ only in their initial weights.
 """
 
 import math
@@ -16,12 +17,12 @@ from repro.launch.machine import Machine
 from repro.protocol import records
 from repro.protocol.io import to_jsonable, write_json, write_text
 from repro.protocol.job import FORMAT, Job, PassName
+from repro.protocol.shards import ShardLocation, ShardSpec
 from repro.run import folder as layout
 from repro.run.describe import describe
 from repro.run.options import RunOptions
 from repro.run.plan import make_plan
-from repro.worker.probes.history_pool import Rows, Share, write_history
-from repro.worker.probes.pool import write_index
+from repro.worker.capture.aggregate import ShardSketch, StepSketches, write_history, write_indexed_arrays
 
 _BLOCK = {"norm_1": (4096,), "attn.attn": (6144, 4096), "attn.proj": (4096, 4096), "norm_2": (4096,)}
 _BLOCK |= {"mlp.fc_1": (14336, 4096), "mlp.fc_2": (14336, 4096), "mlp.proj": (4096, 14336)}
@@ -32,6 +33,7 @@ _SIZES: dict[records.Snapshot, float] = {"start": 0.02, "gradients": 1e-3, "end"
 
 
 def write_run(folder: Path, ranks: int, steps: int) -> None:
+    """Write the run folder for this many ranks and steps."""
     case = {
         "title": "Made-up records",
         "stack": "2024-07",
@@ -64,38 +66,37 @@ def write_run(folder: Path, ranks: int, steps: int) -> None:
 def _write_pass(launch: Path, job: Job, name: PassName, seed: int) -> None:
     first, steps = records.rank_folder(launch, 0) / name, range(1, job.training.steps + 1)
     for rank in range(job.ranks):
-        own = records.rank_folder(launch, rank) / name
+        pass_folder = records.rank_folder(launch, rank) / name
         lines = (
             f'{{"step": {n}, "loss": {5 + seed + 1 / n}, "samples": ["{n}-{rank}"], "seconds": 1}}\n' for n in steps
         )
-        write_text(own / records.STEPS, "".join(lines))
-        write_json(own / records.SUMMARY, records.PassSummary(["torch"] * job.uses_thunder, 0, []))
+        write_text(pass_folder / records.STEPS, "".join(lines))
+        write_json(pass_folder / records.SUMMARY, records.PassSummary(["torch"] if job.uses_thunder else [], 0, []))
     holders, limit = 1 if name.endswith("precise") else job.ranks, (job.pooled_samples or 0) // len(SHAPES)
-    pieces = [{rank: _piece(each, rank, holders, limit) for rank in range(holders)} for each in SHAPES]
-    stated = to_jsonable(pieces)
+    shards = [{rank: _flat_shard(tensor, rank, holders, limit) for rank in range(holders)} for tensor in SHAPES]
+    shards_json = to_jsonable(shards)
     for kind, (snapshot, size) in enumerate(_SIZES.items()):
         random = np.random.default_rng([seed, kind])
-        values = np.abs(random.normal(0, size, sum(each[0].sample_size for each in pieces)))
-        sketches = random.normal(0, size, (sum(records.sketch_rows(snapshot, e[0]) for e in pieces), records.BUCKETS))
+        values = np.abs(random.normal(0, size, sum(by_rank[0].sample_size for by_rank in shards)))
+        rows = sum(records.sketch_rows(snapshot, by_rank[0]) for by_rank in shards)
+        sketches = random.normal(0, size, (rows, records.BUCKETS))
         totals = to_jsonable([records.Totals(seed * 10 + kind, 1.0, 1.0, 1.0)])
-        write_index(first, snapshot, [{"pieces": each, "copies": totals} for each in stated], values, sketches)
-    write_index(first, "buffers", [], np.zeros(0), np.zeros((0, records.BUCKETS)))
+        index = [{"pieces": by_rank, "copies": totals} for by_rank in shards_json]
+        write_indexed_arrays(first / f"{snapshot}{records.POOLED}", index, values=values, sketches=sketches)
+    no_sketches = np.zeros((0, records.BUCKETS))
+    write_indexed_arrays(first / f"buffers{records.POOLED}", [], values=np.zeros(0), sketches=no_sketches)
     write_history(first, _history(min(len(steps), job.history_rows // (4 * len(SHAPES))), seed))
 
 
-def _piece(name: str, rank: int, ranks: int, limit: int) -> records.ShardSpec:
-    shape, size = SHAPES[name], math.prod(SHAPES[name])
-    share = -(-size // ranks)
-    offset = min(size, rank * share)
-    count = min(share, size - offset)
-    return records.ShardSpec(
-        name, shape, "bfloat16", "flat", (count,), 0, offset, count, records.sample_stride(size, limit)
-    )
+def _flat_shard(name: str, rank: int, ranks: int, limit: int) -> ShardSpec:
+    elements = math.prod(SHAPES[name])
+    held = range(elements)[rank * math.ceil(elements / ranks) :][: math.ceil(elements / ranks)]
+    return ShardSpec.at(ShardLocation("flat", 0, held.start), name, SHAPES[name], "bfloat16", (len(held),), limit)
 
 
-def _history(steps: int, seed: int) -> Iterator[list[Rows]]:
+def _history(steps: int, seed: int) -> Iterator[list[StepSketches]]:
     random = np.random.default_rng(seed)
     for step in range(steps + 1):
         stages: list[records.Stage] = ["gradients", "update"] if step else ["update"]
         keys = [(stage, name) for stage in stages for name in SHAPES]
-        yield [{key: Share(0, math.prod(SHAPES[key[1]]), random.normal(0, 1, records.BUCKETS)) for key in keys}]
+        yield [{key: ShardSketch(0, math.prod(SHAPES[key[1]]), random.normal(0, 1, records.BUCKETS)) for key in keys}]

@@ -1,4 +1,4 @@
-"""Commands that should answer at once, against a bare interpreter; and what make adds to a run."""
+"""Times the commands that should answer at once against a bare interpreter, and what make adds to a run."""
 
 import sys
 from itertools import count
@@ -14,7 +14,10 @@ _REPEATS = 7
 
 
 def measure(folder: Path, rounds: int) -> bool:
-    """The commands take turns, so that a change in the machine's speed falls on all alike."""
+    """Print the table, and return whether the targets are met.
+
+    The commands take turns, so that a change in the machine's speed affects them all alike.
+    """
     times: dict[str, list[float]] = {}
     outs = (folder / f"start-{number}" for number in count())
     for _ in range(_REPEATS * rounds):
@@ -26,12 +29,14 @@ def measure(folder: Path, rounds: int) -> bool:
         made = timed("make", "repro", "CASE=thunder-1176", "SCALE=cpu", f"ARGS=--out {next(outs)}", code=2)
         assert "INCONCLUSIVE" in made.output
         times.setdefault("make", []).append(made.seconds - direct.seconds)
-    found = {name: median(each) for name, each in times.items()}
-    limit = max(TIMES * found["python"], SECONDS)
+    medians = {name: median(seconds) for name, seconds in times.items()}
+    limit = max(TIMES * medians["python"], SECONDS)
     heading("Command", "Median", "Times a bare start", "Target")
-    row("`python -c pass`", f"{found['python']:.3f} s", 1, "")
+    row("`python -c pass`", f"{medians['python']:.3f} s", 1, "")
     for command in COMMANDS:
-        target = against(found[command] <= limit, f"{limit:.2f} s")
-        row(f"`repro {command}`", f"{found[command]:.2f} s", f"{found[command] / found['python']:.0f}", target)
-    row("`make repro`, less `repro run`", f"{found['make']:.2f} s", "", against(found["make"] < MAKE_SECONDS, "1 s"))
-    return found["make"] < MAKE_SECONDS and all(found[each] <= limit for each in COMMANDS)
+        target = against(medians[command] <= limit, f"{limit:.2f} s")
+        row(f"`repro {command}`", f"{medians[command]:.2f} s", f"{medians[command] / medians['python']:.0f}", target)
+    row(
+        "`make repro`, less `repro run`", f"{medians['make']:.2f} s", "", against(medians["make"] < MAKE_SECONDS, "1 s")
+    )
+    return medians["make"] < MAKE_SECONDS and all(medians[command] <= limit for command in COMMANDS)

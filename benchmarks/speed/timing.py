@@ -1,5 +1,6 @@
 """Times a whole command, as its user waits for it."""
 
+import json
 import os
 import subprocess
 import sys
@@ -15,13 +16,15 @@ _ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PY
 
 @dataclass(frozen=True)
 class Timed:
+    """The wall time, peak memory and standard output of one command."""
+
     seconds: float
     peak_bytes: int
     output: str
 
 
 def timed(*command: object, code: int = 0) -> Timed:
-    """A command that ends in another way than `code` has no time worth reporting."""
+    """Run and time a command. Exit if its exit code is not `code`, because its time then means nothing."""
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         began = time.perf_counter()
         process = subprocess.Popen(list(map(str, command)), cwd=ROOT, env=_ENVIRONMENT, stdout=output, stderr=errors)
@@ -34,5 +37,12 @@ def timed(*command: object, code: int = 0) -> Timed:
         return Timed(seconds, usage.ru_maxrss * 1024, output.read())
 
 
+def assert_controls_held(verdict_json: str) -> None:
+    """Check that a timed verdict did the whole work, which includes comparing the controls under calibrated limits."""
+    controls = [finding for finding in json.loads(verdict_json)["findings"] if finding["role"] == "control"]
+    assert {(finding["result"], finding["limit_from"]) for finding in controls} == {("held", "calibration")}
+
+
 def against(met: bool, target: str) -> str:
+    """Return a target with whether it was met, for a table."""
     return f"{target}: {'met' if met else 'MISSED'}"

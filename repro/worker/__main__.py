@@ -1,29 +1,25 @@
-"""`python -m repro.worker train FOLDER [NODE NODES ADDRESS PORT]` runs FOLDER/job.json, or one node's part of it.
+"""Usage: python -m repro.worker COMMAND PATH
 
-`catalogue FILE` lists LitGPT's models. `script FOLDER` is one rank of a job that runs a script, and
-`virtual-rank FOLDER` the one rank of a job on the virtual GPU.
+train FOLDER [NODE NODES ADDRESS PORT]   Run FOLDER/job.json, or one node's part of it.
+script FOLDER                            Be one rank of a job that runs a script.
+virtual-rank FOLDER                      Be the one rank of a job on the virtual GPU.
+catalogue FILE                           Write the installed LitGPT's configs to FILE.
 """
 
 import sys
 from pathlib import Path
 
+from repro.registry import load
+
+# Only the chosen command is imported, because a script must start in an interpreter that has not imported torch.
+COMMANDS = {
+    "train": "repro.worker.launcher:launch",
+    "script": "repro.worker.case_files:run_script",
+    "virtual-rank": "repro.worker.launcher:run_virtual_rank",
+    "catalogue": "repro.worker.models.litgpt:write_catalogue",
+}
+
 if __name__ == "__main__":
-    command, path = sys.argv[1], Path(sys.argv[2])
-    if command == "train":
-        from repro.worker.launcher import launch
-
-        launch(path, *sys.argv[3:])
-    elif command == "virtual-rank":
-        from repro.worker.launcher import be_virtual_rank
-
-        be_virtual_rank(path)
-    elif command == "script":
-        from repro.worker.script import run_script
-
-        run_script(path)
-    elif command == "catalogue":
-        from repro.worker.catalogue import write_catalogue
-
-        write_catalogue(path)
-    else:
+    if len(sys.argv) < 3 or sys.argv[1] not in COMMANDS:
         sys.exit(__doc__)
+    load(COMMANDS[sys.argv[1]])(Path(sys.argv[2]), *sys.argv[3:])

@@ -1,4 +1,4 @@
-"""Every difference between versions of torch and Thunder, found by probing and never by version number."""
+"""Handles every difference between releases of torch and Thunder, by probing and never by version number."""
 
 from __future__ import annotations
 
@@ -12,49 +12,49 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from repro.worker.unsupported import Unsupported
+from repro.worker.rank_log import Unsupported
 
 
-def _find(attribute: str, *modules: str) -> Any:
-    """`attribute` of the first module that exists and has it, or None."""
+def _optional_import(attribute: str, *modules: str) -> Any:
+    """Return `attribute` of the first of the modules that exists and has it, or None."""
     for name in modules:
         try:
-            found = getattr(importlib.import_module(name), attribute, None)
+            value = getattr(importlib.import_module(name), attribute, None)
         except ModuleNotFoundError as error:
             if error.name != name:
                 raise
             continue
-        if found is not None:
-            return found
+        if value is not None:
+            return value
     return None
 
 
 def _thunder_version() -> str:
-    return str(_find("__version__", "thunder"))
+    return str(_optional_import("__version__", "thunder"))
 
 
 def fsdp2(device: torch.device) -> tuple[Any, Any]:
-    """`fully_shard` and `MixedPrecisionPolicy`."""
-    homes = ("torch.distributed.fsdp", "torch.distributed._composable.fsdp")
-    fully_shard = _find("fully_shard", *homes)
+    """Return FSDP2's `fully_shard` and `MixedPrecisionPolicy`, wherever this torch keeps them."""
+    modules = ("torch.distributed.fsdp", "torch.distributed._composable.fsdp")
+    fully_shard = _optional_import("fully_shard", *modules)
     if fully_shard is None:
         raise Unsupported(f"torch {torch.__version__} has no FSDP2")
     # FSDP2 was tied to CUDA streams for as long as it was private.
-    if device.type == "cpu" and _find("fully_shard", homes[0]) is None:
+    if device.type == "cpu" and _optional_import("fully_shard", modules[0]) is None:
         raise Unsupported(f"FSDP2 does not run on the CPU in torch {torch.__version__}")
-    return fully_shard, _find("MixedPrecisionPolicy", *homes)
+    return fully_shard, _optional_import("MixedPrecisionPolicy", *modules)
 
 
 def fake_store() -> Any:
-    """Importing it also registers the `fake` backend."""
-    store = _find("FakeStore", "torch.testing._internal.distributed.fake_pg")
+    """Return a store for the `fake` backend. Importing its class also registers that backend."""
+    store = _optional_import("FakeStore", "torch.testing._internal.distributed.fake_pg")
     if store is None:
         raise Unsupported(f"torch {torch.__version__} has no fake process group")
     return store()
 
 
 def fsdp1_offsets(wrapped: torch.nn.Module) -> Iterator[tuple[torch.Tensor, int]]:
-    """Each original parameter, with the index of the first element of it that this rank holds."""
+    """Yield each original parameter, with the logical index of the first element of it that this rank holds."""
     for module in wrapped.modules():
         handle = vars(module).get("_handle")
         if handle is not None:
@@ -64,19 +64,22 @@ def fsdp1_offsets(wrapped: torch.nn.Module) -> Iterator[tuple[torch.Tensor, int]
 
 
 def reduce_scatter_sums(device: torch.device) -> bool:
-    """Whether the backend sums where it is asked to average, as gloo long did. Every rank must call this."""
+    """Return whether the backend sums when it is asked to average, as gloo long did. Every rank must call this."""
     if dist.get_backend() != "gloo" or dist.get_world_size() == 1:
         return False
     result = torch.zeros(1, device=device)
     try:
         dist.reduce_scatter_tensor(result, torch.ones(dist.get_world_size(), device=device), op=dist.ReduceOp.AVG)
-    except RuntimeError:  # A refusal misleads nobody.
+    except RuntimeError:  # A backend that refuses to average gives no wrong values.
         return False
     return bool(result.item() > 1)
 
 
 def averaging_reduce_scatter() -> AbstractContextManager[Any]:
-    """Makes `reduce_scatter_tensor` average when asked to, as it does over NCCL."""
+    """Return a context in which `reduce_scatter_tensor` averages when asked to, as it does over NCCL.
+
+    This patches the stack under test, so the caller must say so in a note for the report.
+    """
     original = dist.distributed_c10d.reduce_scatter_tensor
 
     def replacement(output: torch.Tensor, whole: torch.Tensor, op: Any = dist.ReduceOp.SUM, **options: Any) -> Any:
@@ -88,7 +91,9 @@ def averaging_reduce_scatter() -> AbstractContextManager[Any]:
 
 
 def cudnn_attention_first() -> AbstractContextManager[Any]:
-    kernel, backend = _find("sdpa_kernel", "torch.nn.attention"), _find("SDPBackend", "torch.nn.attention")
+    """Return a context in which scaled dot-product attention tries cuDNN before its other backends."""
+    kernel = _optional_import("sdpa_kernel", "torch.nn.attention")
+    backend = _optional_import("SDPBackend", "torch.nn.attention")
     if kernel is None or "set_priority" not in inspect.signature(kernel).parameters:
         raise Unsupported(f"use_sdpa: torch {torch.__version__} cannot order its attention backends")
     order = [backend.CUDNN_ATTENTION, backend.FLASH_ATTENTION, backend.EFFICIENT_ATTENTION, backend.MATH]
@@ -97,32 +102,43 @@ def cudnn_attention_first() -> AbstractContextManager[Any]:
 
 
 def thunderfx_backend() -> Any:
-    backend = _find("ThunderCompiler", "thunder.dynamo")
+    """Return the class of Thunder's backend for Dynamo."""
+    backend = _optional_import("ThunderCompiler", "thunder.dynamo")
     if backend is None:
         raise Unsupported(f"Thunder {_thunder_version()} has no ThunderFX")
     return backend
 
 
 def thunderfx_functions(backend: Any) -> list[Any]:
-    """The functions that ThunderFX gave to thunder.jit."""
+    """Return the functions that ThunderFX has compiled with `thunder.jit`."""
     if hasattr(backend, "subgraph_infos"):
         return [function for info in backend.subgraph_infos for function in info.thunder_compiled_fns or []]
     return list(getattr(backend, "thunder_fns", []))
 
 
 def thunder_buffer(module: Any, path: str) -> torch.Tensor:
-    """Some builds file the buffers that they materialize among the parameters, and leave the model's on meta."""
+    """Return the buffer that a jitted module really uses.
+
+    Some builds store the buffers that they materialize among the parameters, and leave the model's on the meta
+    device.
+    """
     buffer = module.get_buffer(path)
     return getattr(module, "_overrides_parameters", {}).get(path, buffer) if buffer.is_meta else buffer
 
 
 def thunder_wraps_after_jit(wrapper: Any, wanted: bool) -> bool:
-    """Whether to apply Thunder's `ddp` or `fsdp` to a jitted module: as wanted, if this Thunder can do both."""
+    """Return whether Thunder's `ddp` or `fsdp` is to be applied to the jitted module: as wanted, if both orders work.
+
+    This reads the wrapper's source, because no cheap call tells the releases apart. An early `ddp` accepts a jitted
+    module without an error and then synchronizes nothing, so a probe would have to trace and train a model across the
+    ranks. That would change Thunder's state and the memory of the process under test, and could show nothing where
+    collectives move no data. If the line that is looked for is ever reworded, the wanted order is used, and a Thunder
+    that refuses it raises an error.
+    """
     try:
         source = inspect.getsource(wrapper)
     except OSError:
         return wanted
     if "if not isinstance(model, ThunderModule)" in source:
         return True
-    # Before it learnt of jitted modules, `ddp` took one without complaint and then synchronized nothing.
     return wanted and "ThunderModule" in source

@@ -1,4 +1,7 @@
-"""Starts one machine's ranks through PyTorch's elastic launcher."""
+"""Starts one machine's ranks through PyTorch's elastic launcher, and records how each one ended.
+
+The elastic launcher starts one supervisor for each rank, and the supervisor forks the rank itself.
+"""
 
 from __future__ import annotations
 
@@ -17,121 +20,124 @@ from typing import NoReturn
 from repro.protocol import records
 from repro.protocol.io import write_json
 from repro.protocol.job import Job
-from repro.worker import case_files, startup_tuning
-from repro.worker.recorder import Recorder
+from repro.registry import load
+from repro.worker import startup_tuning
+from repro.worker.case_files import read_job, unpack_case_files
+from repro.worker.rank_log import RankLog
 from repro.worker.virtual_gpu.process import rank_variables, wait_for_rank
 
 
 def launch(folder: Path, node: str = "0", nodes: str = "1", address: str = "127.0.0.1", port: str = "0") -> None:
-    """The nodes meet at `address`, which is node 0's. With port 0, which only one node can use, the kernel picks."""
+    """Run this node's ranks of the job in `folder`.
+
+    The nodes meet at `address`, which is that of node 0. With port 0 the kernel picks a port, so that works only
+    for a single node.
+    """
     threading.Thread(target=_end_with_host, daemon=True).start()
-    job = _read_job(folder)
-    case_files.unpack(job)
-    if job.virtual_gpu:  # Its one process meets no other, and this one need not hold a copy of torch.
+    job = read_job(folder)
+    unpack_case_files(job)
+    if job.virtual_gpu:  # Its one rank needs no rendezvous, so this process can do without a copy of torch.
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(job.ranks), LOCAL_WORLD_SIZE="1")
         _supervise(folder, job, address)
         return
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-    # Forked ranks share one import. A process that may have touched CUDA cannot be forked.
-    fork = job.device == "cpu"
-    if fork and job.model.kind != "script":
+    # Forked ranks share one import of the stack. A process that may have touched CUDA cannot be forked.
+    forks = job.device == "cpu"
+    if forks and not job.model.family.trains_itself:
         _import_stack(job)
         startup_tuning.before_forking(job)
-    alone = nodes == "1"
+    is_only_node = nodes == "1"
     config = LaunchConfig(
         min_nodes=int(nodes),
         max_nodes=int(nodes),
         nproc_per_node=job.processes // int(nodes),
-        run_id=uuid.uuid4().hex if alone else f"repro-{port}",
-        rdzv_backend="c10d" if alone else "static",  # c10d can hang between nodes that share an address.
+        run_id=uuid.uuid4().hex if is_only_node else f"repro-{port}",
+        rdzv_backend="c10d" if is_only_node else "static",  # c10d can hang between nodes that share an address.
         rdzv_endpoint=f"{address}:{port}",
-        rdzv_configs={"is_host": True} if alone else {"rank": int(node), "timeout": int(job.collective_timeout)},
+        rdzv_configs={"is_host": True} if is_only_node else {"rank": int(node), "timeout": int(job.collective_timeout)},
         local_addr=address if node == "0" else None,
         max_restarts=0,
         monitor_interval=0.1,
-        start_method="fork" if fork else "spawn",
+        start_method="fork" if forks else "spawn",
     )
     elastic_launch(config, _supervise)(folder, job, address)
-    if alone:
-        os._exit(0)  # Taking torch apart takes a second, and no peer needs our store.
+    if is_only_node:
+        os._exit(0)  # Unloading torch takes a second, and no other node needs our store.
 
 
-def be_virtual_rank(folder: Path) -> NoReturn:
+def run_virtual_rank(folder: Path) -> NoReturn:
     """Train in a process that was started with the stand-in for the CUDA libraries loaded."""
-    recorder = Recorder(records.rank_folder(folder, 0))
-    _exit_after(partial(_train, _read_job(folder), recorder), recorder)
-
-
-def _read_job(folder: Path) -> Job:
-    return Job.from_json((folder / records.JOB).read_text(encoding="utf-8"))
+    log = RankLog(folder, 0)
+    _exit_after(partial(_train, read_job(folder), log), log)
 
 
 def _end_with_host() -> None:
-    """The host holds our standard input open. If it dies, however it dies, so does every rank."""
+    """Kill every rank when standard input closes. The host holds it open for as long as the host lives."""
     while os.read(0, 1):
         pass
     os.killpg(0, signal.SIGKILL)
 
 
 def _import_stack(job: Job) -> None:
+    """Import torch and the other packages that the job needs, which takes seconds."""
     importlib.import_module("repro.worker.rank")
-    importlib.import_module("repro.worker.models").task_class(job)
+    load(str(job.model.family.adapter))
     if job.uses_thunder:
         importlib.import_module("thunder")
 
 
 def _supervise(folder: Path, job: Job, address: str) -> None:
-    """Run the rank as a child and record how it ended: the elastic launcher reports one failure, not the first."""
-    os.environ["MASTER_ADDR"] = address  # Some releases give the host's name, which need not resolve.
-    rank = int(os.environ["RANK"])
-    recorder = Recorder(records.rank_folder(folder, rank))
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
-        signal.signal(number, signal.SIG_DFL)
+    """Run the rank as a child and record how it ended. The elastic launcher reports one failure, but not the first."""
+    os.environ["MASTER_ADDR"] = address  # Some releases of torch give the host's name, which need not resolve.
+    log = RankLog(folder, int(os.environ["RANK"]))
+    for signal_number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
+        signal.signal(signal_number, signal.SIG_DFL)
     child = os.fork()
     if child == 0:
-        _exit_after(partial(_be_rank, folder, job, recorder), recorder)
-    status = wait_for_rank(child, recorder.folder) if job.virtual_gpu else os.waitpid(child, 0)[1]
+        _exit_after(partial(_become_rank, folder, job, log), log)
+    status = wait_for_rank(child, log.folder) if job.virtual_gpu else os.waitpid(child, 0)[1]
     code = os.waitstatus_to_exitcode(status)
-    if job.model.kind == "script" and code == 0:
-        write_json(recorder.pass_folder / records.SUMMARY, records.PassSummary([], 0, []))
-        recorder.finish()
-    write_json(recorder.folder / records.EXIT, records.Exit(time.time(), code))
-    if code or not (recorder.folder / records.OUTCOME).exists():
+    if job.model.family.trains_itself and code == 0:
+        log.finish_pass()
+        log.finish()
+    write_json(log.folder / records.EXIT, records.Exit(time.time(), code))
+    if code or not (log.folder / records.OUTCOME).exists():
         os._exit(1)
 
 
-def _be_rank(folder: Path, job: Job, recorder: Recorder) -> None:
-    output = os.open(recorder.folder / records.OUTPUT, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+def _become_rank(folder: Path, job: Job, log: RankLog) -> None:
+    """Redirect this process's output to the rank's folder, and train here or in a new interpreter."""
+    output = os.open(log.folder / records.OUTPUT, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
     os.dup2(output, 1)
     os.dup2(output, 2)
     worker = [sys.executable, "-m", "repro.worker"]
-    if job.model.kind == "script":  # In an interpreter that has imported nothing, as under torchrun.
+    if job.model.family.trains_itself:  # As under torchrun, a script gets an interpreter that has imported nothing.
         os.execv(sys.executable, [*worker, "script", str(folder)])
     if job.virtual_gpu:  # Only a new program can have a library preloaded.
-        variables = os.environ | rank_variables(job.virtual_gpu, recorder.folder)
+        variables = os.environ | rank_variables(job.virtual_gpu, log.folder)
         os.execve(sys.executable, [*worker, "virtual-rank", str(folder)], variables)
-    _train(job, recorder)
+    _train(job, log)
 
 
-def _train(job: Job, recorder: Recorder) -> None:
-    recorder.keep_stacks()
-    recorder.enter("import")
+def _train(job: Job, log: RankLog) -> None:
+    log.enable_stack_dumps()
+    log.enter("import")
     _import_stack(job)
     from repro.worker.rank import run_rank
 
-    startup_tuning.with_room_for_frames(lambda: run_rank(job, recorder))
-    recorder.finish()
+    run_rank(job, log)
+    log.finish()
 
 
-def _exit_after(work: Callable[[], None], recorder: Recorder) -> NoReturn:
+def _exit_after(work: Callable[[], None], log: RankLog) -> NoReturn:
     """Do a rank's work, record any failure, and end the process."""
     code = 1
     try:
         work()
         code = 0
     except BaseException as error:
-        recorder.fail(error)
+        log.fail(error)
     finally:
         sys.stdout.flush()
         sys.stderr.flush()

@@ -22,8 +22,8 @@ _OVERWRITE_SELF = ("aten::copy_", "aten::fill_", "aten::zero_")
 
 
 @dataclass(frozen=True)
-class Call:
-    """One call of an operator."""
+class OperatorCall:
+    """One call of an ATen operator."""
 
     operator: Any
     arguments: tuple[Any, ...]
@@ -47,7 +47,7 @@ class Call:
         return cuda_tensors([value for parameter, value in self.parameters() if _is_written(parameter)])
 
     def read_tensors(self) -> list[torch.Tensor]:
-        """Return the CUDA tensors among the arguments, but for those whose every byte the operator replaces."""
+        """Return the CUDA tensors among the arguments, except those whose every byte the operator replaces."""
         tensors = []
         for parameter, value in self.parameters():
             replaced = _is_written(parameter) and (parameter.is_out or self.name in _OVERWRITE_SELF)
@@ -55,16 +55,16 @@ class Call:
         return tensors
 
 
-Observer = Callable[[Call, Callable[[], Any]], Any]
-"""It is given a call and a function that carries the call out, and returns the call's result."""
+OperatorObserver = Callable[[OperatorCall, Callable[[], Any]], Any]
+"""A function that is given a call and a function that runs it, and that returns the call's result."""
 
-_observers: list[Observer] = []
+_observers: list[OperatorObserver] = []
 
 
 def cuda_tensors(value: Any) -> list[torch.Tensor]:
     """Return the dense CUDA tensors in an argument or a result. torch's pytree would keep them alive in a cycle."""
     if isinstance(value, (list, tuple)):
-        return [tensor for item in value for tensor in cuda_tensors(item)]
+        return [tensor for member in value for tensor in cuda_tensors(member)]
     return [value] if isinstance(value, torch.Tensor) and value.is_cuda and value.layout == torch.strided else []
 
 
@@ -84,7 +84,7 @@ def include_dispatch_key() -> None:
 
 
 @contextmanager
-def observing(observer: Observer) -> Iterator[None]:
+def observing(observer: OperatorObserver) -> Iterator[None]:
     """Pass every operator that computes through `observer`, on this thread and on those of its backward passes."""
     reserve_dispatch_key()
     library = None if _observers else _register_kernels()
@@ -103,6 +103,7 @@ def unobserved() -> Any:
 
 
 def _register_kernels() -> Any:
+    """Register `_kernel` for every operator that computes, and return the library that holds the registrations."""
     library, kernel = torch.library.Library("aten", "IMPL"), torch.compiler.disable(_kernel)
     for full_name in torch._C._dispatch_get_all_op_names():
         namespace, _, name = full_name.partition("::")
@@ -115,7 +116,7 @@ def _register_kernels() -> Any:
 
 
 def _computes(operator: Any) -> bool:
-    """Return whether it writes values to tensors, by itself and not only by calling other operators."""
+    """Return whether the operator writes values to tensors by itself, and not only by calling other operators."""
     schema, has_kernel = operator._schema, partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
     if operator.is_view or torch.Tag.inplace_view in operator.tags:
         return False
@@ -131,9 +132,11 @@ def _is_written(parameter: Any) -> bool:
 
 
 def _kernel(operator: Any, keys: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    """Run an operator through the observers. The dispatcher calls this for our key."""
     with torch._C.DisableTorchFunction():
-        call, keys = Call(operator, _with_tensors_for_numbers(operator, arguments), keywords), keys & _LOWER_KEYS
-        if keys.highestPriorityTypeId() not in _PLAIN_KEYS:  # A subclass, or a compiler that is tracing.
+        call = OperatorCall(operator, _with_tensors_for_numbers(operator, arguments), keywords)
+        keys = keys & _LOWER_KEYS
+        if keys.highestPriorityTypeId() not in _PLAIN_KEYS:  # It is a tensor subclass, or a compiler is tracing.
             return _dispatch_again(call)
         run = partial(_redispatch, call, keys)
         for observer in _observers:
@@ -141,7 +144,8 @@ def _kernel(operator: Any, keys: Any, /, *arguments: Any, **keywords: Any) -> An
         return run()
 
 
-def _redispatch(call: Call, keys: Any) -> Any:
+def _redispatch(call: OperatorCall, keys: Any) -> Any:
+    """Run the call with the kernel that would have run without our key."""
     # An operator that is given a number may wrap it in a CUDA tensor for another, and Python cannot be handed that.
     if any(
         isinstance(parameter.type, torch.NumberType) or _is_wrapped_number(parameter, value)
@@ -152,12 +156,12 @@ def _redispatch(call: Call, keys: Any) -> Any:
 
 
 def _is_wrapped_number(parameter: Any, value: Any) -> bool:
-    """Inside torch a number may stand in for a tensor. Python is handed it as a plain number."""
+    """Return whether a number was passed for a tensor. torch wraps it internally, but hands Python the number."""
     return isinstance(value, (int, float, complex)) and isinstance(parameter.type, torch.TensorType)
 
 
 def _with_tensors_for_numbers(operator: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Few operators take a number for a tensor from Python. The others get a tensor that promotes as it would."""
+    """Replace wrapped numbers by tensors that promote alike, since few operators accept a number from Python."""
     numbers = list(map(_is_wrapped_number, operator._schema.arguments, arguments))
     if not any(numbers) or torch._C._should_allow_numbers_as_tensors(operator.overloadpacket.__name__):
         return arguments
@@ -169,6 +173,7 @@ def _with_tensors_for_numbers(operator: Any, arguments: tuple[Any, ...]) -> tupl
         )
 
 
-def _dispatch_again(call: Call) -> Any:
+def _dispatch_again(call: OperatorCall) -> Any:
+    """Run the call from the top of the dispatcher, with our key excluded."""
     with unobserved():
         return call.operator(*call.arguments, **call.keywords)

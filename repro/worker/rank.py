@@ -1,4 +1,4 @@
-"""One rank, from joining the process group to its last pass."""
+"""Runs one rank: it joins the process group, builds the model, and trains each pass of the job."""
 
 from __future__ import annotations
 
@@ -11,95 +11,37 @@ import torch.distributed as dist
 
 from repro.protocol import records
 from repro.protocol.io import write_json
-from repro.protocol.job import Job, Start, precise_pass
+from repro.protocol.job import Job, Pass, precise_pass
 from repro.worker import compat, operators
-from repro.worker.build import assemble
-from repro.worker.environment import environment
-from repro.worker.memory.measure import measure
-from repro.worker.probes.precise import calibrate, keep_start
-from repro.worker.probes.reload import record_reload
-from repro.worker.probes.values import record_values
-from repro.worker.recorder import Recorder
-from repro.worker.train import Trainer
-from repro.worker.unsupported import Unsupported
+from repro.worker.capture.high_precision_run import calibrate, copy_start
+from repro.worker.capture.recorder import HistoryRecorder, ValueRecorder
+from repro.worker.capture.reload import record_reload
+from repro.worker.memory.profiler import profile
+from repro.worker.rank_log import RankLog, Unsupported
+from repro.worker.train import PhaseLogger, Trainer
 from repro.worker.virtual_gpu.values import SmallValues
-from repro.worker.wrapped_model import WrappedModel, local_part
+from repro.worker.wrapped_model import WrappedModel, build_wrapped_model
 
 
-def run_rank(job: Job, recorder: Recorder) -> None:
-    recorder.enter("connect")
+def run_rank(job: Job, log: RankLog) -> None:
+    """Do all the work of one rank, and raise whatever the stack raises."""
+    log.enter("connect")
     if job.measuring and job.measuring.explain:
         operators.reserve_dispatch_key()
-    with operators.observing(SmallValues(recorder.folder)) if job.virtual_gpu else nullcontext():
-        _connect_and_train(job, recorder)
-
-
-def _connect_and_train(job: Job, recorder: Recorder) -> None:
-    device = _claim_device(job)
-    if job.virtual_gpu:
-        dist.init_process_group(job.backend, store=dist.HashStore(), rank=0, world_size=job.ranks)
-    elif job.backend == "fake":
-        dist.init_process_group("fake", store=compat.fake_store(), rank=0, world_size=job.ranks)
-    else:
-        dist.init_process_group(job.backend, timeout=timedelta(seconds=job.collective_timeout))
-    write_json(recorder.folder / records.ENVIRONMENT, _environment(device))
-    if job.processes > 1:  # NCCL connects at its first collective, and a failure to must not be the variant's.
-        dist.all_reduce(torch.zeros(1, device=device))
-        if device.type == "cuda":
-            torch.cuda.synchronize()
-    torch.set_float32_matmul_precision("high" if device.type == "cuda" else "highest")  # TF32, on GPUs alone.
-    torch.manual_seed(job.training.seed)
-
-    subject = assemble(job, device, recorder)
-    if subject.compiler.missing:
-        write_json(recorder.folder / records.EXECUTORS_MISSING, subject.compiler.missing)
-    for each in job.passes:
-        recorder.role = each.role
-        start = None
-        if job.measuring:
-            measure(subject, job.measuring, recorder)
-        else:
-            recorder.enter("record")
-            _start(subject, each.start)
-            start = keep_start(subject)
-            record_values(Trainer(subject, recorder.enter), recorder)
-        _summarize(subject, recorder)
-        _wait_for_all(job)
-        if job.reload and each.role == "main":
-            record_reload(subject, recorder)
-            _wait_for_all(job)
-        if job.calibrate_up_to:
-            recorder.role = precise_pass(each.role)
-            calibrate(subject, start, recorder)
-            _wait_for_all(job)
-
-
-def _start(subject: WrappedModel, start: Start) -> None:
-    if start == "shared":
-        held = (subject.parameters(), subject.buffers())
-        parameters, buffers = ([(each.piece, local_part(each.tensor)) for each in kind] for kind in held)
-        subject.task.load_start(subject.model, parameters, buffers)
-
-
-def _summarize(subject: WrappedModel, recorder: Recorder) -> None:
-    recorder.enter("record")
-    task, executors = subject.task, subject.compiler.executors(subject.module)
-    if task.job.compiler.dump_traces and dist.get_rank() == 0:
-        subject.compiler.dump_traces(subject.module, recorder.folder / "traces")
-    notes = subject.scheme.notes
-    summary = records.PassSummary(
-        executors.used, executors.fusions, notes, task.loss_dtype, task.draws_random, subject.compiler.given
-    )
-    write_json(recorder.pass_folder / records.SUMMARY, summary)
-
-
-def _wait_for_all(job: Job) -> None:
-    """No rank may move on, to fail in the next pass or to leave, while a peer is still in this one."""
-    if job.processes > 1:
-        dist.barrier()
+    with operators.observing(SmallValues(log.folder)) if job.virtual_gpu else nullcontext():
+        device = _claim_device(job)
+        _connect(job, device, log)
+        torch.set_float32_matmul_precision("high" if device.type == "cuda" else "highest")  # "high" allows TF32.
+        torch.manual_seed(job.training.seed)
+        model = build_wrapped_model(job, device, log)
+        if model.compiler.missing_executors:
+            write_json(log.folder / records.EXECUTORS_MISSING, model.compiler.missing_executors)
+        for training_pass in job.passes:
+            _run_pass(model, training_pass, log)
 
 
 def _claim_device(job: Job) -> torch.device:
+    """Return this rank's device, and make it the current one. With gloo, all ranks share the first GPU."""
     if job.device == "cpu":
         return torch.device("cpu")
     needed = int(os.environ["LOCAL_WORLD_SIZE"]) if job.backend == "nccl" else 1
@@ -112,8 +54,60 @@ def _claim_device(job: Job) -> torch.device:
     return device
 
 
-def _environment(device: torch.device) -> records.RankEnvironment:
-    if device.type == "cpu":
-        return environment()
-    free, total = torch.cuda.mem_get_info(device)
-    return environment(torch.cuda.get_device_name(device), total, total - free)
+def _connect(job: Job, device: torch.device, log: RankLog) -> None:
+    """Join the process group, record the environment, and check that a collective works."""
+    if job.virtual_gpu:
+        dist.init_process_group(job.backend, store=dist.HashStore(), rank=0, world_size=job.ranks)
+    elif job.backend == "fake":
+        dist.init_process_group("fake", store=compat.fake_store(), rank=0, world_size=job.ranks)
+    else:
+        dist.init_process_group(job.backend, timeout=timedelta(seconds=job.collective_timeout))
+    if device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(device)
+        log.write_environment(torch.cuda.get_device_name(device), total, total - free)
+    else:
+        log.write_environment()
+    if job.processes > 1:  # NCCL connects at its first collective. A failure there must not be blamed on the variant.
+        dist.all_reduce(torch.zeros(1, device=device))
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+
+
+def _run_pass(model: WrappedModel, training_pass: Pass, log: RankLog) -> None:
+    """Train from step 1, then reload the state and repeat the pass in a higher precision if the job asks for that."""
+    job, start = model.job, None
+    log.pass_name = training_pass.role
+    if job.measuring:
+        profile(model, job.measuring, log)
+    else:
+        log.enter("record")
+        if training_pass.start == "shared":
+            model.load_shared_start()
+        start = copy_start(model)
+        log.enter("optimizer")
+        Trainer(model).run(PhaseLogger(log), ValueRecorder(model, log), HistoryRecorder(model, log))
+    _write_summary(model, log)
+    _wait_for_peers(job)
+    if job.reload and training_pass.role == "main":
+        record_reload(model, log)
+        _wait_for_peers(job)
+    if job.calibrate_up_to:
+        log.pass_name = precise_pass(training_pass.role)
+        calibrate(model, start, log)
+        _wait_for_peers(job)
+
+
+def _write_summary(model: WrappedModel, log: RankLog) -> None:
+    log.enter("record")
+    adapter, compiler = model.adapter, model.compiler
+    used, fusions = compiler.executors_used(model.module)
+    if model.job.compiler.dump_traces and dist.get_rank() == 0:
+        compiler.dump_traces(model.module, log.folder / "traces")
+    notes, given = model.strategy.notes, compiler.given_executors
+    log.finish_pass(records.PassSummary(used, fusions, notes, adapter.loss_dtype, adapter.draws_random, given))
+
+
+def _wait_for_peers(job: Job) -> None:
+    """Wait at a barrier, so that no rank exits, or fails in the next pass, while a peer is still in this one."""
+    if job.processes > 1:
+        dist.barrier()

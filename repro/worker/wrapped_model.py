@@ -1,106 +1,128 @@
-"""The model under test, and where its logical tensors lie on this rank."""
+"""Builds, shards and compiles the model under test, and lists the shards of it that this rank holds."""
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 
 import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 
 from repro.protocol.job import Job
-from repro.protocol.records import ShardSpec, sample_stride
-from repro.worker.compilers import Compiler
-from repro.worker.models import Task
-from repro.worker.sharding import Placement, Scheme
+from repro.protocol.shards import ShardLocation, ShardSpec
+from repro.worker.compilers import COMPILERS
+from repro.worker.compilers.base import Compiler
+from repro.worker.models.base import LocalShard, ModelAdapter, dtype_name, local_tensor, make_adapter
+from repro.worker.parallel import STRATEGIES
+from repro.worker.parallel.base import ParallelStrategy
+from repro.worker.rank_log import RankLog
 
 _WRAPPER_NAMES = re.compile(r"_(fsdp|checkpoint)_wrapped_module\.")
-_LEAST_SAMPLE = 256
-
-
-@dataclass(frozen=True)
-class LocalShard:
-    """A parameter or buffer as this rank holds it."""
-
-    piece: ShardSpec
-    tensor: torch.Tensor
+_SMALLEST_SAMPLE = 256
 
 
 @dataclass(frozen=True)
 class UnwrappedInfo:
-    """The model as it was before any wrapper saw it."""
+    """What the model looked like before any wrapper changed it."""
 
     shapes: dict[str, tuple[int, ...]]
-    """Of each parameter and buffer."""
+    """The whole shape of each parameter and buffer."""
     modules: dict[str, torch.nn.Module]
-    parameters: int
-    """How many elements they have."""
+    parameter_elements: int
     sample_limit: int
+    """The largest number of elements that is recorded of one tensor."""
 
     @classmethod
     def of(cls, model: torch.nn.Module, job: Job) -> UnwrappedInfo:
-        named = list(model.named_parameters(remove_duplicate=False))
-        shapes = {name: tuple(tensor.shape) for name, tensor in chain(named, model.named_buffers())}
+        """Describe a model that has not been wrapped yet."""
+        parameters = list(model.named_parameters(remove_duplicate=False))
+        shapes = {name: tuple(tensor.shape) for name, tensor in chain(parameters, model.named_buffers())}
         limit = job.sample_limit
         if job.pooled_samples:
-            limit = min(limit, max(job.pooled_samples // len(named), _LEAST_SAMPLE))
+            limit = min(limit, max(job.pooled_samples // len(parameters), _SMALLEST_SAMPLE))
         modules = {name: module for name, module in model.named_modules() if name}
-        return cls(shapes, modules, sum(each.numel() for each in model.parameters()), limit)
+        return cls(shapes, modules, sum(parameter.numel() for parameter in model.parameters()), limit)
 
 
 @dataclass(frozen=True)
 class WrappedModel:
+    """A model inside its parallel strategy and its compiler, with access to its tensors by their original names."""
+
     module: torch.nn.Module
-    """What training calls: the model inside all of its wrappers."""
-    model: torch.nn.Module
-    plain: UnwrappedInfo
-    task: Task
-    scheme: Scheme
+    """The outermost wrapper, which training calls."""
+    inner: torch.nn.Module
+    """The module that the adapter built. Wrappers may have changed it in place."""
+    unwrapped: UnwrappedInfo
+    adapter: ModelAdapter
+    strategy: ParallelStrategy
     compiler: Compiler
-    recorded: bool = True
-    """False on a rank whose copy of the model is of no interest."""
+    is_recorded: bool = True
+    """If False, this rank lists no tensors, because its copy of the model only repeats another rank's."""
 
     @classmethod
-    def unwrapped(cls, model: torch.nn.Module, task: Task, recorded: bool = True) -> WrappedModel:
-        return cls(model, model, UnwrappedInfo.of(model, task.job), task, Scheme(task), Compiler(task.job), recorded)
+    def without_wrappers(cls, model: torch.nn.Module, adapter: ModelAdapter, is_recorded: bool = True) -> WrappedModel:
+        """Describe a model that is neither sharded nor compiled."""
+        unwrapped = UnwrappedInfo.of(model, adapter.job)
+        return cls(model, model, unwrapped, adapter, ParallelStrategy(adapter), Compiler(adapter.job), is_recorded)
+
+    @property
+    def job(self) -> Job:
+        """The job that the model was built for."""
+        return self.adapter.job
 
     @property
     def device(self) -> torch.device:
-        return self.task.device
+        """The device that this rank trains on."""
+        return self.adapter.device
 
     def parameters(self) -> Iterator[LocalShard]:
-        """Every parameter; a tied one comes under each of its names."""
-        for path, parameter in self.model.named_parameters(remove_duplicate=False) if self.recorded else ():
+        """Yield this rank's shard of every parameter. A tied parameter comes once under each of its names."""
+        for path, parameter in self.inner.named_parameters(remove_duplicate=False) if self.is_recorded else ():
             tensor = self.compiler.parameter(self.module, path, parameter)
-            yield self._held(path, tensor, self.scheme.place(tensor))
+            yield self._shard(path, tensor, self.strategy.locate(tensor))
 
     def buffers(self) -> Iterator[LocalShard]:
-        for path, buffer in self.model.named_buffers() if self.recorded else ():
-            yield self._held(path, self.compiler.buffer(self.module, path, buffer), self.scheme.whole())
+        """Yield every buffer. No strategy shards them."""
+        for path, buffer in self.inner.named_buffers() if self.is_recorded else ():
+            yield self._shard(path, self.compiler.buffer(self.module, path, buffer), self.strategy.unsharded)
 
-    def _held(self, path: str, tensor: torch.Tensor, placement: Placement) -> LocalShard:
+    def load_shared_start(self) -> None:
+        """Have the adapter give the model the initial weights that all variants share."""
+        self.adapter.load_start(self.inner, list(self.parameters()), list(self.buffers()))
+
+    def _shard(self, path: str, tensor: torch.Tensor, location: ShardLocation) -> LocalShard:
         name = _WRAPPER_NAMES.sub("", path)
-        local = local_part(tensor)
-        shape = tuple(local.shape) if placement.layout == "whole" else self.plain.shapes[name]
-        elements = math.prod(shape)
-        offset = min(placement.offset, elements)
-        piece = ShardSpec(
-            name=name,
-            shape=shape,
-            dtype=str(tensor.dtype).removeprefix("torch."),
-            layout=placement.layout,
-            local_shape=tuple(local.shape),
-            replica=placement.replica,
-            offset=offset,
-            count=min(local.numel(), elements - offset),
-            stride=sample_stride(elements, self.plain.sample_limit),
-        )
-        return LocalShard(piece, tensor)
+        local_shape = tuple(local_tensor(tensor).shape)
+        shape = local_shape if location.layout == "whole" else self.unwrapped.shapes[name]
+        spec = ShardSpec.at(location, name, shape, dtype_name(tensor.dtype), local_shape, self.unwrapped.sample_limit)
+        return LocalShard(spec, tensor)
 
 
-def local_part(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's storage. DTensors are never gathered: that crashes over gloo with CUDA tensors."""
-    detached = tensor.detach().to_dense() if tensor.is_sparse else tensor.detach()
-    return detached.to_local() if hasattr(detached, "to_local") else detached
+def build_wrapped_model(job: Job, device: torch.device, log: RankLog) -> WrappedModel:
+    """Build the model, then shard, checkpoint and compile it in the order that the job gives."""
+    log.enter("build")
+    compiler = COMPILERS[job.compiler.kind](job)
+    adapter = make_adapter(job, device)
+    strategy = STRATEGIES[job.sharding.kind](adapter)
+    module = model = adapter.build(torch.device("meta") if job.model.on_meta else device)
+    if job.passes[0].start == "shared":
+        adapter.share_start(model)
+    unwrapped = UnwrappedInfo.of(model, job)
+
+    shards_last = strategy.wraps_after_compile()
+    if shards_last != job.sharding.after_compile:
+        order = "after" if shards_last else "before"
+        strategy.notes.append(f"this Thunder can only distribute a model {order} thunder.jit, so that order was used")
+    if not shards_last:
+        log.enter("shard")
+        module = strategy.wrap(module)
+    log.enter("compile")
+    if job.training.checkpoint_activations:
+        apply_activation_checkpointing(module, check_fn=lambda submodule: isinstance(submodule, adapter.blocks))
+    module = compiler.compile(module)
+    if shards_last:
+        log.enter("shard")
+        module = strategy.wrap(module)
+    return WrappedModel(module, model, unwrapped, adapter, strategy, compiler)

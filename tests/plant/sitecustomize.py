@@ -1,6 +1,8 @@
-"""Plants a fault in real ranks from outside the product. A case reaches it through `env`.
+"""Plants a fault in real ranks from outside the product, for the tests and for benchmarks/faults.
 
-PLANT names the fault and PLANT_RANK its rank. Faults that end a rank strike in the optimizer, at step PLANT_STEP.
+Python imports this file in every process whose PYTHONPATH has this folder, which a case arranges through `env`. PLANT
+names the fault: a key of one of the tables here, or a function in litgpt_faults.py. A fault that ends a rank strikes
+rank PLANT_RANK in the optimizer, at step PLANT_STEP. PLANT_SIZE is the relative size of a numerical error.
 """
 
 import ctypes
@@ -16,10 +18,6 @@ planted = False
 leaked = []
 
 
-def here():
-    return os.environ.get("RANK") == os.environ.get("PLANT_RANK", "1")
-
-
 def crash():
     raise ZeroDivisionError("planted")
 
@@ -29,7 +27,7 @@ def sleep_for_ever():
 
 
 def spin_for_ever():
-    """In a second thread while the first sleeps, as a GPU's backward does. Asking for its stack can crash it."""
+    """Spin in a second thread while the first sleeps, as a GPU's backward does. Asking for the stack crashes it."""
     signal.signal(signal.SIGURG, lambda *_: ctypes.string_at(0))
     thread = threading.Thread(target=sum, args=(iter(lambda: 0, 1),))
     thread.start()
@@ -53,10 +51,11 @@ ENDINGS = {
 }
 
 
-def before_step(optimizer, *_):
+def end_the_rank_at_its_step(optimizer, *_):
     global steps
     steps += 1
-    if here() and steps == int(os.environ.get("PLANT_STEP", 2)):
+    is_chosen_rank = os.environ["RANK"] == os.environ.get("PLANT_RANK", "1")
+    if is_chosen_rank and steps == int(os.environ.get("PLANT_STEP", 2)):
         ENDINGS[os.environ["PLANT"]]()
 
 
@@ -70,7 +69,7 @@ def scale_logits(module, inputs, output):
 
 
 def save_two_gigabytes(module, inputs, output):
-    """The multiplication saves one element for its backward, and with it the whole storage."""
+    """Multiply by one element of a large tensor, so that autograd saves the whole storage for the backward."""
     if type(module).__name__.endswith("Embedding"):
         return output * output.new_ones(2 * 10**9 // output.element_size())[0]
     return None
@@ -94,11 +93,12 @@ def dawdle(*_):
     time.sleep(3)
 
 
-FORWARD_HOOKS = {each.__name__: each for each in (double_gradients, scale_logits, save_two_gigabytes)}
-STEP_HOOKS = {each.__name__: each for each in (grow_the_optimizer_state, leak_objects, leak_memory, dawdle)}
+FORWARD_HOOKS = {hook.__name__: hook for hook in (double_gradients, scale_logits, save_two_gigabytes)}
+STEP_HOOKS = {hook.__name__: hook for hook in (grow_the_optimizer_state, leak_objects, leak_memory, dawdle)}
 
 
 def plant():
+    """Plant the fault in a rank that has just been forked, if the launcher had imported torch by then."""
     global planted
     if planted or not {"RANK", "PLANT"} <= set(os.environ) or "torch" not in sys.modules:
         return
@@ -109,8 +109,14 @@ def plant():
     fault = os.environ["PLANT"]
     if fault in FORWARD_HOOKS:
         register_module_forward_hook(FORWARD_HOOKS[fault])
+    elif fault in STEP_HOOKS:
+        register_optimizer_step_pre_hook(STEP_HOOKS[fault])
+    elif fault in ENDINGS:
+        register_optimizer_step_pre_hook(end_the_rank_at_its_step)
     else:
-        register_optimizer_step_pre_hook(STEP_HOOKS.get(fault, before_step))
+        import litgpt_faults
+
+        litgpt_faults.plant(fault)
 
 
 os.register_at_fork(after_in_child=plant)

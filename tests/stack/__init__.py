@@ -4,5 +4,5 @@ from tests.support import ROOT
 
 
 def planted(fault, **settings):
-    """The `env` of a variant with a fault from tests/plant."""
+    """Return the `env` that gives a variant a fault from tests/plant."""
     return {"PYTHONPATH": str(ROOT / "tests" / "plant"), "PLANT": fault, **settings}

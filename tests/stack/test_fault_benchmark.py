@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.faults.healthy import healthy_case
-from benchmarks.faults.measure import Calm, planted, verdict_of
+from benchmarks.faults.measure import HealthyOutcome, planted, verdict_of
 
 pytestmark = pytest.mark.stack
 SEED = 7
@@ -16,7 +16,7 @@ def test_a_fault_of_each_stage_is_caught_at_its_step_and_tensor():
 
     outcomes = planted(Path.cwd(), names, "float32", SEED)
 
-    assert {name: each.cause for name, each in outcomes.items() if not each.placed} == {}
+    assert {name: outcome.cause for name, outcome in outcomes.items() if not outcome.localised} == {}
     assert "not averaged" in outcomes["missing_reduction"].cause
     assert "chance" not in outcomes["missing_reduction"].cause
     assert "is 1.01 times" in outcomes["layer_error"].cause
@@ -26,5 +26,7 @@ def test_a_fault_of_each_stage_is_caught_at_its_step_and_tensor():
 
 @pytest.mark.parametrize(("name", "dtype"), [("relu", "bfloat16"), ("attention", "float32")])
 def test_healthy_variants_raise_no_alarm(name, dtype):
-    calm = Calm.of(verdict_of(Path("out").resolve(), healthy_case(name, dtype, SEED, compiled=0, wrapped=3)))
-    assert (calm.comparisons, calm.alarms, calm.undecided) == (3, [], [])
+    outcome = HealthyOutcome.of(
+        verdict_of(Path("out").resolve(), healthy_case(name, dtype, SEED, compiled=0, wrapped=3))
+    )
+    assert (outcome.comparisons, outcome.alarms, outcome.undecided) == (3, [], [])

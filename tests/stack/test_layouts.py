@@ -53,10 +53,10 @@ def test_weights_and_gradients_come_back_whole(seed, ranks, group):
     assert code == 0
     for name in LAYOUTS:
         trained = LaunchRecords(name, Path("out/records", name, "values")).passes["main"]
-        assert any(piece.count == 0 for piece in trained.snapshot("start")["p0"].pieces.values()), (
+        assert any(shard.count == 0 for shard in trained.snapshot("start")["p0"].pieces.values()), (
             "a rank holds nothing"
         )
         for n, shape in enumerate(shapes):
-            wanted = [1000 * n + each + 1 for each in range(math.prod(shape))]
-            assert [each.tolist() for each in trained.snapshot("start")[f"p{n}"].replicas] == [wanted]
+            wanted = [1000 * n + index + 1 for index in range(math.prod(shape))]
+            assert [replica.tolist() for replica in trained.snapshot("start")[f"p{n}"].replicas] == [wanted]
             assert trained.snapshot("gradients")[f"p{n}"].replicas[0] == pytest.approx(wanted, rel=1e-6)

@@ -15,7 +15,7 @@ HYBRID = {"shard_mode": "hybrid_zero3", "sharding_size": 2, "checkpoint_activati
 
 
 def compare(stack, variants, flags=None, **keys):
-    variants = {"plain": {}} | {name: {"flags": each} for name, each in variants.items()}
+    variants = {"plain": {}} | {name: {"flags": variant_flags} for name, variant_flags in variants.items()}
     return run(write_case(stack=stack, flags=FLAGS | (flags or {}), variants=variants, **keys))
 
 

@@ -19,8 +19,8 @@ pytestmark = pytest.mark.stack
 
 def verdict_with(case, out, **changes):
     plan = make_plan(RunOptions(str(case)), LAPTOP)
-    for each in plan.variants:
-        each.launches = [replace(launch, job=replace(launch.job, **changes)) for launch in each.launches]
+    for variant in plan.variants:
+        variant.launches = [replace(launch, job=replace(launch.job, **changes)) for launch in variant.launches]
     execute(plan, Path(out), SimpleNamespace(say=print, status=print))
     return json.loads(repro("judge", out, "--json").stdout)
 
@@ -38,7 +38,7 @@ def test_every_layout_gives_the_exact_comparisons_findings():
 
     assert set(results(exact, "rows").values()) == {"held"}
     assert (results(exact, "faster")["weights"], results(exact, "doubled")["gradients"]) == ("violated", "violated")
-    assert any("from samples and sketches" in each["summary"] for each in sketched["findings"])
+    assert any("from samples and sketches" in finding["summary"] for finding in sketched["findings"])
     for ours, theirs in zip(sketched["findings"], exact["findings"], strict=True):
         assert ours["result"] == theirs["result"]
         if (ours["check"], ours["result"]) == ("weights", "held"):

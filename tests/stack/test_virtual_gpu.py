@@ -70,7 +70,7 @@ def test_two_layers_of_thunder_1176_show_the_tensors_that_are_saved_in_excess():
     assert "4 x float32 [1, 8192, 10240]" in verdict["cause"]["summary"]
     assert any(group["executor"] == "inductor" and "gelu" in group["made_by"] for group in theirs["tensors"])
     assert all(
-        "virtual H100" in found["summary"] and "not counted" in found["summary"] for found in verdict["findings"]
+        "virtual H100" in entry["summary"] and "not counted" in entry["summary"] for entry in verdict["findings"]
     )
 
 
@@ -174,9 +174,9 @@ def test_garbage_that_only_the_first_step_leaves_convicts_nobody(steps, result):
         invariants=[{"check": "peak_memory", "max_ratio": 1.1}],
     )
 
-    found = finding(run(case)[1], "littering", "peak_memory")
+    peak = finding(run(case)[1], "littering", "peak_memory")
 
-    assert (found["result"], "1.07 GB of garbage" in found["summary"]) == (result, steps == 1)
+    assert (peak["result"], "1.07 GB of garbage" in peak["summary"]) == (result, steps == 1)
 
 
 def test_a_model_with_experts_is_inconclusive():
@@ -189,7 +189,7 @@ def test_a_model_with_experts_is_inconclusive():
     code, verdict = run(case)
 
     assert (code, results(verdict, "only")) == (3, {"completes": "inconclusive", "peak_memory": "inconclusive"})
-    assert "as a router of experts would" in finding(verdict, "only", "completes")["summary"]
+    assert "as an MoE router would" in finding(verdict, "only", "completes")["summary"]
 
 
 def test_values_come_from_cpu_ranks_beside_memory_from_the_virtual_gpu():

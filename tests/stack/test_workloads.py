@@ -98,7 +98,7 @@ def test_a_healthy_reference_is_not_convicted_by_a_plain_run_that_computes_somet
     code, verdict = run(case, "--jobs", 2)
 
     assert (code, not_held(verdict)) == (0, [])
-    assert all(any(words in each for each in verdict["notes"]) for words in ("something else", "DDP copies buffers"))
+    assert all(any(words in note for note in verdict["notes"]) for words in ("something else", "DDP copies buffers"))
 
 
 AWKWARD = """
@@ -131,7 +131,7 @@ def test_masks_sparse_gradients_and_batches_from_numpy_hide_no_fault_and_misplac
     _, verdict = run(write_workload_case(WORKLOAD + AWKWARD, variants=variants, flags=flags, optimizer="sgd"))
 
     assert (verdict["cause"]["kind"], verdict["cause"]["tensor"]) == ("gradients", "first.bias")
-    assert not any("equal batches" in each for each in verdict["notes"])
+    assert not any("equal batches" in note for note in verdict["notes"])
 
 
 def test_ranks_that_draw_equal_batches_cannot_clear_a_claim():
@@ -151,7 +151,7 @@ def test_every_wrapper_and_compiler_exports_what_it_trained_with_sgd():
         "fx": {"distributed_mode": "ddp", "compile": "thunder"},
         "thunder": {"distributed_mode": "fsdp", "compile": "thunder_jit"},
     }
-    variants = {name: {"flags": each} for name, each in flags.items()}
+    variants = {name: {"flags": mode} for name, mode in flags.items()}
     keys = {"optimizer": {"name": "sgd", "momentum": 0.9}, "invariants": ["reload", "weights", "finite", "replicas"]}
 
     code, verdict = run(write_workload_case(stack=NEWEST, variants=variants, **keys))
@@ -185,7 +185,7 @@ if MODE == "import": import not_installed
 
     code, verdict = run(case, "--jobs", 2)
 
-    assert (code, {each["kind"] for each in verdict["failures"].values()}) == (3, {"unsupported"})
+    assert (code, {failure["kind"] for failure in verdict["failures"].values()}) == (3, {"unsupported"})
     assert "must return a scalar loss" in verdict["failures"]["vector"]["message"]
 
 
@@ -197,5 +197,5 @@ def test_an_unexpected_pass_is_loud():
 
     assert (table.returncode, alone.returncode) == (1, 1)
     assert all(
-        "UNEXPECTED PASS" in each for each in (table.stdout, alone.stderr, Path("out/case/report.txt").read_text())
+        "UNEXPECTED PASS" in text for text in (table.stdout, alone.stderr, Path("out/case/report.txt").read_text())
     )

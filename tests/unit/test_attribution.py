@@ -1,5 +1,5 @@
-from repro.worker.memory.attribution import Label, Mark, ModuleCode, Sighting, attribute
-from repro.worker.memory.origins import Origin
+from repro.worker.memory.attribution import BlockLabel, ModuleCode, PhaseMark, ReturnedTensor, attribute
+from repro.worker.memory.origins import TensorOrigin
 
 CODE = [ModuleCode("MLP", "model.py", range(10, 20))]
 MARK = ("alloc", 99, 1, "mark_phase")
@@ -19,9 +19,9 @@ def history(*events):
 
 def test_each_block_at_the_peak_gets_its_kind():
     marks = [
-        Mark("forward", {1: Label("parameters", "head"), 2: Label("optimizer state", "head")}),
-        Mark("backward", {}),
-        Mark("optimizer", {7: Label("gradients", "head")}),
+        PhaseMark("forward", {1: BlockLabel("parameters", "head"), 2: BlockLabel("optimizer state", "head")}),
+        PhaseMark("backward", {}),
+        PhaseMark("optimizer", {7: BlockLabel("gradients", "head")}),
     ]
     events = history(
         MARK,
@@ -44,7 +44,7 @@ def test_each_block_at_the_peak_gets_its_kind():
     breakdown = attribute({1: 1, 2: 2, 3: 4}, events, marks, CODE)
 
     assert breakdown.phase == "backward"
-    assert [(each.kind, each.module, each.size) for each in breakdown.shares] == [
+    assert [(share.kind, share.module, share.size) for share in breakdown.shares] == [
         ("gradients", "MLP", 128),
         ("gradients", "head", 64),
         ("temporaries", "MLP", 32),
@@ -64,8 +64,13 @@ def test_a_tensor_is_matched_with_the_block_that_had_its_address_when_it_was_see
         ("alloc", 5, 16, "forward"),
         ("alloc", 6, 16, "forward"),
     )
-    first, second = Origin((4,), "float32", "aten::mul", "eager"), Origin((8,), "bfloat16", "aten::tanh", "eager")
+    first, second = (
+        TensorOrigin((4,), "float32", "aten::mul", "eager"),
+        TensorOrigin((8,), "bfloat16", "aten::tanh", "eager"),
+    )
 
-    breakdown = attribute({}, events, [Mark("forward", {})], CODE, [Sighting(2, 5, first), Sighting(4, 5, second)])
+    breakdown = attribute(
+        {}, events, [PhaseMark("forward", {})], CODE, [ReturnedTensor(2, 5, first), ReturnedTensor(4, 5, second)]
+    )
 
     assert [(group.dtype, group.made_by) for group in breakdown.tensors] == [("bfloat16", "aten::tanh"), (None, None)]

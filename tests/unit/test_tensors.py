@@ -1,15 +1,18 @@
 import json
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from repro.protocol.records import HISTORY, sample_stride
+from repro.protocol.records import HISTORY
+from repro.protocol.shards import ShardLocation, ShardSpec, sample_stride
 from repro.results.tensors import reassemble, spacing
-from repro.worker.probes.history_pool import write_history
-from repro.worker.probes.sketch import sketch_of
+from repro.worker.capture.aggregate import write_history
+from repro.worker.capture.sketch import sketch_of
 from tests.synthetic import Training, cut, history_rows
 
 shapes = st.lists(st.integers(1, 9), min_size=1, max_size=3).map(tuple)
@@ -22,13 +25,48 @@ def test_every_layout_gives_back_the_tensor(shape, layout, ranks, limit):
     logical = reassemble([[cut("t", tensor, layout, rank, ranks, limit)] for rank in range(ranks)])["t"]
 
     assert logical.defect is None
-    assert [each.tolist() for each in logical.replicas] == [tensor.reshape(-1)[:: logical.first.stride].tolist()]
+    assert [replica.tolist() for replica in logical.replicas] == [tensor.reshape(-1)[:: logical.first.stride].tolist()]
 
 
 @given(shapes, st.sampled_from(["flat", "rows", "dtensor"]), st.integers(2, 17))
 def test_a_lost_shard_is_a_defect(shape, layout, ranks):
     pieces = [[cut("t", np.ones(shape), layout, rank, ranks)] for rank in range(1, ranks)]
     assert reassemble([[], *pieces])["t"].defect
+
+
+@given(shapes, st.sampled_from(["rows", "dtensor"]), st.integers(1, 17), st.integers(1, 800))
+def test_a_shard_spec_selects_what_was_worked_out_without_it(shape, layout, ranks, limit):
+    tensor = np.arange(math.prod(shape)).reshape(shape)
+    for rank in range(ranks):
+        expected, sample = cut("t", tensor, layout, rank, ranks, limit)
+        if layout == "rows":
+            location = ShardLocation.in_padded_rows(0, expected.local_shape, rank)
+        else:
+            location = ShardLocation.in_dtensor(0, shape, rank, ranks)
+
+        spec = ShardSpec.at(location, "t", shape, "bfloat16", expected.local_shape, limit)
+
+        assert spec == expected
+        padded = np.full(math.prod(spec.local_shape), -1)
+        padded[spec.local_slice] = tensor.reshape(-1)[spec.logical_slice]
+        assert padded[spec.local_slice].tolist() == list(spec.indices)
+        assert padded[spec.recorded_slice].tolist() == sample.tolist() == list(spec.recorded)
+        assert tensor.reshape(-1)[:: spec.stride][spec.place_in_sample].tolist() == sample.tolist()
+
+
+@pytest.mark.parametrize(
+    ("change", "defect"),
+    [
+        ({}, None),
+        ({"offset": 3}, "has shards that overlap at element 4"),
+        ({"offset": 5}, "has shards that leave a gap at element 4"),
+        ({"count": 2}, "has shards that hold 6 of its 8 elements"),
+        ({"local_shape": (4, 2)}, "has shards that hold 4 elements too many"),
+    ],
+)
+def test_shards_that_do_not_tile_their_tensor_say_how(change, defect):
+    first, second = (cut("t", np.ones((4, 2)), "rows", rank, 2)[0] for rank in range(2))
+    assert ShardSpec.tiling_defect([replace(second, **change), first]) == defect
 
 
 def test_a_sample_reaches_every_column():
@@ -50,4 +88,4 @@ def test_every_layout_gives_the_same_history(shape, layout, ranks):
     with np.load(HISTORY) as arrays:
         (entry,), (sketch,) = json.loads(arrays["index"].tobytes()), arrays["sketches"]
     assert (entry["elements"], entry["spread"]) == (math.prod(shape), 0)
-    assert sketch.tolist() == sketch_of(np, training.start["t"].reshape(-1), 0).tolist()
+    assert sketch.tolist() == sketch_of(np, training.start["t"].reshape(-1), range(math.prod(shape))).tolist()

@@ -1,11 +1,8 @@
-"""Ways to compile a model. A new one is a subclass of `Compiler` and a line in `COMPILERS`."""
+"""The ways to compile a model. A new one is a subclass of `Compiler` and a row here."""
 
 from repro.protocol.job import CompilerKind
-from repro.worker.compilers.compiler import Compiler
-from repro.worker.compilers.inductor import Inductor
+from repro.worker.compilers.base import Compiler, Inductor
 from repro.worker.compilers.thunder import ThunderFx, ThunderJit
-
-__all__ = ["COMPILERS", "Compiler"]
 
 COMPILERS: dict[CompilerKind, type[Compiler]] = {
     "eager": Compiler,

@@ -1,1 +1,1 @@
-"""Measures memory and time, and finds out where the memory went."""
+"""Measures memory and time, and finds out what the memory was used for. `profiler` is the entry point."""

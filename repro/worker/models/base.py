@@ -1,4 +1,4 @@
-"""What a model with its data and its loss provides."""
+"""Defines `ModelAdapter`, through which the worker builds a model of any family, feeds it and computes its loss."""
 
 from __future__ import annotations
 
@@ -9,56 +9,109 @@ from typing import Any
 import torch
 
 from repro.protocol.job import Job
-from repro.protocol.records import ShardSpec
+from repro.protocol.shards import ShardSpec
+from repro.registry import load
 
 
 @dataclass(frozen=True)
 class Batch:
+    """One micro-batch."""
+
     data: Any
+    """The inputs and targets, in any form. Only the adapter that made them reads them."""
     digests: list[str]
-    """One for each sample."""
+    """A short text that identifies each sample. The host compares them to tell whether variants saw the same data."""
 
 
-class Task(ABC):
+@dataclass(frozen=True)
+class LocalShard:
+    """A parameter or a buffer as this rank holds it."""
+
+    spec: ShardSpec
+    tensor: torch.Tensor
+
+    def elements(self, tensor: torch.Tensor | None = None) -> torch.Tensor:
+        """Return the shard's flat elements without padding, or those of a tensor sharded alike, such as its grad."""
+        return local_tensor(self.tensor if tensor is None else tensor).reshape(-1)[self.spec.local_slice]
+
+
+class ModelAdapter(ABC):
+    """A family of models, together with their data and their loss.
+
+    To add a family, subclass this in a new file of this package, implement `build`, `batch`, `forward` and `loss`,
+    and name the class as the `adapter` of a new row in `repro/registry/models.py`. Every parallel strategy, compiler
+    and check then works with it. `self.job.model` has the name, config and dtype that the case asks for, and
+    `self.device` is the device to train on.
+
+    Variants are comparable only if they start from the same weights. torch is seeded alike on every rank of every
+    variant before `build`, which is enough for most models. Otherwise override `share_start` or `load_start`.
+    """
+
     blocks: tuple[type, ...] = ()
-    """The classes that FSDP makes units of, and whose activations are checkpointed."""
-    package: str
-    """Where the model's own classes come from."""
+    """The module classes that FSDP makes units of, and whose activations are checkpointed."""
+    package = "repro.worker.models"
+    """The package that defines the model's classes. A memory breakdown attributes tensors to those classes."""
 
     def __init__(self, job: Job, device: torch.device) -> None:
         self.job, self.device = job, device
+        self.dtype: torch.dtype | None = job.model.dtype and getattr(torch, job.model.dtype)
+        """The dtype that `build` must convert the model to, or None to leave it as it is."""
+        self.higher_precision: torch.dtype | None = None
+        """Set during calibration to the dtype that floating-point inputs, and tensors made in the forward, need."""
         self.loss_dtype = "float32"
+        """The dtype in which the recorded loss was computed. Change it if `forward` itself returns the loss."""
         self.draws_random = False
+        """Set this if the forward draws random numbers, as dropout does. Such a run cannot be calibrated."""
 
     @abstractmethod
-    def build(self, device: torch.device) -> torch.nn.Module: ...
+    def build(self, device: torch.device) -> torch.nn.Module:
+        """Return a new model on `device`. This is called again for calibration and for the `reload` check."""
 
     @abstractmethod
     def batch(self, step: int, index: int) -> Batch:
-        """Micro-batch `index` of the step's global batch, however ranks and micro-steps divide that."""
+        """Return micro-batch `index` of a step's global batch.
+
+        It must depend only on the job's seed, `step` and `index`, and never on the rank, so that the global batch
+        is the same however ranks and gradient accumulation divide it.
+        """
 
     @abstractmethod
-    def forward(self, module: torch.nn.Module, batch: Batch) -> torch.Tensor: ...
+    def forward(self, module: torch.nn.Module, batch: Batch) -> torch.Tensor:
+        """Call `module`, which is the model inside its wrappers, and return one tensor, such as the logits."""
 
     @abstractmethod
-    def loss(self, output: torch.Tensor, batch: Batch) -> torch.Tensor: ...
+    def loss(self, output: torch.Tensor, batch: Batch) -> torch.Tensor:
+        """Return the scalar loss. To record it, the worker calls this again with `output` in at least float32."""
 
     def outer_units(self, model: torch.nn.Module) -> list[torch.nn.Module]:
-        """What FSDP2 may make units of besides the blocks."""
+        """Return the modules besides the blocks that FSDP2 may make units of."""
         return []
 
     def initialize(self, model: torch.nn.Module) -> None:
-        """Fill in a model that was moved off the meta device empty."""
+        """Initialize a model after `to_empty`. Only families that can be built on the meta device need this."""
         raise NotImplementedError
 
     def share_start(self, model: torch.nn.Module) -> None:
-        """For a shared start, before any wrapper has seen the model."""
+        """Give the model the shared initial weights, once, before any wrapper has seen it."""
         return
 
-    def load_start(self, model: torch.nn.Module, parameters: Held, buffers: Held) -> None:
-        """For a shared start, before each pass."""
+    def load_start(self, model: torch.nn.Module, parameters: list[LocalShard], buffers: list[LocalShard]) -> None:
+        """Overwrite this rank's shards with the shared initial weights, before each pass that starts from them."""
         return
 
 
-Held = list[tuple[ShardSpec, torch.Tensor]]
-"""This rank's pieces, each with its storage."""
+def make_adapter(job: Job, device: torch.device) -> ModelAdapter:
+    """Return an adapter of the job's model family. Its module is imported only now, as a stack may lack others."""
+    adapter: ModelAdapter = load(str(job.model.family.adapter))(job, device)
+    return adapter
+
+
+def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """Return this rank's dense part of a tensor. DTensors are never gathered, which crashes over gloo on a GPU."""
+    detached = tensor.detach().to_dense() if tensor.is_sparse else tensor.detach()
+    return detached.to_local() if hasattr(detached, "to_local") else detached
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    """Return a dtype's name as the records spell it, such as `bfloat16`."""
+    return str(dtype).removeprefix("torch.")

@@ -1,4 +1,4 @@
-"""A case's own model: a Python file with `build_model()` and `make_batch(generator)`."""
+"""The adapter for a case's own model. docs/workloads.md describes the file that defines it."""
 
 from __future__ import annotations
 
@@ -15,23 +15,22 @@ import torch.distributed as dist
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from repro.protocol.job import Job
-from repro.worker.case_files import FOLDER
-from repro.worker.models.base import Batch, Task
-from repro.worker.unsupported import Unsupported
+from repro.worker.case_files import CASE_FOLDER
+from repro.worker.models.base import Batch, ModelAdapter, dtype_name
+from repro.worker.rank_log import Unsupported
 
 
-class Workload(Task):
+class Workload(ModelAdapter):
+    """A model from a Python file with `build_model()` and `make_batch(generator)`. Its forward returns the loss."""
+
     package = "case_workload"
 
     def __init__(self, job: Job, device: torch.device) -> None:
-        """Each instance runs the file afresh, so that what one training leaves in its globals misleads no other."""
+        """Run the file afresh, so that what one training run leaves in its globals cannot affect another."""
         super().__init__(job, device)
         self.name = job.model.name
-        self.dtype = job.model.dtype and getattr(torch, job.model.dtype)
-        self.computes_in: torch.dtype | None = None
-        """A higher precision, for the batch and for the tensors that the forward makes."""
-        sys.path[:] = dict.fromkeys([*sys.path, str(FOLDER)])
-        spec = importlib.util.spec_from_file_location(self.package, FOLDER / self.name)
+        sys.path[:] = dict.fromkeys([*sys.path, str(CASE_FOLDER)])
+        spec = importlib.util.spec_from_file_location(self.package, CASE_FOLDER / self.name)
         assert spec and spec.loader, "the host accepts only .py files"
         self._file = sys.modules[self.package] = importlib.util.module_from_spec(spec)
         self._seed_everything()
@@ -49,11 +48,12 @@ class Workload(Task):
     def build(self, device: torch.device) -> torch.nn.Module:
         self._seed_everything()
         model = self._file.build_model()
-        if not isinstance(model, torch.nn.Module) or not any(each.requires_grad for each in model.parameters()):
+        if not isinstance(model, torch.nn.Module) or not any(param.requires_grad for param in model.parameters()):
             raise Unsupported(f"build_model() of {self.name} must return a torch.nn.Module with a parameter to train")
         return model.to(device, self.dtype)
 
     def share_start(self, model: torch.nn.Module) -> None:
+        """Broadcast rank 0's tensors, in case the file draws from a generator that was not seeded."""
         if self.job.processes > 1:
             for tensor in chain(model.parameters(), model.buffers()):
                 shared = tensor.detach().contiguous()
@@ -63,9 +63,9 @@ class Workload(Task):
     def batch(self, step: int, index: int) -> Batch:
         training = self.job.training
         seeds = np.random.SeedSequence([training.seed, step, index % training.distinct_samples]).generate_state(2)
-        # The global generators too, so that dropout does not depend on which rank has the batch.
-        for each in self._generators():
-            each.manual_seed(int(seeds[1]))
+        # The global generators are seeded too, so that dropout does not depend on which rank has the batch.
+        for generator in self._generators():
+            generator.manual_seed(int(seeds[1]))
         random.seed(int(seeds[1]))
         np.random.seed(seeds[1])
         try:
@@ -73,31 +73,34 @@ class Workload(Task):
         except Exception as error:
             raise Unsupported(f"make_batch() of {self.name} raised {type(error).__name__}: {error}") from error
         if not isinstance(arguments, (tuple, list)):
-            found = type(arguments).__name__
-            raise Unsupported(f"make_batch() of {self.name} must return a tuple of arguments, and gave a {found}")
-        return Batch(tree_map_only(torch.Tensor, self._placed, arguments), [_digest(arguments)])
+            got = type(arguments).__name__
+            raise Unsupported(f"make_batch() of {self.name} must return a tuple of arguments, but it returned a {got}")
+        return Batch(tree_map_only(torch.Tensor, self._to_device, arguments), [_digest(arguments)])
 
-    def _placed(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _to_device(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Move an input to the device. A floating-point one is rounded to the job's dtype even when calibrating."""
         placed = tensor.to(self.device)
-        return placed.to(dtype=self.dtype).to(dtype=self.computes_in) if placed.is_floating_point() else placed
+        return placed.to(dtype=self.dtype).to(dtype=self.higher_precision) if placed.is_floating_point() else placed
 
     def _generators(self) -> list[torch.Generator]:
+        """Return the global generators that the model can draw from."""
         on_gpu = [torch.cuda.default_generators[self.device.index]] if self.device.type == "cuda" else []
         return [torch.default_generator, *on_gpu]
 
     def forward(self, module: torch.nn.Module, batch: Batch) -> torch.Tensor:
-        before = [each.get_state() for each in self._generators()]
-        default = torch.get_default_dtype()
-        torch.set_default_dtype(self.computes_in or default)
+        before = [generator.get_state() for generator in self._generators()]
+        default_dtype = torch.get_default_dtype()
+        torch.set_default_dtype(self.higher_precision or default_dtype)
         try:
             loss = module(*batch.data)
         finally:
-            torch.set_default_dtype(default)
-        self.draws_random |= not all(map(torch.equal, before, (each.get_state() for each in self._generators())))
+            torch.set_default_dtype(default_dtype)
+        after = [generator.get_state() for generator in self._generators()]
+        self.draws_random |= not all(map(torch.equal, before, after))
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1 or not loss.is_floating_point():
-            found = f"{loss.dtype} of shape {tuple(loss.shape)}" if torch.is_tensor(loss) else type(loss).__name__
-            raise Unsupported(f"the model of {self.name} must return a scalar loss, and gave {found}")
-        self.loss_dtype = str(loss.dtype).removeprefix("torch.")
+            got = f"{loss.dtype} of shape {tuple(loss.shape)}" if torch.is_tensor(loss) else type(loss).__name__
+            raise Unsupported(f"the model of {self.name} must return a scalar loss, but it returned {got}")
+        self.loss_dtype = dtype_name(loss.dtype)
         return loss
 
     def loss(self, output: torch.Tensor, batch: Batch) -> torch.Tensor:
@@ -105,6 +108,7 @@ class Workload(Task):
 
 
 def _digest(arguments: Any) -> str:
+    """Return a short hash of the tensors, numbers and strings in a batch."""
     digest = hashlib.sha256()
     for leaf in tree_leaves(arguments):
         if isinstance(leaf, torch.Tensor):

@@ -1,1 +1,1 @@
-"""What a job that records values writes down."""
+"""Temporary: old names that tests/synthetic.py still imports. repro.worker.capture has the code."""

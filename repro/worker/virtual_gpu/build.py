@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from repro.protocol.virtual_gpu import CACHE_VARIABLE, c_compiler, missing_toolchain
-from repro.worker.unsupported import Unsupported
+from repro.worker.rank_log import Unsupported
 
 LIBRARY = "libcuda.so.1"
 _SOURCES = Path(__file__).with_name("stand_in")
@@ -19,7 +19,7 @@ _REPLACED_LIBRARIES = re.compile(r"=> (/.*/lib(?:cudart|cublas|cudnn|nccl|cufft|
 _CUDA_FUNCTION = re.compile(r" [TW] ((?:__cuda|cuda|cublas|cudnn|nccl|cufft|cusparse|cusolver|curand)\w+)")
 _DRIVER_FUNCTION = re.compile(r"\bcu[A-Z]\w+")
 _SYSTEM_HEADERS = ("/usr/local/cuda/include", "/usr/include", "/usr/include/x86_64-linux-gnu")
-"""Where a torch that is built against a CUDA toolkit, as in NVIDIA's images, has its headers."""
+"""The folders that have the headers if torch is built against a CUDA toolkit, as in NVIDIA's images."""
 
 
 def ensure_stand_in() -> Path:
@@ -60,6 +60,7 @@ def _cuda_libraries() -> list[Path]:
 
 
 def _compile(libraries: list[Path], folder: Path) -> None:
+    """Compile the stand-in into `folder`. A CUDA function that it does not implement gets a stub that ends the rank."""
     includes = [library.parent.parent / "include" for library in libraries]
     if triton_folder := _package_folder("triton"):  # The runtime's wheel lacks a header that its others include.
         includes.append(triton_folder / "backends" / "nvidia" / "include")
@@ -86,6 +87,7 @@ def _compile(libraries: list[Path], folder: Path) -> None:
 
 
 def _header(name: str, includes: list[Path]) -> str:
+    """Return the text of the first header of this name in `includes`."""
     path = next((folder / name for folder in includes if (folder / name).exists()), None)
     if path is None:
         raise Unsupported(f"the virtual GPU needs the header {name}, which this stack's CUDA packages do not have")
@@ -93,6 +95,7 @@ def _header(name: str, includes: list[Path]) -> str:
 
 
 def _version(header: str, macro: str, includes: list[Path]) -> str:
+    """Return the number that a header defines as `macro`."""
     definition = re.search(rf"#define\s+{macro}\s+(\d+)", _header(header, includes))
     if definition is None:
         raise Unsupported(f"the virtual GPU could not read {macro} in {header}")

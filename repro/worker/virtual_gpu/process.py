@@ -1,11 +1,13 @@
-"""Starts a rank on the virtual GPU, and watches it from its parent. Neither part imports torch."""
+"""Starts a rank on the virtual GPU, and watches its host memory from its parent. Neither part imports torch."""
 
 from __future__ import annotations
 
 import os
+import re
 import signal
 import tempfile
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -14,11 +16,15 @@ from repro.protocol import records
 from repro.protocol.io import write_json
 from repro.protocol.virtual_gpu import GPUS, SET_ASIDE_BYTES, VirtualGpu
 from repro.worker.virtual_gpu.build import LIBRARY, ensure_stand_in
-from repro.worker.virtual_gpu.host_memory import available_bytes, resident_bytes
 
 _POLL_SECONDS = 0.05
-_LARGEST_SHARE = 0.8
-"""A rank is stopped once it holds this share of the host memory that it could have."""
+_LARGEST_FRACTION = 0.8
+"""A rank is stopped once it holds this fraction of the host memory that it could have."""
+_CGROUP_FILES = {
+    "": ("/sys/fs/cgroup", "memory.max", r"^anon (\d+)"),
+    "memory": ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", r"^total_rss (\d+)"),
+}
+"""For cgroup v2 and v1: the mount point, the file of the limit, and the line of memory.stat that cannot be evicted."""
 
 
 def rank_variables(gpu: VirtualGpu, rank_folder: Path) -> dict[str, str]:
@@ -49,15 +55,15 @@ def rank_variables(gpu: VirtualGpu, rank_folder: Path) -> dict[str, str]:
 
 
 def wait_for_rank(pid: int, rank_folder: Path) -> int:
-    """Return the rank's wait status. If we or the stand-in stopped it, write the reason as its outcome."""
+    """Wait for the rank and return its wait status. If we or the stand-in stopped it, record the reason."""
     while (waited := os.waitpid(pid, os.WNOHANG))[0] == 0:
-        resident = resident_bytes(pid)
-        if resident > _LARGEST_SHARE * (room := resident + available_bytes()):
+        resident = _resident_bytes(pid)
+        if resident > _LARGEST_FRACTION * (obtainable := resident + _available_bytes()):
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
             error = (
                 f"MemoryError: it was stopped when it held {resident / 1e9:.2f} GB "
-                f"of the {room / 1e9:.2f} GB of host memory that it could have"
+                f"of the {obtainable / 1e9:.2f} GB of host memory that it could have"
             )
             write_json(rank_folder / records.OUTCOME, records.Outcome(time.time(), error))
             return os.waitpid(pid, 0)[1]
@@ -68,3 +74,35 @@ def wait_for_rank(pid: int, rank_folder: Path) -> int:
         reason = stop_file.read_text(encoding="utf-8", errors="replace")
         write_json(rank_folder / records.OUTCOME, records.Outcome(time.time(), reason, stack, unsupported=True))
     return waited[1]
+
+
+def _resident_bytes(pid: int) -> int:
+    """Return the process's resident memory, without the pages of mapped files, which the kernel can take back."""
+    _, resident, shared, *_ = Path(f"/proc/{pid}/statm").read_text().split()
+    return (int(resident) - int(shared)) * os.sysconf("SC_PAGE_SIZE")
+
+
+def _available_bytes() -> int:
+    """Return the machine's available memory, or what our tightest cgroup limit leaves if that is less."""
+    machine = _number_in_file(r"^MemAvailable: +(\d+) kB", Path("/proc/meminfo")) * 1024
+    return max(0, min([machine, *_free_in_cgroups()]))
+
+
+def _free_in_cgroups() -> Iterator[int]:
+    """Yield the bytes that are left under the limit of each cgroup that this process is in."""
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers not in _CGROUP_FILES:
+            continue
+        mount, limit_file, usage_line = _CGROUP_FILES[controllers]
+        for group in (Path(path), *Path(path).parents):
+            folder = Path(mount + str(group))
+            with suppress(OSError, ValueError):  # The group is not mounted here, or its limit is "max".
+                yield int((folder / limit_file).read_text()) - _number_in_file(usage_line, folder / "memory.stat")
+
+
+def _number_in_file(pattern: str, path: Path) -> int:
+    match = re.search(pattern, path.read_text(), re.MULTILINE)
+    if match is None:
+        raise ValueError(f"{path} has no line like {pattern}")
+    return int(match[1])

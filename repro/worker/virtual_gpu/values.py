@@ -1,7 +1,7 @@
 """Computes small integer and boolean results on the CPU, and stops a launch that reads any other value.
 
-Models branch on such results: on whether a mask is all ones, for example. stand_in/values.c tracks which bytes of
-device memory are true. It calls back here before the host reads any that are not.
+Models branch on such results, for example on whether a mask is all ones. stand_in/values.c tracks which bytes of
+device memory hold their true values, and calls back here before the host reads any that do not.
 """
 
 from __future__ import annotations
@@ -18,13 +18,13 @@ from typing import Any
 import torch
 
 from repro.protocol import records
-from repro.worker.operators import Call, cuda_tensors, unobserved
-from repro.worker.unsupported import Unsupported
+from repro.worker.operators import OperatorCall, cuda_tensors, unobserved
+from repro.worker.rank_log import Unsupported
 
 MOST_ELEMENTS = 1 << 16
-"""Larger results are not computed."""
+"""Results with more elements than this are not computed."""
 _MOST_ARITHMETIC_ELEMENTS = 16
-"""Of floating-point arithmetic, only constants are: Inductor folds them on the device, and reads the result."""
+"""The limit for floating-point arithmetic. It admits the constants that Inductor folds on the device and reads."""
 
 _TORCH = str(Path(torch.__file__).parent)
 _WORKER = str(Path(__file__).parent.parent)
@@ -40,11 +40,11 @@ _HARMLESS_READS = re.compile(
     """,
     re.VERBOSE,
 )
-"""The functions, as FILE:NAME, that read values on which no memory depends."""
+"""Matches FILE:NAME of the functions that read values on which no memory use depends."""
 
 
 class SmallValues:
-    """An observer of operators, which keeps the stand-in's account of true values up to date."""
+    """An operator observer that computes small results, and tells the stand-in which bytes hold true values."""
 
     def __init__(self, rank_folder: Path) -> None:
         self._stop_file = rank_folder / records.VIRTUAL_GPU_STOP
@@ -56,7 +56,7 @@ class SmallValues:
         self._callback = ctypes.CFUNCTYPE(None)(torch.compiler.disable(self._on_unknown_read))
         self._stand_in.virtual_gpu_on_unknown_read(self._callback)
 
-    def __call__(self, call: Call, run: Callable[[], Any]) -> Any:
+    def __call__(self, call: OperatorCall, run: Callable[[], Any]) -> Any:
         read, written = call.read_tensors(), call.written_tensors()
         computable = _is_repeatable(call) and all(self._stand_in.virtual_gpu_knows(*_span(tensor)) for tensor in read)
         if computable and read and not written and _has_dynamic_shape(call):
@@ -79,13 +79,14 @@ class SmallValues:
         return result
 
     def _on_unknown_read(self) -> None:
+        """End the rank with a reason, unless the code that reads the uncomputed value is known to be harmless."""
         frames = [frame for frame in traceback.extract_stack() if not frame.filename.startswith(_OUR_WRAPPERS)]
         if frames and _HARMLESS_READS.search(f"{frames[-1].filename}:{frames[-1].name}"):
             return
         reader = next((frame for frame in reversed(frames) if not frame.filename.startswith((_TORCH, "<"))), None)
         where = f"{Path(reader.filename).name}:{reader.lineno} in {reader.name}" if reader else "torch"
         self._stop_file.write_text(
-            f"{where} reads a value that the virtual GPU does not compute, as a router of experts would; "
+            f"{where} reads a value that the virtual GPU does not compute, as an MoE router would; "
             "memory may depend on it, so this needs a real GPU",
             encoding="utf-8",
         )
@@ -93,23 +94,23 @@ class SmallValues:
         os._exit(1)  # An exception could not leave the C code that called us.
 
 
-def _is_repeatable(call: Call) -> bool:
+def _is_repeatable(call: OperatorCall) -> bool:
     return torch.Tag.nondeterministic_seeded not in call.operator.tags
 
 
-def _has_dynamic_shape(call: Call) -> bool:
-    """Indexing has that tag too, but leaves a mask to `nonzero`."""
+def _has_dynamic_shape(call: OperatorCall) -> bool:
+    """Return whether the result's shape depends on values. Indexing has the tag too, but calls `nonzero` for that."""
     return torch.Tag.dynamic_output_shape in call.operator.tags and call.name != "aten::index"
 
 
 def _are_worth_computing(outputs: list[torch.Tensor], read: list[torch.Tensor]) -> bool:
-    """A mask that is made or compared in floating point does not count as arithmetic."""
+    """Return whether the outputs are small enough. Making or comparing a floating-point mask is not arithmetic."""
     is_arithmetic = all(any(tensor.is_floating_point() for tensor in tensors) for tensors in (outputs, read))
     most = _MOST_ARITHMETIC_ELEMENTS if is_arithmetic else MOST_ELEMENTS
     return all(tensor.numel() <= most for tensor in outputs)
 
 
-def _compute(call: Call, result: Any) -> bool:
+def _compute(call: OperatorCall, result: Any) -> bool:
     """Write the true values of the call's results and written arguments, and return whether the CPU could."""
     try:
         values = _on_cpu(call)
@@ -123,7 +124,7 @@ def _compute(call: Call, result: Any) -> bool:
     return True
 
 
-def _on_cpu(call: Call) -> Any:
+def _on_cpu(call: OperatorCall) -> Any:
     """Run the call on the CPU, on the same bytes."""
     with unobserved():
         keywords = {name: _for_cpu(value) for name, value in call.keywords.items()}
@@ -132,13 +133,14 @@ def _on_cpu(call: Call) -> Any:
 
 def _for_cpu(value: Any) -> Any:
     if isinstance(value, (list, tuple)):
-        return [_for_cpu(item) for item in value]
+        return [_for_cpu(member) for member in value]
     if isinstance(value, torch.device):
         return torch.device("cpu")
     return _host_view(value) if cuda_tensors(value) else value
 
 
 def _host_view(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a CPU tensor over the same bytes. The virtual GPU's memory is in the host's address space."""
     address, size = _span(tensor)
     if not size:
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")

@@ -1,6 +1,7 @@
-"""Faults in torch and LitGPT as a rank sees them. Nothing here knows of the product.
+"""Numerical faults in torch and LitGPT, as a rank sees them. Nothing here knows of the product.
 
-Each is a function that is called with the rank's first model as soon as that is built.
+A fault is a function that is called with the rank's first model as soon as that has been built.
+benchmarks/faults/kinds.py lists the step and the tensor at which each must be found.
 """
 
 import os
@@ -15,16 +16,18 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-SIZE = float(os.environ.get("FAULT_SIZE", 0.01))
+SIZE = float(os.environ.get("PLANT_SIZE", 0.01))
 optimizers: list[Any] = []
 updates = 0
 
 
 def step() -> int:
+    """Return the number of the step that is in progress."""
     return updates + 1
 
 
 def plant(name: str) -> None:
+    """Arrange for the fault of this name to be applied to the first model that this process builds."""
     models = []
 
     def built(model: GPT, *_: Any) -> None:
@@ -38,6 +41,7 @@ def plant(name: str) -> None:
 
 
 def after(owner: Any, name: str, action: Callable[..., Any]) -> None:
+    """Patch a method so that `action` is called with its positional arguments after it returns."""
     original = getattr(owner, name)
 
     def both(*args: Any, **kwargs: Any) -> Any:
@@ -49,10 +53,12 @@ def after(owner: Any, name: str, action: Callable[..., Any]) -> None:
 
 
 def before_update(action: Callable[[Any], Any], at: int | None = None) -> None:
+    """Call `action` with the first optimizer before its step `at`, or before every step."""
     register_optimizer_step_pre_hook(_hook(action, at))
 
 
 def after_update(action: Callable[[Any], Any], at: int | None = None) -> None:
+    """Call `action` with the first optimizer after its step `at`, or after every step."""
     register_optimizer_step_post_hook(_hook(action, at))
 
 
@@ -66,13 +72,14 @@ def _hook(action: Callable[[Any], Any], at: int | None) -> Callable[..., None]:
 
 
 def output_of(module: torch.nn.Module, change: Callable[[Tensor], Tensor]) -> None:
+    """Pass the module's output through `change`."""
     module.register_forward_hook(lambda _, __, output: change(output))
 
 
 def reduction(change: Callable[[Tensor], Any]) -> None:
-    """`change` does, in place, what DDP would do to a bucket of gradients."""
+    """Replace DDP's all-reduce with `change`, which works in place on a bucket of gradients."""
 
-    def hook(state, bucket):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202  (DDP reads annotations.)
+    def hook(state, bucket):  # DDP would check any annotations.
         change(bucket.buffer())
         future = torch.futures.Future()
         future.set_result(bucket.buffer())
@@ -87,15 +94,16 @@ def average(gradients: Tensor) -> Tensor:
 
 
 def coarser(tensor: Tensor) -> Tensor:
-    """With the digits of bfloat16; or, for bfloat16, with those of 8-bit floats."""
+    """Round to the precision of bfloat16 or, if the tensor is in bfloat16 already, to that of an 8-bit float."""
     mantissa, exponent = torch.frexp(tensor.detach().float())
     steps = 2**8 if tensor.dtype == torch.float32 else 2**3
     return torch.ldexp((mantissa * steps).round() / steps, exponent).to(tensor.dtype)
 
 
 def swap_with_peer(parameter: Any) -> None:
+    """Exchange the shards of a DTensor between ranks 0 and 1."""
     local = parameter.detach().to_local()
-    shards = [None] * dist.get_world_size()
+    shards = [None for _ in range(dist.get_world_size())]
     dist.all_gather_object(shards, local.clone())
     if dist.get_rank() < 2:
         local.copy_(shards[1 - dist.get_rank()])
@@ -159,14 +167,14 @@ def broken_tie(model: GPT) -> None:
 
 
 def stale_weights(model: GPT) -> None:
-    """Step 3 computes with the weights that step 2 had."""
+    """Make step 3 compute with the weights that step 2 had."""
     kept: list[Tensor] = []
 
     def exchange(*_: Any) -> None:
         for index, parameter in enumerate(model.parameters()):
             kept[index], parameter.data = parameter.data, kept[index]
 
-    before_update(lambda _: kept.extend(each.data.clone() for each in model.parameters()), at=2)
+    before_update(lambda _: kept.extend(parameter.data.clone() for parameter in model.parameters()), at=2)
     once = iter([exchange])
     model.register_forward_pre_hook(lambda *_: next(once, lambda: None)() if step() == 3 else None)
     before_update(exchange, at=3)
@@ -189,9 +197,9 @@ def lost_accumulation(model: GPT) -> None:
 
 
 def repeated_data(model: GPT) -> None:
-    """Rank 1 draws the two samples of rank 0."""
+    """Make rank 1 draw the two samples of rank 0."""
     original = np.random.default_rng
-    np.random.default_rng = lambda key: original([*key[:2], key[2] - 2 * (dist.get_rank() == 1)])  # type: ignore
+    np.random.default_rng = lambda key: original([*key[:2], key[2] - (2 if dist.get_rank() == 1 else 0)])
 
 
 def precision_downgrade(model: GPT) -> None:
@@ -215,7 +223,7 @@ def frozen_parameter(model: GPT) -> None:
 
 
 def kept_gradients(model: GPT) -> None:
-    """Those of step 2 are not cleared."""
+    """Leave the gradients of step 2 uncleared."""
     original = torch.optim.Optimizer.zero_grad
     torch.optim.Optimizer.zero_grad = lambda *args, **kwargs: None if step() == 3 else original(*args, **kwargs)
 
@@ -234,12 +242,12 @@ def wrong_epsilon(model: GPT) -> None:
 
 
 def wrong_derivative(model: GPT) -> None:
-    """SiLU's sigmoid is taken for a constant."""
+    """Treat SiLU's sigmoid as a constant in the backward."""
     torch.nn.functional.silu = lambda x: x * torch.sigmoid(x).detach()
 
 
 def wrong_recomputation(model: GPT) -> None:
-    """A checkpointed block computes something else the second time."""
+    """Make a checkpointed block compute something else when it is recomputed."""
     forward: list[bool] = []
     model.register_forward_pre_hook(lambda *_: forward.append(True))
     model.register_forward_hook(lambda *_: forward.clear())
@@ -247,12 +255,12 @@ def wrong_recomputation(model: GPT) -> None:
 
 
 def corrupt_weight(model: GPT) -> None:
-    """One element."""
+    """Overwrite one element of one weight after step 2."""
     after_update(lambda _: model.transformer.h[0].mlp.fc_1.weight[3, 5].fill_(1), at=2)
 
 
 def shifted_positions(model: GPT) -> None:
-    """After the first step, the RoPE table of sines is one position late."""
+    """Shift the RoPE table of sines by one position after the first step."""
     after_update(lambda _: model.sin.copy_(model.sin.roll(1, 0)), at=1)
 
 

@@ -1,0 +1,193 @@
+"""Repeats a pass on an unwrapped model in a higher precision, which shows how large the pass's rounding error is.
+
+The host calibrates its tolerances from the difference. The repetition has the pass's initial weights, batches and
+optimizer, and rounds its weights to the pass's dtype after each step. It has no wrapper and no compiler, and it
+averages its gradients through collectives that no wrapper uses for that, so it cannot share a wrapper's bug.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from itertools import chain
+from statistics import fmean
+
+import torch
+import torch.distributed as dist
+
+from repro.protocol.io import write_json
+from repro.protocol.records import CALIBRATION, CalibrationRecord
+from repro.protocol.shards import ShardSpec
+from repro.worker.capture.op_observer import OpObserver
+from repro.worker.capture.recorder import HistoryRecorder, ValueRecorder
+from repro.worker.capture.snapshot import all_gather
+from repro.worker.models.base import dtype_name, make_adapter
+from repro.worker.rank_log import RankLog
+from repro.worker.train import PhaseLogger, Trainer, TrainingObserver
+from repro.worker.wrapped_model import WrappedModel
+
+InitialShards = list[tuple[ShardSpec, torch.Tensor]]
+"""The flat elements of one rank's parameters and buffers before training, on the CPU."""
+
+
+class _CannotCalibrate(Exception):
+    """The pass cannot be repeated, for the reason in the message. All ranks raise this together."""
+
+
+def copy_start(model: WrappedModel) -> InitialShards | None:
+    """Copy this rank's initial weights, or return None if the job does not calibrate a model of this size."""
+    if model.unwrapped.parameter_elements * model.job.ranks > model.job.calibrate_up_to:
+        return None
+    return [(shard.spec, shard.elements().to("cpu", copy=True)) for shard in chain(model.parameters(), model.buffers())]
+
+
+def calibrate(model: WrappedModel, start: InitialShards | None, log: RankLog) -> None:
+    """Repeat the pass that began at `start` and record it, or record why that is impossible. Every rank calls this."""
+    log.enter("record")
+    try:
+        record = _repeat_pass(model, start, log)
+    except _CannotCalibrate as reason:
+        record = CalibrationRecord(None, str(reason))
+    if dist.get_rank() == 0:
+        write_json(log.pass_folder / CALIBRATION, record)
+
+
+def _repeat_pass(model: WrappedModel, start: InitialShards | None, log: RankLog) -> CalibrationRecord:
+    if start is None:
+        raise _CannotCalibrate("the model is too large to train again in a higher precision")
+    if any(all_gather(model.adapter.draws_random)):
+        raise _CannotCalibrate("the model draws random numbers")
+    starts, phases = all_gather(start), PhaseLogger(log, is_variant=False)
+    plain_loss, plain_gradients = None, {}
+    if model.job.model.family.runs_user_code:  # It may compute something else in another dtype, which this shows.
+        plain_loss, plain_gradients = _first_step_in_own_dtype(model, starts, phases)
+    with _failing_together():
+        trainer = _UnwrappedTrainer(model, starts, raise_precision=True)
+    trainer.run(phases, ValueRecorder(trainer.model, log), HistoryRecorder(trainer.model, log))
+    log.finish_pass()
+    exact = trainer.first_gradients
+    errors = {name: float((grad - exact[name]).norm()) for name, grad in plain_gradients.items() if name in exact}
+    return replace(trainer.calibration_record(), plain_loss=plain_loss, plain_errors=errors)
+
+
+def _first_step_in_own_dtype(
+    model: WrappedModel, starts: list[InitialShards], phases: PhaseLogger
+) -> tuple[float, dict[str, torch.Tensor]]:
+    """Return the loss and the gradients of step 1, without wrappers but in the model's own dtype."""
+    with _failing_together():
+        trainer = _UnwrappedTrainer(model, starts, raise_precision=False)
+    collector = _LossCollector()
+    trainer.compute_gradients(1, [phases, collector])
+    return fmean(all_gather(fmean(collector.losses))), trainer.first_gradients
+
+
+class _LossCollector(TrainingObserver):
+    """Keeps the loss of each micro-batch."""
+
+    def __init__(self) -> None:
+        self.losses: list[float] = []
+
+    def on_loss(self, digests: list[str], read_loss: Callable[[], float]) -> None:
+        self.losses.append(read_loss())
+
+
+class _UnwrappedTrainer(Trainer):
+    """Trains a new, whole copy of a model on every rank, and averages the gradients itself."""
+
+    def __init__(self, original: WrappedModel, starts: list[InitialShards], raise_precision: bool) -> None:
+        job = original.job
+        training = replace(job.training, no_sync=False, prefer_cudnn_attention=False)
+        optimizer = replace(job.optimizer, implementation="loop")
+        adapter = make_adapter(replace(job, training=training, optimizer=optimizer), original.device)
+        module = adapter.build(original.device)
+        self._stored_dtypes = {name: parameter.dtype for name, parameter in module.named_parameters()}
+        bits = {torch.finfo(dtype).bits for dtype in self._stored_dtypes.values()}
+        if 64 in bits:
+            raise _CannotCalibrate("no precision is higher than float64")
+        self._higher_dtype = torch.float64 if 32 in bits else torch.float32
+        if raise_precision:
+            module.to(self._higher_dtype)
+            adapter.higher_precision = self._higher_dtype
+        _load_start(module, starts)
+        self._initial_buffers = [buffer.clone() for buffer in module.buffers()]
+        self._op_observers: list[OpObserver] = []
+        self.first_gradients: dict[str, torch.Tensor] = {}
+        """The gradients of step 1, which are kept only on rank 0 and for a user's model."""
+        super().__init__(WrappedModel.without_wrappers(module, adapter, is_recorded=dist.get_rank() == 0))
+
+    def compute_gradients(self, step: int, observers: Sequence[TrainingObserver]) -> None:
+        is_user_code = self.job.model.family.runs_user_code
+        with _failing_together(), ExitStack() as scope:
+            scope.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
+            self._op_observers.append(OpObserver(self.model.device, self.model.inner))
+            if is_user_code:
+                scope.enter_context(self._op_observers[-1])
+            super().compute_gradients(step, observers)
+        self._average_gradients()
+        if step == 1 and is_user_code and dist.get_rank() == 0:
+            parameters = self.model.inner.named_parameters(remove_duplicate=False)
+            self.first_gradients = {name: param.grad.clone() for name, param in parameters if param.grad is not None}
+
+    def _average_gradients(self) -> None:
+        """Average with a reduce and a broadcast. A parameter that no rank has a gradient for stays without one."""
+        parameters = list(self.model.inner.parameters())
+        flags_by_rank = all_gather([param.grad is not None for param in parameters])
+        used = [param for param, *flags in zip(parameters, *flags_by_rank, strict=True) if any(flags)]
+        gradients = [torch.zeros_like(param) if param.grad is None else param.grad.to_dense() for param in used]
+        flat = torch.cat([gradient.reshape(-1) for gradient in gradients])
+        flat = flat.cpu() if dist.get_backend() == "gloo" else flat
+        dist.reduce(flat, 0)
+        dist.broadcast(flat, 0)
+        for param, total in zip(used, flat.split([param.numel() for param in used]), strict=True):
+            param.grad = torch.empty_like(param).copy_(total.view(param.shape) / self.job.dp_size)
+
+    def update_weights(self) -> None:
+        super().update_weights()
+        for name, parameter in self.model.inner.named_parameters():
+            parameter.detach().copy_(parameter.detach().to(self._stored_dtypes[name]))
+
+    def calibration_record(self) -> CalibrationRecord:
+        """Return what the ranks observed of the model while it trained. Every rank must call this."""
+        by_rank = all_gather([observer.seen for observer in self._op_observers])
+        by_step = list(zip(*by_rank, strict=True))
+        return CalibrationRecord(
+            dtype=dtype_name(self._higher_dtype),
+            autocast=next((seen.autocast for seen in chain(*by_step) if seen.autocast), None),
+            order=self._op_observers[0].parameter_order,
+            keeps_state=not all(map(torch.equal, self._initial_buffers, self.model.inner.buffers())),
+            routes=any(seen.routes for seen in chain(*by_step)),
+            kinks={
+                dtype: [sum(seen.near_boundary[dtype] for seen in ranks) / len(ranks) for ranks in by_step]
+                for dtype in by_step[0][0].near_boundary
+            },
+        )
+
+
+def _load_start(module: torch.nn.Module, starts: list[InitialShards]) -> None:
+    """Give a whole model the weights of the first replica, and this rank's own buffers."""
+    parameters, buffers = dict(module.named_parameters(remove_duplicate=False)), dict(module.named_buffers())
+    whole = {name: torch.full((param.numel(),), math.nan, dtype=param.dtype) for name, param in parameters.items()}
+    for spec, values in chain(*starts):
+        if spec.name in whole and spec.replica == 0:
+            whole[spec.name][spec.logical_slice] = values
+    local_buffers = {spec.name: values for spec, values in starts[dist.get_rank()] if spec.name in buffers}
+    for name, values in (whole | local_buffers).items():
+        target = (parameters | buffers)[name].detach()
+        target.copy_(values.view(target.shape))
+
+
+@contextmanager
+def _failing_together() -> Iterator[None]:
+    """Raise `_CannotCalibrate` on every rank if the block fails on any, so that no rank waits for the others."""
+    reason = None
+    try:
+        yield
+    except _CannotCalibrate as error:
+        reason = str(error)
+    except Exception as error:
+        reason = f"the model does not train in a higher precision ({type(error).__name__}: {error})"
+    if first_reason := next(filter(None, all_gather(reason)), None):
+        raise _CannotCalibrate(first_reason)

@@ -1,0 +1,83 @@
+"""Writes down what a rank runs on, which phase it is in and how it ended. This module does not import torch."""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+import platform
+import time
+import traceback
+from importlib.metadata import distributions
+from pathlib import Path
+
+from repro.protocol import records
+from repro.protocol.io import append_json, recorded_variables, write_json
+from repro.protocol.job import PassName
+
+
+class Unsupported(Exception):
+    """The stack or the machine lacks something that the job needs. The host never takes this for the reported bug."""
+
+
+def describe_error(error: BaseException) -> str:
+    """Return the one-line form of an error for a record."""
+    return str(error) if isinstance(error, Unsupported) else f"{type(error).__name__}: {error}"
+
+
+class RankLog:
+    """The folder of one rank. Every record is written at once, so that a rank that dies leaves its progress behind."""
+
+    def __init__(self, launch_folder: Path, rank: int) -> None:
+        self.folder = records.rank_folder(launch_folder, rank)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.pass_name: PassName = "main"
+
+    @property
+    def pass_folder(self) -> Path:
+        """The folder for the records of the current pass."""
+        return self.folder / self.pass_name
+
+    def enable_stack_dumps(self) -> None:
+        """Write every thread's Python stack at a fatal signal, and when the host asks a stalled rank for it."""
+        stack_file = os.open(self.folder / records.STACK, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        faulthandler.enable(stack_file, all_threads=True)
+        faulthandler.register(records.STACK_SIGNAL, stack_file, all_threads=True)
+
+    def write_environment(self, gpu: str | None = None, total: int | None = None, taken: int | None = None) -> None:
+        """Record the software and the device, which is the CPU unless a GPU's name and memory are given.
+
+        To keep the records small, only rank 0 lists the packages, and only each node's first rank its variables.
+        """
+        variables = recorded_variables(os.environ) if os.environ["LOCAL_RANK"] == "0" else {}
+        installed = list(distributions()) if os.environ["RANK"] == "0" else []
+        # The list is reversed so that, of two copies of a package, the one that is imported wins.
+        versions = {str(package.metadata["Name"]): package.version for package in reversed(installed)}
+        device = gpu or f"{platform.machine()} CPU"
+        environment = records.RankEnvironment(
+            platform.python_version(), dict(sorted(versions.items())), device, total, taken, variables
+        )
+        write_json(self.folder / records.ENVIRONMENT, environment)
+
+    def enter(self, phase: records.Phase, step: int | None = None) -> None:
+        """Record that a phase begins. A failure in the phase `record` is the worker's own, and not the variant's."""
+        append_json(self.folder / records.EVENTS, records.Event(time.time(), os.getpid(), self.pass_name, phase, step))
+
+    def write_step(self, step: records.Step) -> None:
+        """Record a finished training step."""
+        append_json(self.pass_folder / records.STEPS, step)
+
+    def finish_pass(self, summary: records.PassSummary | None = None) -> None:
+        """Record that the current pass has finished, with an empty summary unless one is given."""
+        write_json(self.pass_folder / records.SUMMARY, summary or records.PassSummary([], 0, []))
+
+    def finish(self) -> None:
+        """Record that every pass has finished."""
+        write_json(self.folder / records.OUTCOME, records.Outcome(time.time()))
+
+    def fail(self, error: BaseException) -> None:
+        """Record an error, then wait with the connections open so that peers can only fail for their own reasons."""
+        stack = "".join(traceback.format_exception(error))
+        outcome = records.Outcome(time.time(), describe_error(error), stack, isinstance(error, Unsupported))
+        write_json(self.folder / records.OUTCOME, outcome)
+        traceback.print_exception(error)
+        time.sleep(records.LINGER_SECONDS)
