@@ -1,7 +1,5 @@
 """Reads a job, lays out the case's own files that it carries, and runs one of them as a script."""
 
-from __future__ import annotations
-
 import os
 import runpy
 import socket

@@ -1,7 +1,5 @@
 """Handles every difference between releases of torch and Thunder, by probing and never by version number."""
 
-from __future__ import annotations
-
 import importlib
 import inspect
 from collections.abc import Iterator
@@ -27,10 +25,6 @@ def _optional_import(attribute: str, *modules: str) -> Any:
         if value is not None:
             return value
     return None
-
-
-def _thunder_version() -> str:
-    return str(_optional_import("__version__", "thunder"))
 
 
 def fsdp2(device: torch.device) -> tuple[Any, Any]:
@@ -105,7 +99,7 @@ def thunderfx_backend() -> Any:
     """Return the class of Thunder's backend for Dynamo."""
     backend = _optional_import("ThunderCompiler", "thunder.dynamo")
     if backend is None:
-        raise Unsupported(f"Thunder {_thunder_version()} has no ThunderFX")
+        raise Unsupported(f"Thunder {_optional_import('__version__', 'thunder')} has no ThunderFX")
     return backend
 
 

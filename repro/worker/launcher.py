@@ -3,8 +3,6 @@
 The elastic launcher starts one supervisor for each rank, and the supervisor forks the rank itself.
 """
 
-from __future__ import annotations
-
 import importlib
 import os
 import signal

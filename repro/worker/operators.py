@@ -4,8 +4,6 @@ A TorchDispatchMode would change it: under one, autograd stops accumulating in p
 So we register kernels under a dispatch key that torch leaves to projects outside its own tree.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Runs one rank: it joins the process group, builds the model, and trains each pass of the job."""
 
-from __future__ import annotations
-
 import os
 from contextlib import nullcontext
 from datetime import timedelta

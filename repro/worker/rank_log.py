@@ -1,7 +1,5 @@
 """Writes down what a rank runs on, which phase it is in and how it ended. This module does not import torch."""
 
-from __future__ import annotations
-
 import faulthandler
 import os
 import platform

@@ -1,7 +1,5 @@
 """Tunes the launcher's process before it forks CPU ranks, which inherit the settings."""
 
-from __future__ import annotations
-
 import gc
 import os
 from contextlib import suppress

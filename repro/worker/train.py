@@ -3,8 +3,6 @@
 The loop records nothing itself. It reports events to observers, which capture values or measure memory.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext

@@ -1,5 +1,4 @@
-from repro.worker.memory.attribution import BlockLabel, ModuleCode, PhaseMark, ReturnedTensor, attribute
-from repro.worker.memory.origins import TensorOrigin
+from repro.worker.memory.attribution import BlockLabel, ModuleCode, PhaseMark, ReturnedTensor, TensorOrigin, attribute
 
 CODE = [ModuleCode("MLP", "model.py", range(10, 20))]
 MARK = ("alloc", 99, 1, "mark_phase")

@@ -3,8 +3,6 @@
 Rank 0 does this for pooled snapshots and for a pass's history. This module needs NumPy, but not torch.
 """
 
-from __future__ import annotations
-
 import json
 import math
 import zipfile

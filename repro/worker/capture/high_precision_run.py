@@ -5,8 +5,6 @@ optimizer, and rounds its weights to the pass's dtype after each step. It has no
 averages its gradients through collectives that no wrapper uses for that, so it cannot share a wrapper's bug.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -60,7 +58,8 @@ def _repeat_pass(model: WrappedModel, start: InitialShards | None, log: RankLog)
     if any(all_gather(model.adapter.draws_random)):
         raise _CannotCalibrate("the model draws random numbers")
     starts, phases = all_gather(start), PhaseLogger(log, is_variant=False)
-    plain_loss, plain_gradients = None, {}
+    plain_loss: float | None = None
+    plain_gradients: dict[str, torch.Tensor] = {}
     if model.job.model.family.runs_user_code:  # It may compute something else in another dtype, which this shows.
         plain_loss, plain_gradients = _first_step_in_own_dtype(model, starts, phases)
     with _failing_together():

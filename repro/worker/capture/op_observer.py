@@ -1,7 +1,5 @@
 """Watches a user's model for operations that make rounding matter more than the model's dtype suggests."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any

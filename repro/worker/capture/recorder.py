@@ -1,7 +1,5 @@
 """The observers that record the values of a pass. They are driven by events, and do not know the training loop."""
 
-from __future__ import annotations
-
 import time
 from collections import Counter
 from collections.abc import Callable

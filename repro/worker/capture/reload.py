@@ -1,7 +1,5 @@
 """Exports the trained state as a user would, and loads it strictly into an unwrapped model."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

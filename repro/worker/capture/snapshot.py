@@ -3,8 +3,6 @@
 Ordinarily each rank writes its own shards. In a large job rank 0 writes one pooled snapshot for all ranks.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar

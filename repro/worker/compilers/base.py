@@ -1,13 +1,11 @@
 """Defines `Compiler`, which is also eager PyTorch, and `torch.compile` with its default backend."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 import torch
 
 from repro.protocol.job import Job
-from repro.worker.memory.origins import TraceOutput
+from repro.worker.memory.attribution import TraceOutput
 
 DYNAMO_CACHE_SIZE = 64
 """FSDP's hooks break the graph at every block, and past its default of 8 graphs Dynamo falls back to eager."""

@@ -1,7 +1,5 @@
 """Compiles with Thunder, either through `thunder.jit` or as a `torch.compile` backend (ThunderFX)."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Iterator
@@ -14,7 +12,7 @@ from repro.protocol.io import write_text
 from repro.protocol.job import DEFAULT_EXECUTORS, Job
 from repro.worker import compat
 from repro.worker.compilers.base import DYNAMO_CACHE_SIZE, Compiler
-from repro.worker.memory.origins import TensorOrigin, TraceOutput
+from repro.worker.memory.attribution import TensorOrigin, TraceOutput
 from repro.worker.models.base import dtype_name
 
 _OPTIONAL_DEFAULTS = ("cudnn", "nvfuser")

@@ -4,8 +4,6 @@ The job's own steps give the peaks and the step times. Anything that could distu
 allocations or collecting garbage, happens in extra steps after them.
 """
 
-from __future__ import annotations
-
 import gc
 import inspect
 import math
@@ -27,8 +25,15 @@ from repro.protocol import records
 from repro.protocol.io import append_json, write_json
 from repro.protocol.job import Job, ProfilingConfig
 from repro.worker import operators
-from repro.worker.memory.attribution import BlockLabel, ModuleCode, PhaseMark, ReturnedTensor, attribute
-from repro.worker.memory.origins import OriginFinder, TensorOrigin
+from repro.worker.memory.attribution import (
+    BlockLabel,
+    ModuleCode,
+    OriginFinder,
+    PhaseMark,
+    ReturnedTensor,
+    TensorOrigin,
+    attribute,
+)
 from repro.worker.models.base import dtype_name, local_tensor
 from repro.worker.rank_log import RankLog
 from repro.worker.train import PhaseLogger, Trainer, TrainingObserver, TrainingState

@@ -1,7 +1,5 @@
 """Defines `ModelAdapter`, through which the worker builds a model of any family, feeds it and computes its loss."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any

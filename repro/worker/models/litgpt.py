@@ -1,7 +1,5 @@
 """The adapter for LitGPT models, and the list of the installed LitGPT's configs."""
 
-from __future__ import annotations
-
 import dataclasses
 import hashlib
 import json

@@ -1,7 +1,5 @@
 """The adapter for a case's own model. docs/workloads.md describes the file that defines it."""
 
-from __future__ import annotations
-
 import hashlib
 import importlib.util
 import random

@@ -1,7 +1,5 @@
 """Defines `ParallelStrategy`, through which the worker wraps a model and finds its shards again."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any

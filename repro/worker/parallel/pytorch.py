@@ -1,7 +1,5 @@
 """PyTorch's own parallel strategies: DDP, FSDP1 and FSDP2."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial

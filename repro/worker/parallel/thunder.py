@@ -1,7 +1,5 @@
 """Thunder's own parallel strategies. Thunder is imported only when one is used, since a stack may lack it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 

@@ -1,7 +1,5 @@
 """Builds the stand-in for the CUDA libraries of the torch that this interpreter has. It does not import torch."""
 
-from __future__ import annotations
-
 import hashlib
 import importlib.util
 import os

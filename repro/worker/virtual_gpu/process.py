@@ -1,7 +1,5 @@
 """Starts a rank on the virtual GPU, and watches its host memory from its parent. Neither part imports torch."""
 
-from __future__ import annotations
-
 import os
 import re
 import signal

@@ -4,8 +4,6 @@ Models branch on such results, for example on whether a mask is all ones. stand_
 device memory hold their true values, and calls back here before the host reads any that do not.
 """
 
-from __future__ import annotations
-
 import ctypes
 import os
 import re

@@ -17,7 +17,7 @@ ALSO_NAMED(cublasGetMathMode, cublasGetPointerMode_v2)
 KERNEL(cublasGemmEx)
 KERNEL(cublasGemmStridedBatchedEx)
 KERNEL(cublasSgemmEx)
-KERNEL(cublasDotEx) /* torch has a dot product written to the device. */
+KERNEL(cublasDotEx) /* torch asks for the dot product in device memory, so the host does not read it. */
 
 #define PRODUCTS(type) \
   KERNEL(cublas##type##gemm_v2) KERNEL(cublas##type##gemmStridedBatched) KERNEL(cublas##type##gemv_v2)

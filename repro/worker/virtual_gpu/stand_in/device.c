@@ -1,4 +1,4 @@
-/* What the GPU says of itself. Compilers choose their kernels by these figures, and torch its workspaces. */
+/* The properties that the GPU reports. Compilers choose their kernels by these figures, and torch its workspaces. */
 #include "stand_in.h"
 
 #include <driver_types.h>
@@ -36,7 +36,7 @@ int device_attribute(int attribute) {
     case cudaDevAttrUnifiedAddressing:
     case cudaDevAttrConcurrentKernels:
     case cudaDevAttrCooperativeLaunch: return 1;
-    default: return 0; /* The other attributes are of features, which this GPU lacks. */
+    default: return 0; /* The other attributes describe features, which this GPU lacks. */
   }
 }
 

@@ -1,4 +1,4 @@
-/* NVML, through which torch counts the devices and words its out-of-memory error. */
+/* NVML, through which torch counts the devices and fills in its out-of-memory message. */
 #include "stand_in.h"
 
 SKIPPED(nvmlInit)

@@ -112,7 +112,7 @@ int cudaStreamIsCapturing(void *stream, int *status) { *status = cudaStreamCaptu
 ALSO_NAMED(cudaStreamGetCaptureInfo, cudaStreamIsCapturing)
 ALSO_NAMED(cudaStreamGetCaptureInfo_v2, cudaStreamIsCapturing)
 
-/* Everything takes equally long, so an autotuner keeps its first choice; and so long that it does not repeat it. */
+/* Everything takes equally long, so an autotuner keeps its first choice. The time is long, so it does not repeat. */
 int cudaEventElapsedTime(float *milliseconds) { *milliseconds = 1000; return 0; }
 ALSO_NAMED(cudaEventElapsedTime_v2, cudaEventElapsedTime)
 

@@ -1,4 +1,4 @@
-/* A stand-in for the CUDA libraries, which keeps the books on device memory and runs no kernel.
+/* A stand-in for the CUDA libraries, which counts device memory and runs no kernel.
 
    All the files here are linked into one library, which is preloaded into a rank. A function of the real libraries
    is either implemented here, listed here as safe to skip, or unknown. build.py generates the unknown ones, and a
