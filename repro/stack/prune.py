@@ -1,4 +1,7 @@
-"""What the cache holds, and removing it. Only names that we make are touched, whatever the folder has besides."""
+"""Measures and prunes the cache, for `repro cache`.
+
+Only entries with the names that `repro` gives are touched, because the user may keep other files in the folder.
+"""
 
 import os
 import re
@@ -13,10 +16,10 @@ from pathlib import Path
 from repro.stack.lock import Lock
 from repro.stack.uv import Progress, downloads_folder, run_uv
 from repro.utils import paths
-from repro.utils.cache import Part, alone_in_cache, cache_part
+from repro.utils.cache import PrunablePart, alone_in_cache, cache_part
 
 _DIGEST = r"[0-9a-f]{16}"
-_ENTRIES: dict[Part, str] = {
+_ENTRIES: dict[PrunablePart, str] = {
     "venvs": rf"{_DIGEST}-(py3\.\d+|other)",
     "virtual-gpus": rf"{_DIGEST}|building-\w+",
     "probes": _DIGEST,
@@ -27,53 +30,63 @@ _ENTRIES: dict[Part, str] = {
     "catalogues": r"litgpt-[\w.+!]+\.json",
     "builds": rf"{_DIGEST}|repro-context-\w+",
 }
-"""Not `launches`: its notes are what lets a later run remove the containers of one that was killed."""
+"""The pattern of the entries' names in each part that may be pruned."""
 _HALF_REMOVED = ".removed"
 
 
 @dataclass(frozen=True)
-class Usage:
+class DiskUsage:
+    """The disk space that some entries of the cache take."""
+
     entries: int
     bytes: int
-    """A file that several entries share counts once."""
+    """Their total size, in which a file that several entries share counts once."""
     shared_bytes: int
-    """Of those, what is linked from elsewhere too, and so stays on the disk."""
+    """The part of the total that has hard links from elsewhere too, and so is not freed by pruning."""
 
 
-def entries_of(part: Part, idle_days: float = 0) -> list[Path]:
+def entries_of(part: PrunablePart, idle_days: float = 0) -> list[Path]:
+    """Return the entries in a part of the cache, or only those that have been unused for `idle_days`."""
     folder, newest = cache_part(part), time.time() - idle_days * 86400
-    named = re.compile(rf"({_ENTRIES[part]})({re.escape(_HALF_REMOVED)})?")
-    found = [each for each in (sorted(folder.iterdir()) if folder.is_dir() else ()) if named.fullmatch(each.name)]
-    return [each for each in found if not idle_days or each.lstat().st_mtime <= newest]
+    pattern = re.compile(rf"({_ENTRIES[part]})({re.escape(_HALF_REMOVED)})?")
+    entries = [entry for entry in sorted(folder.glob("*")) if pattern.fullmatch(entry.name)]
+    return [entry for entry in entries if not idle_days or entry.lstat().st_mtime <= newest]
 
 
-def usage_by_part() -> dict[Part, Usage]:
+def usage_by_part() -> dict[PrunablePart, DiskUsage]:
+    """Return the disk usage of every part of the cache that can be pruned."""
     return {part: usage_of(entries_of(part)) for part in _ENTRIES}
 
 
-def usage_of(entries: list[Path]) -> Usage:
+def usage_of(entries: list[Path]) -> DiskUsage:
+    """Return the disk usage of files and folders, taking hard links into account."""
     sizes: dict[tuple[int, int], int] = {}
-    links: dict[tuple[int, int], int] = {}
-    for found in _files(entries):
-        key = (found.st_dev, found.st_ino)
-        sizes[key] = found.st_blocks * 512
-        links[key] = links.get(key, 1 if stat.S_ISDIR(found.st_mode) else found.st_nlink) - 1
-    return Usage(len(entries), sum(sizes.values()), sum(size for key, size in sizes.items() if links[key] > 0))
+    outside_links: dict[tuple[int, int], int] = {}
+    for status in _files(entries):
+        key = (status.st_dev, status.st_ino)
+        sizes[key] = status.st_blocks * 512
+        outside_links[key] = outside_links.get(key, 1 if stat.S_ISDIR(status.st_mode) else status.st_nlink) - 1
+    shared_bytes = sum(size for key, size in sizes.items() if outside_links[key] > 0)
+    return DiskUsage(len(entries), sum(sizes.values()), shared_bytes)
 
 
 def _files(entries: Iterable[Path | os.DirEntry[str]]) -> Iterator[os.stat_result]:
+    """Yield the status of the entries and of everything under them, without following symlinks."""
     for entry in entries:
-        with suppress(OSError):  # A run may be at work there.
-            yield (found := entry.stat(follow_symlinks=False))
-            if stat.S_ISDIR(found.st_mode):
+        with suppress(OSError):  # A run may remove a file at any moment.
+            yield (status := entry.stat(follow_symlinks=False))
+            if stat.S_ISDIR(status.st_mode):
                 yield from _files(list(os.scandir(entry)))
 
 
-def prune(idle_days: float, downloads: bool, progress: Progress) -> Usage:
-    """Returns what it removed of the cache's own."""
+def prune(idle_days: float, downloads: bool, progress: Progress) -> DiskUsage:
+    """Remove the entries that have been unused for `idle_days`, and return the space that they took.
+
+    With `downloads`, the stacks' packages are removed from uv's cache too. The result does not count those.
+    """
     paths.cache_folder().mkdir(parents=True, exist_ok=True)
     with alone_in_cache():
-        entries = [each for part in _ENTRIES for each in entries_of(part, idle_days)]
+        entries = [entry for part in _ENTRIES for entry in entries_of(part, idle_days)]
         if downloads and downloads_folder().is_dir():
             progress("Removing the stacks' packages from uv's cache")
             run_uv(["cache", "clean", *_locked_packages()], "clean uv's cache", progress)
@@ -84,14 +97,15 @@ def prune(idle_days: float, downloads: bool, progress: Progress) -> Usage:
 
 
 def _locked_packages() -> list[str]:
+    """Return the name of every package in a shipped or cached lock."""
     locks = [*paths.LOCKS.glob("*.txt"), *paths.CASES.glob("*.lock.txt"), *entries_of("locks")]
-    locks += [each / "lock.txt" for each in entries_of("venvs")]
-    texts = (each.read_text(encoding="utf-8", errors="replace") for each in locks if each.is_file())
+    locks += [venv / "lock.txt" for venv in entries_of("venvs")]
+    texts = (path.read_text(encoding="utf-8", errors="replace") for path in locks if path.is_file())
     return sorted({name for text in texts for name in Lock(text).versions()})
 
 
 def _remove(entry: Path) -> None:
-    """Renamed first, so that an interruption leaves nothing that passes for whole."""
+    """Remove an entry and its lock file. A folder is renamed first, so that a half-removed one is never used."""
     if entry.is_dir() and not entry.is_symlink():
         gone = entry.with_name(entry.name.removesuffix(_HALF_REMOVED) + _HALF_REMOVED)
         if gone != entry:

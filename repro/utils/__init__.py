@@ -1,1 +1,1 @@
-"""What all of the host needs: errors, folders, wording, and reading the YAML that people write."""
+"""Helpers for the whole host: errors, folders, the cache, wording, redaction and reading YAML files."""

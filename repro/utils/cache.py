@@ -1,6 +1,7 @@
-"""The cache's parts, and the lock that keeps them from being pruned under a run.
+"""The folders of the cache, and the file locks that let several runs share it.
 
-Lets one process at a time make something that others need too.
+Every run holds a shared lock on the whole cache, which keeps `repro cache prune` from removing what it uses.
+`file_lock` lets one process at a time create an entry that others need too.
 """
 
 import fcntl
@@ -14,35 +15,29 @@ from typing import IO, Literal
 from repro.utils.errors import CannotRun
 from repro.utils.paths import cache_folder
 
-Part = Literal[
-    "venvs",
-    "locks",
-    "catalogues",
-    "wheels",
-    "virtual-gpus",
-    "probes",
-    "probe-cases",
-    "bundled-cases",
-    "builds",
-    "launches",
+PrunablePart = Literal[
+    "venvs", "locks", "catalogues", "wheels", "virtual-gpus", "probes", "probe-cases", "bundled-cases", "builds"
 ]
+"""The name of a subfolder of the cache that `repro cache prune` empties."""
+CachePart = PrunablePart | Literal["launches"]
+"""The name of any subfolder. `launches` is never pruned, since later runs need it to clean up after a killed one."""
 _IN_USE = "in-use.lock"
 
 
-def cache_part(part: Part) -> Path:
-    """It may not exist yet."""
+def cache_part(part: CachePart) -> Path:
+    """Return a subfolder of the cache for reading. It may not exist."""
     return cache_folder() / part
 
 
-def held_part(part: Part) -> Path:
-    """It exists, and nothing is pruned until this process ends."""
+def held_part(part: CachePart) -> Path:
+    """Create a subfolder of the cache and return it. Nothing can be pruned from then until this process ends."""
     _hold(cache_folder())
     cache_part(part).mkdir(exist_ok=True)
     return cache_part(part)
 
 
 def used(entry: Path) -> Path:
-    """`repro cache prune --older-than` goes by an entry's time."""
+    """Mark an entry as used now and return it. `repro cache prune --older-than` goes by that time."""
     with suppress(OSError):
         os.utime(entry)
     return entry
@@ -50,6 +45,7 @@ def used(entry: Path) -> Path:
 
 @cache
 def _hold(folder: Path) -> IO[str]:
+    """Take the shared lock on the cache. `@cache` keeps the file open, and so the lock held, until the process ends."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         file = (folder / _IN_USE).open("a+")
@@ -61,6 +57,7 @@ def _hold(folder: Path) -> IO[str]:
 
 @contextmanager
 def alone_in_cache() -> Iterator[None]:
+    """Lock the whole cache for pruning. Raise `CannotRun` if a run is using it."""
     with (cache_folder() / _IN_USE).open("a+") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -71,7 +68,10 @@ def alone_in_cache() -> Iterator[None]:
 
 @contextmanager
 def file_lock(path: Path, on_wait: Callable[[], None]) -> Iterator[int]:
-    """Hold a lock whose descriptor a child can inherit, so that it is still held if we die and the child lives on."""
+    """Hold an exclusive lock on a file, calling `on_wait` first if another process has it.
+
+    The block gets the file descriptor. A child process that inherits it keeps the lock even if this process dies.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("w") as file:
         try:

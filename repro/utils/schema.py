@@ -1,4 +1,4 @@
-"""The base of every schema for a file that people write, and its errors as `file:line: cause`."""
+"""The base class of the schemas for files that people write, and validation with errors as `file:line: cause`."""
 
 import re
 from collections.abc import Iterable
@@ -13,22 +13,24 @@ from repro.utils.text import suggest
 from repro.utils.yaml_file import YamlFile, canonical
 
 FORMAT = 1
+"""The version of the case and site formats that this release reads."""
 _SHOWN_ERRORS = 10
 
 
 class Schema(BaseModel):
-    """Unknown keys are errors, dashes stand for underscores, and null means the default."""
+    """A mapping in which unknown keys are errors, dashes stand for underscores, and null means the default."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
     aliases: ClassVar[dict[str, str]] = {}
-    """Other spellings of keys."""
+    """Other accepted spellings of keys, each with the key that it stands for."""
     shorthand: ClassVar[str | None] = None
-    """The key that bare text stands for."""
+    """The key that gets the value when a file has plain text in place of the whole mapping."""
 
     @model_validator(mode="before")
     @classmethod
     def _tidy(cls, data: Any) -> Any:
+        """Normalise the keys and fill in the defaults for nulls, before pydantic validates the values."""
         if isinstance(data, str) and cls.shorthand:
             data = {cls.shorthand: data}
         if not isinstance(data, dict):
@@ -58,7 +60,7 @@ class OneOf:
 
 
 def key_error(key: str, message: str) -> PydanticCustomError:
-    """For a validator of a whole mapping: an error that points at one key of it."""
+    """Return an error that points at one key, for a validator of a whole mapping to raise."""
     return PydanticCustomError("key", "{message}", {"key": key, "message": message})
 
 
@@ -66,7 +68,8 @@ S = TypeVar("S", bound=Schema)
 
 
 def parse(schema: type[S], document: YamlFile) -> S:
-    # First, since a later format may have keys that would otherwise be reported as misspelt.
+    """Validate a YAML file against a schema. Raise `BadInput` with one `file:line: cause` line for each error."""
+    # The format is checked first, since the keys of a later format would otherwise be reported as misspelt.
     stated = document.data.get("format")
     if stated not in (None, str(FORMAT)):
         raise document.error(
@@ -80,7 +83,9 @@ def parse(schema: type[S], document: YamlFile) -> S:
 
 
 def _explain(document: YamlFile, details: ErrorDetails) -> BadInput:
+    """Reword one of pydantic's errors for the user, and give it the line of the value that it is about."""
     location, kind, context = details["loc"], details["type"], details.get("ctx", {})
+    # pydantic also puts markers such as `[key]` and the tags of union members into a location.
     keys = [part for part in location if isinstance(part, str) and not part.startswith(("[", "<"))]
     key = keys[-1] if keys else "file"
     if kind == "key":
@@ -96,7 +101,6 @@ def _explain(document: YamlFile, details: ErrorDetails) -> BadInput:
     if kind.startswith("date_"):
         return document.error(location, f"{key}: {given!r:.80} is not a date; write year-month-day, like 2024-07-24")
     wanted = "should be `key: value` pairs" if kind in ("model_type", "dict_type") else details["msg"]
-    wanted = re.sub(
-        r"^\w+ should|, unable to parse.*| after validation.*", lambda m: "should" * (m.start() == 0), wanted
-    )
+    # Shorten pydantic's "Input should be a valid integer, unable to parse ..." to "should be a valid integer".
+    wanted = re.sub(r"^\w+ (?=should)|, unable to parse.*| after validation.*", "", wanted)
     return document.error(location, f"{key}: {wanted} (found {given!r:.80})")

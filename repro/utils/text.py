@@ -1,13 +1,14 @@
-"""Wording that messages share."""
+"""Small helpers for wording messages."""
 
 import difflib
 from collections.abc import Iterable
 
 _LISTED = 12
+"""The largest number of choices that a message lists in full."""
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """The nearest valid choice; where none is near and there are few, all of them."""
+    """Return "did you mean ...?" with the nearest choice, or list the choices if they are few and none is near."""
     by_folded = {choice.casefold(): choice for choice in choices}
     few = len(by_folded) <= _LISTED
     nearest = difflib.get_close_matches(word[:100].casefold(), by_folded, n=1, cutoff=0.6 if few else 0)
@@ -17,29 +18,31 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def count(number: int, noun: str) -> str:
+    """Return a number with its noun, such as `1 rank` or `2 ranks`."""
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
 def listing(words: Iterable[str]) -> str:
-    """`a`, `a and b`, `a, b and c`."""
+    """Join one or more words as `a`, `a and b` or `a, b and c`."""
     *rest, last = words
     return f"{', '.join(rest)} and {last}" if rest else last
 
 
 def label(cell: str | None, variant: str) -> str:
-    """A variant's name, with its cell's where there is a matrix. Also its folder."""
+    """Return a variant's name, after its cell's if the case has a matrix. This is also the variant's folder."""
     return f"{cell}/{variant}" if cell else variant
 
 
 def printable(text: str) -> str:
-    """Titles and errors are other people's text, and must not steer a terminal."""
-    return "".join(each if each.isprintable() else " " for each in text)
+    """Replace unprintable characters with spaces, so that other people's text cannot control a terminal."""
+    return "".join(character if character.isprintable() else " " for character in text)
 
 
 def size(number: float) -> str:
-    """Of bytes, in the unit that fits."""
+    """Format a number of bytes in GB, or in MB if it is below 1 GB."""
     return gigabytes(number) if number >= 1e9 else f"{number / 1e6:.1f} MB"
 
 
 def gigabytes(size: float) -> str:
+    """Format a number of bytes in decimal gigabytes."""
     return f"{size / 1e9:.2f} GB"

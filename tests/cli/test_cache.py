@@ -10,7 +10,7 @@ import pytest
 
 from tests.support import finding, repro, run, write_case
 
-OLD, NEW = (f"venvs/{each * 16}-py3.11" for each in "ab")
+OLD, NEW = (f"venvs/{letter * 16}-py3.11" for letter in "ab")
 
 
 @pytest.fixture(autouse=True)
@@ -20,7 +20,7 @@ def _own_caches(tmp_path, monkeypatch):
 
 
 def fill():
-    """Two environments that share 4 MB with each other and with uv's cache, and have 1 MB each of their own."""
+    """Two environments that share 4 MB with path other and with uv's cache, and have 1 MB path of their own."""
     Path("uv").mkdir()
     Path("uv/torch.so").write_bytes(os.urandom(4 * 10**6))
     for name in (OLD, NEW):
@@ -31,8 +31,8 @@ def fill():
 
 
 def test_the_cache_is_in_the_users_cache_folder(tmp_path):
-    found = json.loads(repro("cache", "--json", REPRO_CACHE_DIR="", XDG_CACHE_HOME=str(tmp_path)).stdout)
-    assert (found["folder"], found["bytes"]) == (str(tmp_path / "thunder-repro"), 0)
+    usage = json.loads(repro("cache", "--json", REPRO_CACHE_DIR="", XDG_CACHE_HOME=str(tmp_path)).stdout)
+    assert (usage["folder"], usage["bytes"]) == (str(tmp_path / "thunder-repro"), 0)
     assert not (tmp_path / "thunder-repro").exists()
 
 
@@ -44,7 +44,7 @@ def test_a_shared_file_counts_once_and_is_not_called_freed():
     pruned = repro("cache", "prune", "--older-than", 30).stdout
 
     assert "which freed 1.0 MB" in pruned and "another 4.0 MB" in pruned
-    assert [Path("cache", each).exists() for each in (OLD, NEW)] == [False, True]
+    assert [Path("cache", path).exists() for path in (OLD, NEW)] == [False, True]
 
 
 def test_a_local_wheel_that_is_used_does_not_age():
@@ -59,15 +59,15 @@ def test_a_local_wheel_that_is_used_does_not_age():
 
 def test_prune_removes_only_what_we_made():
     fill()
-    kept = [Path(each) for each in ("cache/venvs/mine/a", "cache/locks/mine.txt", "cache/launches/a/b", "outside/a")]
-    for each in kept:
-        each.parent.mkdir(parents=True)
-        each.touch()
+    kept = [Path(path) for path in ("cache/venvs/mine/a", "cache/locks/mine.txt", "cache/launches/a/b", "outside/a")]
+    for path in kept:
+        path.parent.mkdir(parents=True)
+        path.touch()
     Path("cache/venvs", "c" * 16 + "-other").symlink_to(Path("outside").resolve())
 
     assert json.loads(repro("cache", "prune", "--json").stdout)["entries"] == 3
-    assert all(each.exists() for each in kept) and Path("uv/torch.so").exists()
-    assert [each.name for each in Path("cache/venvs").iterdir()] == ["mine"]
+    assert all(path.exists() for path in kept) and Path("uv/torch.so").exists()
+    assert [path.name for path in Path("cache/venvs").iterdir()] == ["mine"]
 
 
 def test_nothing_is_pruned_under_a_run():
