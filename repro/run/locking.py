@@ -1,4 +1,4 @@
-"""`repro lock`: commits a stack's lock, and LitGPT's catalogue beside it."""
+"""Implements `repro lock`, which writes a stack's locks, LitGPT's model catalogue and the base image's digest."""
 
 import re
 from collections.abc import Iterator
@@ -20,8 +20,8 @@ from repro.utils.text import suggest
 
 
 def lock_stacks(name: str, progress: Progress) -> Iterator[Path]:
-    """Lock a shipped stack, or those of a case. Yields the files as they are written."""
-    source, stacks = _stacks(name)
+    """Lock a shipped stack, or all stacks of a case, and yield each file once it is written."""
+    source, stacks = _find_stacks(name)
     for stack in stacks:
         yield from _pin_base(stack, source if stack.name == "inline" else paths.STACKS / f"{stack.name}.yaml", progress)
         lock = write_lock(stack, progress)
@@ -36,7 +36,10 @@ def lock_stacks(name: str, progress: Progress) -> Iterator[Path]:
 
 
 def _pin_base(stack: Stack, source: Path, progress: Progress) -> Iterator[Path]:
-    """Write the base's digest after its tag, in the file that names it."""
+    """Write the base image's digest after its tag in the file `source`, and yield that file if it changed.
+
+    The text is edited in place, because loading and dumping the YAML would lose its comments.
+    """
     base = stack.spec.base
     if base is None or "@" in base:
         return
@@ -54,7 +57,8 @@ def _pin_base(stack: Stack, source: Path, progress: Progress) -> Iterator[Path]:
         progress(f"Write the base as {base}@{digest} in {source}")
 
 
-def _stacks(name: str) -> tuple[Path, list[Stack]]:
+def _find_stacks(name: str) -> tuple[Path, list[Stack]]:
+    """Return the file of the shipped stack or the case with this name, and the distinct stacks in it."""
     names = paths.shipped(paths.STACKS)
     if name in names:
         return paths.STACKS / f"{name}.yaml", [shipped_stack(name)]

@@ -1,1 +1,1 @@
-"""Turns pins into a lock, and a lock into an interpreter or an image."""
+"""Resolves a stack's pins into a lock, and installs the lock into a cached virtual environment."""

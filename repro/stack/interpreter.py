@@ -1,8 +1,7 @@
-"""An interpreter that holds a stack, and how the worker is started in it.
+"""The interpreters that hold a stack, and how the worker is started in one.
 
-What the running interpreter holds, for `runtime: current`.
-
-What one of our images holds, as seen from inside it or as its nodes tell it.
+An interpreter is a cached virtual environment, the running Python (`runtime: current`), or an environment under
+/opt/repro in one of our images. Images that older releases built must still run, so that layout never changes.
 """
 
 import json
@@ -21,10 +20,10 @@ from repro.protocol.io import write_text
 from repro.protocol.records import Image
 from repro.stack.lock import digest, header
 from repro.stack.spec import StackSpec, package_name, pinned_version
-from repro.utils import paths
 from repro.utils.paths import PACKAGE
 
-_FOREIGN = ("PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV")
+_WORKER_PACKAGES = ("registry", "protocol", "worker")
+_PYTHON_SETTINGS = ("PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV")
 
 
 def source_files(folder: Path) -> list[Path]:
@@ -33,18 +32,15 @@ def source_files(folder: Path) -> list[Path]:
 
 
 def worker_source() -> dict[str, str]:
-    """The worker's files, by their paths."""
-    files = [
-        PACKAGE / "__init__.py",
-        *source_files(PACKAGE / "registry"),
-        *source_files(PACKAGE / "protocol"),
-        *source_files(PACKAGE / "worker"),
-    ]
+    """Return the text of every file that the worker needs, by its path from the folder above this package."""
+    files = [PACKAGE / "__init__.py", *(path for name in _WORKER_PACKAGES for path in source_files(PACKAGE / name))]
     return {f"repro/{path.relative_to(PACKAGE)}": path.read_text(encoding="utf-8") for path in files}
 
 
 @dataclass(frozen=True)
 class WorkerCommand:
+    """The command line, working folder and environment variables with which to start the worker."""
+
     arguments: list[str]
     folder: Path
     environment: dict[str, str]
@@ -52,84 +48,99 @@ class WorkerCommand:
 
 @dataclass(frozen=True)
 class Interpreter:
+    """A Python executable in which a stack is installed."""
+
     path: Path
     isolated: bool
-    """Keep the user's own Python path away from it."""
+    """Whether to hide the user's PYTHONPATH, PYTHONHOME and VIRTUAL_ENV from it."""
     environment: dict[str, str] = field(default_factory=dict)
+    """Environment variables that the stack needs."""
 
     @contextmanager
     def worker(self, *arguments: str, source: dict[str, str] | None = None) -> Iterator[WorkerCommand]:
-        """The worker runs from a copy of itself alone, so that none of the host's packages shadows the stack's."""
-        with tempfile.TemporaryDirectory(prefix="repro-", ignore_cleanup_errors=True) as name:
-            folder = Path(name)
+        """Yield the command that runs the worker, from a temporary copy of `source` or of the worker's own files.
+
+        Running it from where the host is installed would let the host's packages shadow those of the stack.
+        """
+        with tempfile.TemporaryDirectory(prefix="repro-", ignore_cleanup_errors=True) as scratch:
+            folder = Path(scratch)
             for path, text in (source or worker_source()).items():
                 write_text(folder / path, text)
-            environment = {key: value for key, value in os.environ.items() if not (self.isolated and key in _FOREIGN)}
+            environment = {
+                key: value for key, value in os.environ.items() if not (self.isolated and key in _PYTHON_SETTINGS)
+            }
             environment.pop("PYTHONSAFEPATH", None)  # It would hide the working folder from `-m`.
             environment["PATH"] = os.pathsep.join([str(self.path.parent), os.environ.get("PATH", os.defpath)])
-            environment.update(self.environment, TMPDIR=name, PYTHONUNBUFFERED="1")  # Caches go with the folder.
+            # Compiler caches go under TMPDIR, so they are removed with the folder.
+            environment.update(self.environment, TMPDIR=scratch, PYTHONUNBUFFERED="1")
             yield WorkerCommand([str(self.path), "-m", "repro.worker", *arguments], folder, environment)
 
 
 def installed_versions() -> dict[str, str]:
-    """Of two copies of a package, the one that would be imported."""
-    found = reversed(list(distributions()))
-    return {canonicalize_name(each.metadata["Name"] or ""): each.version for each in found}
+    """Return the running Python's package versions. Of two copies of a package, the one that is imported counts."""
+    packages = reversed(list(distributions()))
+    return {canonicalize_name(package.metadata["Name"] or ""): package.version for package in packages}
 
 
 def differences(requirements: list[str], versions: dict[str, str]) -> list[str]:
-    """One line for each requirement that `versions` does not meet."""
+    """Return one line for each requirement that `versions` does not meet."""
     lines = []
-    for each in requirements:
-        name, allowed = package_name(each), Requirement(each).specifier
+    for requirement in requirements:
+        name, allowed = package_name(requirement), Requirement(requirement).specifier
         if name not in versions or not allowed.contains(versions[name], prereleases=True):
-            wanted = pinned_version(each) or str(allowed) or "any version"
+            wanted = pinned_version(requirement) or str(allowed) or "any version"
             lines.append(f"{name} is {versions.get(name, 'absent')}, not {wanted}")
     return lines
 
 
 ROOT = PurePosixPath("/opt/repro")
-"""Inside an image. It is laid out like a checkout."""
+"""The folder inside an image that holds all that we add. It is laid out like a checkout."""
 IMAGE = "image.json"
+"""The file under `ROOT` with the image's tag and base."""
 ARGUMENTS = "arguments.json"
-"""Those with which the image runs its case."""
+"""The file under `ROOT` with the arguments with which the image runs its case."""
 
 
 @dataclass(frozen=True)
 class InstalledStack:
-    """`stacks/KEY/stack.json`."""
+    """A stack as an image really holds it. It is stored there as `stacks/KEY/stack.json`."""
 
     key: str
     lock: str
+    """The text of the lock that was installed."""
     versions: dict[str, str]
     kept: list[str]
-    """The packages that are the base image's and not the lock's."""
+    """The packages that come from the base image and not from the lock."""
     own_base: bool
-    """The base is the one that the stack names."""
+    """Whether the base image is the one that the stack names."""
     moved: list[str]
-    """What pins changed in the lock."""
+    """The changes that pins made to the lock."""
     environment: dict[str, str]
+    """Environment variables that the stack needs, such as a library path without the base's torch."""
 
     @property
     def interpreter(self) -> Interpreter:
+        """Return the stack's interpreter, which exists only inside the image."""
         return Interpreter(Path(stack_folder(self.key), "bin", "python"), True, self.environment)
 
 
 def stack_key(spec: StackSpec, pins: list[str], pinned_torch: bool) -> str:
-    """Names what was asked for, so that it can be looked up in an image without resolving anything."""
+    """Return a name for a stack with pins, by which it can be looked up in an image without resolving anything."""
     return digest(header(spec), *sorted(pins), str(pinned_torch))
 
 
 def stack_folder(key: str) -> PurePosixPath:
+    """Return the virtual environment of a stack inside an image."""
     return ROOT / "stacks" / key
 
 
 def this_image() -> Image | None:
-    """The image that we are running in, if it is one of ours."""
-    path = paths.PACKAGE.parent / IMAGE
+    """Return the image that this process runs in, or None unless it is one of ours."""
+    path = PACKAGE.parent / IMAGE
     return Image(**json.loads(path.read_bytes())) if path.parent == Path(ROOT) and path.exists() else None
 
 
 def installed_stack(key: str) -> InstalledStack | None:
+    """Return the stack with this key in the image that this process runs in, or None if there is none."""
     path = Path(stack_folder(key), "stack.json")
     return InstalledStack(**json.loads(path.read_bytes())) if this_image() and path.exists() else None

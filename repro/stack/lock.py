@@ -1,4 +1,8 @@
-"""Locks: every package of a stack by version and hash, with no download address."""
+"""Resolves and reads locks, which list every package of a stack by version and hash.
+
+A lock has no download addresses, so it works with any index. Its header records what it was resolved from. The header
+and the digests name cached environments and are stored in bundles, so their text must never change.
+"""
 
 import hashlib
 import json
@@ -12,46 +16,56 @@ from packaging.markers import Marker
 from packaging.requirements import Requirement
 
 from repro.protocol.io import write_text
+from repro.stack.releases import release_date
 from repro.stack.spec import Stack, StackSpec, override, package_name
 from repro.stack.uv import Progress, UvFailed, uv_compile
 from repro.utils.cache import held_part, used
 from repro.utils.errors import BadInput
 
 _WORKER_NEEDS = ["numpy", "setuptools"]
-"""NumPy holds the records. torch.compile and ThunderFX import setuptools without always requiring it."""
+"""The worker writes records with NumPy. torch.compile and ThunderFX import setuptools, but do not always require it."""
 _LINUX = {"sys_platform": "linux", "platform_system": "Linux"}
 
 
 @dataclass(frozen=True)
 class Lock:
+    """A requirements file with hashes, as uv writes it, after a header of ours."""
+
     text: str
 
     @property
     def digest(self) -> str:
+        """Return a short hash of the whole text, which names the lock's cached environment."""
         return digest(self.text)
 
     def versions(self, python: str | None = None) -> dict[str, str]:
-        """The version of each package that the lock installs on a machine like this one, or on Linux with `python`."""
-        there = {"python_version": python, "python_full_version": f"{python}.0", **_LINUX} if python else None
+        """Return the version of each package that the lock installs here, or on Linux with the given Python."""
+        environment = {"python_version": python, "python_full_version": f"{python}.0", **_LINUX} if python else None
         entries = re.findall(r"^([\w.-]+)==([^\s;\\]+)(?: ; ([^\\\n]+))?", self.text, re.MULTILINE)
-        return {name: version for name, version, marker in entries if not marker or Marker(marker).evaluate(there)}
+        return {
+            name: version for name, version, marker in entries if not marker or Marker(marker).evaluate(environment)
+        }
 
     def without(self, names: Collection[str]) -> "Lock":
+        """Return the lock with the entries of these packages removed."""
         entries = re.split(r"^(?=\S)", self.text, flags=re.MULTILINE)
-        return Lock("".join(each for each in entries if each.partition("==")[0] not in names))
+        return Lock("".join(entry for entry in entries if entry.partition("==")[0] not in names))
 
     def is_for(self, spec: StackSpec, pins: list[str]) -> bool:
-        lead = header(spec) + _with(pins)
-        return self.text.startswith(lead) and not self.text.startswith("# With", len(lead))
+        """Return whether the lock was resolved from exactly this stack and these pins."""
+        expected = header(spec) + _pins_line(pins)
+        return self.text.startswith(expected) and not self.text.startswith("# With", len(expected))
 
 
 def moved(before: Lock, after: Lock) -> list[str]:
+    """Return one line, such as `torch 2.4.0 -> 2.5.0`, for each package whose version differs between two locks."""
     old, new = before.versions(), after.versions()
     names = sorted(name for name in old | new if old.get(name) != new.get(name))
     return [f"{name} {old.get(name, 'absent')} -> {new.get(name, 'absent')}" for name in names]
 
 
 def committed_lock(stack: Stack) -> Lock | None:
+    """Return the lock that `repro lock` wrote for a stack, or None. An outdated lock raises `BadInput`."""
     if not stack.lock_path.exists():
         return None
     text = stack.lock_path.read_text(encoding="utf-8")
@@ -61,7 +75,7 @@ def committed_lock(stack: Stack) -> Lock | None:
 
 
 def write_lock(stack: Stack, progress: Progress, like: Lock | None = None) -> Lock:
-    """Resolve the stack and commit its lock. The versions of `like`, or of the old lock, stay where they fit."""
+    """Resolve a stack and write its lock file. The versions of `like`, or else of the old lock, stay where they fit."""
     previous = stack.lock_path.read_text(encoding="utf-8") if stack.lock_path.exists() else ""
     lock = _resolve_spec(stack.spec, progress, like.text if like else previous)
     write_text(stack.lock_path, lock.text)
@@ -69,50 +83,54 @@ def write_lock(stack: Stack, progress: Progress, like: Lock | None = None) -> Lo
 
 
 def base_lock(stack: Stack, progress: Progress) -> Lock:
-    """The committed lock, or else one resolved on first use and kept in the cache."""
-    lock = committed_lock(stack)
-    if lock is None:
-        path = _cache_path(header(stack.spec))
-        if not path.exists():
-            write_text(path, _resolve_spec(stack.spec, progress).text)
-        lock = Lock(path.read_text(encoding="utf-8"))
-    return lock
+    """Return the stack's committed lock, or else one that is resolved on first use and kept in the cache."""
+    if lock := committed_lock(stack):
+        return lock
+    path = _cache_path(header(stack.spec))
+    if not path.exists():
+        write_text(path, _resolve_spec(stack.spec, progress).text)
+    return Lock(path.read_text(encoding="utf-8"))
 
 
 def pinned_lock(spec: StackSpec, base: Lock, pins: list[str], progress: Progress) -> Lock:
-    """`base` with `pins` applied. Whatever they force to move gets the newest release of the pins' own day."""
+    """Return `base` with the pins applied. A package that must move gets its newest release as of the pins' date."""
     if not pins:
         return base
     path = _cache_path(base.text, *sorted(pins))
     if not path.exists():
         progress(f"Resolving {', '.join(pins)}")
-        as_of = max(spec.as_of, *(_release_date(pin, spec, progress) for pin in pins))
+        as_of = max(spec.as_of, *(_pin_date(pin, spec, progress) for pin in pins))
         try:
-            text = _compile(override(spec.packages, pins), spec, as_of, base.text, progress)
-        except UvFailed:  # The pins conflict with the stack's own: let those move too.
-            loosened = [_without_version(each) for each in spec.packages]
-            text = _compile(override(loosened, pins), spec, as_of, base.text, progress)
-        write_text(path, header(spec) + _with(pins) + text)
+            text = _compile(spec.packages, pins, spec, as_of, base.text, progress)
+        except UvFailed:  # The pins conflict with the stack's own versions, so those may move too.
+            text = _compile(list(map(_without_version, spec.packages)), pins, spec, as_of, base.text, progress)
+        write_text(path, header(spec) + _pins_line(pins) + text)
     return Lock(path.read_text(encoding="utf-8"))
 
 
 def _resolve_spec(spec: StackSpec, progress: Progress, previous: str = "") -> Lock:
     progress(f"Resolving {', '.join(spec.packages)} as of {spec.as_of}")
-    return Lock(header(spec) + _compile(spec.packages, spec, spec.as_of, previous, progress))
+    return Lock(header(spec) + _compile(spec.packages, [], spec, spec.as_of, previous, progress))
 
 
-def _compile(packages: list[str], spec: StackSpec, as_of: date, keep: str, progress: Progress) -> str:
+def _compile(packages: list[str], pins: list[str], spec: StackSpec, as_of: date, keep: str, progress: Progress) -> str:
+    """Resolve `packages`, overridden by `pins`, as of a day. The versions in the lock `keep` stay where they fit."""
+    packages = override(packages, pins)
     options = ["--generate-hashes", "--no-annotate", f"--exclude-newer={as_of}T23:59:59Z"]
-    doing = f"resolve {', '.join(packages)} as of {as_of}"
-    return uv_compile(
-        override(_WORKER_NEEDS, packages), spec.oldest_python, "requirements.txt", keep, options, doing, progress
-    )
+    # A release can gain files after its date, such as rebuilt wheels. The cutoff must not hide those of a pin.
+    options += [f"--exclude-newer-package={package_name(pin)}=2999-01-01T00:00:00Z" for pin in pins]
+    doing, requirements = f"resolve {', '.join(packages)} as of {as_of}", override(_WORKER_NEEDS, packages)
+    return uv_compile(requirements, spec.oldest_python, "requirements.txt", keep, options, doing, progress)
 
 
-def _release_date(pin: str, spec: StackSpec, progress: Progress) -> date:
+def _pin_date(pin: str, spec: StackSpec, progress: Progress) -> date:
+    """Return a pin's release date, or today if it has none. uv looks it up, so every kind of index works."""
+    import tomli
+
     text = uv_compile([pin], spec.oldest_python, "pylock.toml", "", ["--no-deps"], f"find {pin}", progress)
-    days = re.findall(r"upload-time = (\d{4}-\d\d-\d\d)", text)
-    return date.fromisoformat(max(days)) if days else date.today()
+    packages = tomli.loads(text).get("packages", [])
+    files = [file for package in packages for file in [package.get("sdist", {}), *package.get("wheels", [])]]
+    return release_date(file.get("upload-time") for file in files) or date.today()
 
 
 def _without_version(requirement: str) -> str:
@@ -121,15 +139,17 @@ def _without_version(requirement: str) -> str:
 
 
 def header(spec: StackSpec) -> str:
+    """Return the first lines of a stack's lock, which state what it was resolved from."""
     inputs = {"as_of": str(spec.as_of), "python": spec.python, "packages": sorted(spec.packages)}
     return f"# Written by `repro lock`. Do not edit.\n# From: {json.dumps(inputs)}\n"
 
 
-def _with(pins: list[str]) -> str:
+def _pins_line(pins: list[str]) -> str:
     return f"# With: {', '.join(sorted(pins))}\n" if pins else ""
 
 
 def digest(*parts: str) -> str:
+    """Return a hash of the texts that is short enough for a file name."""
     return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:16]
 
 

@@ -1,36 +1,53 @@
-"""Which versions of a package were published, and when."""
+"""The builds of a package that a pin can name: its published releases, or a local checkout or wheel.
+
+Releases are listed with their dates from the package indexes that uv is set to use. docker/releases.json is a saved
+listing for the main packages, which lets `repro import` work offline.
+
+A local build is kept in the cache as a wheel with a version that names its content, such as 0.2.6+local.1f3a09c27bex.
+From then on it is a pin like any other, so no lock or report holds a path.
+"""
 
 import json
 import re
-from collections.abc import Iterator
-from datetime import date
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import date, datetime
+from pathlib import Path
 
-from packaging.version import Version
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
 
-from repro.stack.uv import Progress, UvFailed, uv_compile
+from repro.stack.uv import INDEX_UNREACHABLE, Progress, uv_compile
 from repro.utils import paths
+from repro.utils.errors import CannotRun
 
 Releases = dict[str, dict[str, date]]
-"""By package and version, the oldest first."""
+"""Release dates by package and version, with the oldest version first."""
 
 SHIPPED = paths.DOCKER / "releases.json"
 _OLDEST_SHIPPED = {"torch": "2.2.0", "lightning-thunder": "0.1.0", "litgpt": "0.3.0"}
-_PYTHON = "3.12"
-"""Versions are listed whatever Python they need, up to this one."""
+
+
+def release_date(upload_times: Iterable[datetime | None]) -> date | None:
+    """Return the day on which a release's first file was uploaded, or None if the index does not say."""
+    return min((time.date() for time in upload_times if time), default=None)
 
 
 def shipped_releases() -> Releases:
+    """Return the saved listing of releases."""
     table = json.loads(SHIPPED.read_bytes())
-    return {name: {each: date.fromisoformat(day) for each, day in days.items()} for name, days in table.items()}
+    return {name: {version: date.fromisoformat(day) for version, day in days.items()} for name, days in table.items()}
 
 
 def shipped_releases_now(progress: Progress) -> str:
-    """The text of `SHIPPED` as the index has it today. Only Thunder's pre-releases are builds that people use."""
+    """Return up-to-date text for the saved listing. It has pre-releases only of Thunder, since people use those."""
     table = {
         name: {
-            each: str(day)
-            for each, day in published(name, oldest, None, progress).items()
-            if day and (name == "lightning-thunder" or not Version(each).is_prerelease)
+            version: str(day)
+            for version, day in published(name, oldest, None, progress).items()
+            if day and (name == "lightning-thunder" or not Version(version).is_prerelease)
         }
         for name, oldest in _OLDEST_SHIPPED.items()
     }
@@ -38,36 +55,46 @@ def shipped_releases_now(progress: Progress) -> str:
 
 
 def published(package: str, oldest: str, newest: str | None, progress: Progress) -> dict[str, date | None]:
-    """From one version to another, both included, with pre-releases and without those that were yanked."""
+    """Return the date of every version from `oldest` to `newest`, both included, with the oldest first.
+
+    Pre-releases are included and yanked files are not. Of the builds of one release, such as 2.4.0+cpu and
+    2.4.0+cu121, only the one that uv would choose is listed.
+    """
     progress(f"Listing the versions of {package}")
-    return dict(reversed(list(_downwards(package, oldest, newest, progress))))
+    upload_times = defaultdict(list)
+    for version, time in _list_files(package, progress):
+        with suppress(InvalidVersion):  # Installers ignore such files too.
+            upload_times[Version(version)].append(time)
+    allowed = SpecifierSet(f">={Version(oldest).public}" + (f",<={Version(newest).public}" if newest else ""))
+    chosen = {version.public: version for version in sorted(allowed.filter(upload_times, prereleases=True))}
+    return {str(version): release_date(upload_times[version]) for version in chosen.values()}
 
 
-def _downwards(package: str, oldest: str, newest: str | None, progress: Progress) -> Iterator[tuple[str, date | None]]:
-    """uv lists nothing, but knows the user's indexes and their credentials: so it is asked for one after another."""
-    below = f",<={newest}" if newest else ""
-    while found := _newest(f"{package}>={oldest}{below}", progress):
-        yield found
-        if Version(found[0]) <= Version(oldest):
-            return
-        public = Version(found[0]).public
-        below = f",<={public},!={public}"  # `<` would leave out its pre-releases.
+def _list_files(package: str, progress: Progress) -> list[tuple[str, datetime | None]]:
+    """Return the version and upload time of a package's files in uv's `find-links` folders and on its index.
 
+    uv has no command that lists versions, but it does print its indexes, with the credentials in their addresses. The
+    first index that has the package is used, and the default index comes last, as in uv.
+    """
+    from pypi_simple import NoSuchProjectError, PyPISimple
+    from requests import RequestException
 
-def _newest(requirement: str, progress: Progress) -> tuple[str, date | None] | None:
-    options = ["--no-deps", "--prerelease=allow"]
-    try:
-        text = uv_compile([requirement], _PYTHON, "pylock.toml", "", options, f"look for {requirement}", progress)
-    except UvFailed as error:
-        if unbuilt := re.search(r"Failed to (?:download and )?build `[^`=]+==([^`]+)`", str(error)):
-            return unbuilt[1], None
-        if "No solution found" in str(error) and "hint: An index" not in str(error):
-            return None
-        raise
-    version = max(re.findall(r'^version = "(.+)"', text, re.MULTILINE), key=Version)
-    return version, _upload_day(text)
-
-
-def _upload_day(pylock: str) -> date | None:
-    days = re.findall(r"upload-time = (\d{4}-\d\d-\d\d)", pylock)
-    return date.fromisoformat(min(days)) if days else None
+    options = ["--emit-index-url", "--emit-find-links"]
+    settings = uv_compile([], "3.10", "indexes.txt", "", options, "read uv's settings", progress)
+    folders = re.findall(r"^--find-links (?:file://)?(.+)", settings, re.MULTILINE)
+    wheels = [path.name.split("-") for folder in folders for path in Path(folder).glob("*-*.whl")]
+    files: list[tuple[str, datetime | None]] = [
+        (version, None) for name, version, *_ in wheels if canonicalize_name(name) == package
+    ]
+    indexes = re.findall(r"^--(?:extra-)?index-url (.+)", settings, re.MULTILINE)
+    for index in [*indexes[1:], *indexes[:1]]:
+        try:
+            with PyPISimple(index) as client, suppress(NoSuchProjectError):
+                listed = client.get_project_page(package, timeout=60).packages
+                return files + [(file.version or "", file.upload_time) for file in listed if not file.is_yanked]
+        except RequestException as error:
+            # PyTorch's index answers 403 for the packages that it does not have.
+            if getattr(error.response, "status_code", None) != 403:
+                reason = re.sub(r"(?<=://)[^\s/]+@", "", str(error))
+                raise CannotRun(f"could not list the versions of {package}: {INDEX_UNREACHABLE}. {reason}") from None
+    return files

@@ -1,4 +1,4 @@
-"""A stack as people write it: pins, a date and a Python range."""
+"""The schema of a stack as people write it (pins, a date and a Python range), and helpers for requirements."""
 
 from dataclasses import dataclass
 from datetime import date
@@ -19,11 +19,12 @@ _PYTHONS = [f"3.{minor}" for minor in range(10, 30)]
 
 
 def package_name(requirement: str) -> str:
+    """Return the normalised name of the package that a requirement is for."""
     return canonicalize_name(Requirement(requirement).name)
 
 
 def pinned_version(requirement: str) -> str | None:
-    """The version of `name==version`; None for any looser requirement."""
+    """Return the version of a requirement like `name==version`, or None if it allows several versions."""
     match list(Requirement(requirement).specifier):
         case [only] if only.operator == "==" and "*" not in only.version:
             return only.version
@@ -31,10 +32,12 @@ def pinned_version(requirement: str) -> str | None:
 
 
 def pinned_versions(requirements: list[str]) -> dict[str, str]:
-    return {package_name(each): version for each in requirements if (version := pinned_version(each))}
+    """Return the versions of those requirements that allow only one, by package name."""
+    return {package_name(text): version for text in requirements if (version := pinned_version(text))}
 
 
 def check_requirement(text: str) -> str:
+    """Return a requirement in its normal form. Raise ValueError if it is malformed or names a URL."""
     try:
         requirement = Requirement(text)
     except InvalidRequirement:
@@ -45,6 +48,7 @@ def check_requirement(text: str) -> str:
 
 
 def check_pin(text: str) -> str:
+    """Return a pin in its normal form. Raise ValueError unless it names exactly one version."""
     pin = check_requirement(text)
     if pinned_version(pin) is None:
         raise ValueError(f"{text!r} does not name one version; write PACKAGE==VERSION")
@@ -52,7 +56,8 @@ def check_pin(text: str) -> str:
 
 
 def check_each_once(requirements: list[str]) -> list[str]:
-    names = [package_name(each) for each in requirements]
+    """Return the requirements unchanged. Raise ValueError if two of them are for the same package."""
+    names = list(map(package_name, requirements))
     if len(set(names)) < len(names):
         raise ValueError(f"{max(names, key=names.count)} is named twice")
     return requirements
@@ -62,11 +67,12 @@ Pins = Annotated[list[Annotated[str, AfterValidator(check_pin)]], AfterValidator
 
 
 def override(requirements: list[str], pins: list[str]) -> list[str]:
-    """`requirements`, with each pin in the place of the requirement for the same package."""
-    return list({package_name(each): each for each in [*requirements, *pins]}.values())
+    """Return the requirements with the pins added. A pin replaces the requirement for the same package."""
+    return list({package_name(requirement): requirement for requirement in [*requirements, *pins]}.values())
 
 
 def _check_python(text: str) -> str:
+    """Return a valid range of Python versions, in which a bare `3.10` becomes `==3.10.*`."""
     text = f"=={text}.*" if text in _PYTHONS else text
     try:
         allowed = SpecifierSet(text)
@@ -78,6 +84,7 @@ def _check_python(text: str) -> str:
 
 
 def oldest_python(python_range: str) -> str:
+    """Return the oldest Python release in a range, such as 3.10."""
     return next(iter(SpecifierSet(python_range).filter(_PYTHONS)))
 
 
@@ -112,11 +119,14 @@ class StackSpec(Schema):
 
     @property
     def oldest_python(self) -> str:
+        """Return the oldest Python release that the stack supports."""
         return oldest_python(self.python)
 
 
 @dataclass(frozen=True)
 class Stack:
+    """A stack together with the place of its lock. One that a case spells out is named `inline`."""
+
     name: str
     spec: StackSpec
     lock_path: Path
@@ -124,23 +134,21 @@ class Stack:
 
     @property
     def catalogue_path(self) -> Path:
+        """Return the file in which `repro lock` saves the sizes of LitGPT's models."""
         return self.lock_path.with_suffix(".models.json")
 
     def for_gpus(self) -> "Stack":
-        """The stack with its GPU group, which has a lock of its own."""
+        """Return the stack with its GPU group merged in, which has a lock of its own."""
         group = self.spec.gpu
         if group is None:
             return self
-        update: dict[str, object] = {
-            "packages": override(self.spec.packages, group.packages),
-            "python": group.python or self.spec.python,
-        }
-        return Stack(
-            self.name, self.spec.model_copy(update=update | {"gpu": None}), self.lock_path.with_suffix(".gpu.txt")
-        )
+        packages, python = override(self.spec.packages, group.packages), group.python or self.spec.python
+        spec = self.spec.model_copy(update={"packages": packages, "python": python, "gpu": None})
+        return Stack(self.name, spec, self.lock_path.with_suffix(".gpu.txt"))
 
 
 def shipped_stack(name: str) -> Stack:
+    """Load a stack from docker/stacks by name. Raise ValueError, with a suggestion, if there is none."""
     names = paths.shipped(paths.STACKS)
     if name not in names:
         raise ValueError(f"unknown stack '{name}'; {suggest(name, names)}")

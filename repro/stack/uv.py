@@ -1,4 +1,4 @@
-"""Runs the uv that was installed with this package."""
+"""Runs the uv that was installed with this package, with the user's package index, and explains its failures."""
 
 import configparser
 import os
@@ -15,20 +15,25 @@ from repro.utils.cache import held_part, used
 from repro.utils.errors import DISK_FULL, CannotRun
 
 Progress = Callable[[str], None]
+"""A callback that shows the user one line about slow work."""
 
-_INDEX_SETTINGS = ("UV_DEFAULT_INDEX", "UV_INDEX_URL")
+INDEX_UNREACHABLE = "the package index cannot be reached; check the network, and pip's index-url or UV_DEFAULT_INDEX"
 _DISK_FULL = re.compile(r"No space left on device|Disk quota exceeded")
 _UNREACHABLE = re.compile(r"error sending request|dns error|tcp connect error|operation timed out|status server error")
 
 
 class UvFailed(CannotRun):
-    """uv's own explanation follows the first line."""
+    """uv could not do what was asked, through no fault of the machine. Its own explanation follows the first line."""
 
 
 def run_uv(arguments: Sequence[str | Path], doing: str, progress: Progress, keep_open: Sequence[int] = ()) -> None:
-    """`doing` completes "could not ...". uv inherits the file descriptors `keep_open`, and any lock on them."""
+    """Run uv, passing its download and install lines to `progress`, and raise `CannotRun` if it fails.
+
+    `doing` completes the sentence "could not ...". uv inherits the file descriptors `keep_open`, so a lock on one of
+    them is held for as long as uv runs, even if this process is killed.
+    """
     lines = []
-    # Outside the user's project, so that its pyproject.toml has no say in the stack.
+    # uv runs in an empty folder, so that the pyproject.toml of the user's project does not affect the stack.
     with (
         tempfile.TemporaryDirectory(prefix="repro-uv-") as folder,
         subprocess.Popen(
@@ -57,24 +62,25 @@ def run_uv(arguments: Sequence[str | Path], doing: str, progress: Progress, keep
 
 
 def _failure(doing: str, lines: list[str]) -> CannotRun:
-    """What is the machine's fault is no `UvFailed`, so that nobody tries other versions because of it."""
-    said = " ".join(" ".join(lines).replace("│", " ").split())
-    if _DISK_FULL.search(said):
-        return CannotRun(f"could not {doing}: {DISK_FULL}. uv says: {said[-400:]}")
-    if _UNREACHABLE.search(said):
-        advice = "check the network, and pip's index-url or UV_DEFAULT_INDEX"
-        return CannotRun(f"could not {doing}: the package index cannot be reached; {advice}. uv says: {said[-400:]}")
+    """Return the error for uv's output.
+
+    A full disk or an unreachable index is not a `UvFailed`, so that no caller tries other versions because of it.
+    """
+    output_text = " ".join(" ".join(lines).replace("│", " ").split())
+    if _DISK_FULL.search(output_text):
+        return CannotRun(f"could not {doing}: {DISK_FULL}. uv says: {output_text[-400:]}")
+    if _UNREACHABLE.search(output_text):
+        return CannotRun(f"could not {doing}: {INDEX_UNREACHABLE}. uv says: {output_text[-400:]}")
     return UvFailed("\n".join([f"could not {doing}:", *lines[-12:]]))
 
 
 def downloads_folder() -> Path:
-    """uv's own cache, which the user's other projects share. Our environments are hard links into it."""
-    asked = subprocess.run(
-        [_program(), "--color=never", "cache", "dir"], cwd="/", env=_environment(), capture_output=True
-    )
-    if asked.returncode:
-        raise CannotRun(f"could not find uv's cache: {asked.stderr.decode(errors='replace').strip()}")
-    return Path(os.fsdecode(asked.stdout).rstrip("\n"))
+    """Return uv's own cache, which the user's other projects share. Our environments are hard links into it."""
+    command = [_program(), "--color=never", "cache", "dir"]
+    result = subprocess.run(command, cwd="/", env=_environment(), capture_output=True)
+    if result.returncode:
+        raise CannotRun(f"could not find uv's cache: {result.stderr.decode(errors='replace').strip()}")
+    return Path(os.fsdecode(result.stdout).rstrip("\n"))
 
 
 def _program() -> str:
@@ -88,40 +94,46 @@ def _program() -> str:
 def uv_compile(
     packages: list[str], python: str, name: str, keep: str, options: Sequence[str], doing: str, progress: Progress
 ) -> str:
-    """The text of the lock that uv writes to a file called `name`, for that Python and later ones."""
+    """Resolve packages for `python` and all later versions, and return the text of the lock.
+
+    uv chooses the format from the file's `name`. It keeps the versions in the earlier lock `keep` wherever they fit.
+    """
     with tempfile.TemporaryDirectory(prefix="repro-lock-") as folder:
         source, output = Path(folder, "requirements.in"), Path(folder, name)
         source.write_text("\n".join(packages), encoding="utf-8")
         if keep:  # uv prefers the versions that its output file already has.
             output.write_text(keep, encoding="utf-8")
         common = ["--universal", f"--python-version={python}", "--no-header", "--no-python-downloads"]
-        run_uv(
-            ["pip", "compile", source, "-o", output, *common, *options, *links_for(" ".join(packages))], doing, progress
-        )
+        links = links_for(" ".join(packages))
+        run_uv(["pip", "compile", source, "-o", output, *common, *options, *links], doing, progress)
         return output.read_text(encoding="utf-8")
 
 
 def local_wheels(mark: str) -> Path:
+    """Return the cache's folder for the local wheel whose version ends in `mark`."""
     return used(held_part("wheels") / mark)
 
 
 def links_for(requirements: str) -> list[str]:
-    """The options that let uv find unpublished wheels. Each has a folder to itself, lest it stand in for a release."""
+    """Return the options that let uv find the local wheels that the requirements pin.
+
+    Each wheel has a folder of its own, so that uv cannot choose a local wheel in place of a published release.
+    """
     folders = {pin: local_wheels(mark) for pin, mark in re.findall(r"(\S+==\S+?(local\.[0-9a-f]{11}x))", requirements)}
-    for pin in (pin for pin, folder in folders.items() if not folder.is_dir()):
+    if pin := next((pin for pin, folder in folders.items() if not folder.is_dir()), None):
         raise CannotRun(f"{pin} was never published, and is not in this machine's cache; pin its checkout or wheel")
-    return [f"--find-links={each}" for each in folders.values()]
+    return [f"--find-links={folder}" for folder in folders.values()]
 
 
 def _environment() -> dict[str, str]:
-    environment = dict(os.environ)
-    if not any(name in environment for name in _INDEX_SETTINGS) and (index := _pip_index()):
-        environment["UV_DEFAULT_INDEX"] = index
-    return environment
+    """Return the environment for uv, in which pip's index is the default unless uv's variables name one."""
+    if not os.environ.keys() & {"UV_DEFAULT_INDEX", "UV_INDEX_URL"} and (index := _pip_index()):
+        return {**os.environ, "UV_DEFAULT_INDEX": index}
+    return dict(os.environ)
 
 
 def _pip_index() -> str | None:
-    """The mirror that pip is set to use. uv reads none of pip's settings."""
+    """Return the index that pip is set to use, if any. uv itself reads none of pip's settings."""
     settings = configparser.RawConfigParser(strict=False)
     folders = [Path("/etc"), Path("/etc/xdg/pip"), Path.home() / ".pip", platformdirs.user_config_path("pip")]
     files = [str(folder / "pip.conf") for folder in [*folders, Path(sys.prefix)]]

@@ -1,4 +1,4 @@
-"""On a small file system of the test's own."""
+"""What happens when the disk fills up, on a small file system that path test mounts."""
 
 import subprocess
 
@@ -27,16 +27,16 @@ def small_disk(tmp_path):
 
 
 def filling_case(file):
-    """A rank fills the disk and dies with no last word, which is all that its bug claims."""
+    """Write a case in which a rank fills the disk and dies with no exit record. Its bug claims only a crash."""
     keys = {"variants": {"only": {}}, "invariants": [], "flags": {"distributed_mode": "ddp", "max_iters": 3}}
     return write_workload_case(WORKLOAD + FILL, **keys, env={"FILL": str(file)}, bug={"violates": ["completes"]})
 
 
-def test_an_install_that_does_not_fit_says_so_and_gives_the_room_back(small_disk):
+def test_an_install_that_does_not_fit_says_so_and_frees_the_space(small_disk):
     code, verdict = run(write_case(), REPRO_CACHE_DIR=str(small_disk))
 
     assert (code, "the disk is full" in finding(verdict, "first", "completes")["summary"]) == (3, True)
-    assert [each for each in (small_disk / "venvs").iterdir() if each.is_dir()] == []
+    assert [path for path in (small_disk / "venvs").iterdir() if path.is_dir()] == []
 
 
 def test_a_run_folder_that_fills_up_is_named_and_can_still_be_judged(small_disk):

@@ -39,9 +39,9 @@ def test_a_wheel_runs_a_shipped_case_from_any_folder(source, tmp_path):
     assert "Divergence by layer and step" in Path("out/report.html").read_text()
     (data,) = Path("env").glob("lib/*/site-packages/repro/data")
     shipped = [
-        each for top in ("cases", "docker") for each in (ROOT / top).rglob("*") if "__pycache__" not in each.parts
+        path for top in ("cases", "docker") for path in (ROOT / top).rglob("*") if "__pycache__" not in path.parts
     ]
-    assert [each for each in shipped if not (data / each.relative_to(ROOT)).exists()] == []
+    assert [path for path in shipped if not (data / path.relative_to(ROOT)).exists()] == []
 
 
 def test_a_git_url_installs_the_cases_and_their_stacks(source):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from datetime import date
@@ -9,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from repro.stack.lock import base_lock, committed_lock, moved, pinned_lock
+from repro.stack.lock import Lock, base_lock, committed_lock, moved, pinned_lock
+from repro.stack.releases import published, shipped_releases
 from repro.stack.spec import Stack, StackSpec, shipped_stack
 from repro.stack.venv import ensure_venv
 from repro.utils.errors import CannotRun
@@ -46,6 +48,25 @@ def test_a_pin_moves_only_itself_and_what_it_forces(tmp_path, monkeypatch):
     assert moved(base, later_thunder) == ["lightning-thunder 0.2.0.dev20240721 -> 0.2.0.dev20240728"]
     assert (conflicting["lightning"], conflicting["numpy"]) == ("2.3.3", "1.26.4")
     assert conflicting["torch"] == "2.9.0", "the newest on the day of that Thunder, and not today's"
+
+
+def test_a_pin_keeps_the_wheels_that_were_uploaded_after_its_release_date(tmp_path, monkeypatch):
+    """torch 2.10.0 came out on 2026-01-21, and gained rebuilt wheels on 2026-03-11."""
+    monkeypatch.setenv("REPRO_CACHE_DIR", str(tmp_path))
+    spec = StackSpec(as_of=date(2025, 12, 1), packages=["torch==2.9.1"])
+
+    pinned = pinned_lock(spec, Lock(""), ["torch==2.10.0"], quietly)
+
+    shipped = re.search(r"^torch==2.10.0.*\n(?: .*\n)*", committed_lock(shipped_stack(NEWEST)).text, re.MULTILINE)
+    assert set(re.findall(r"sha256:\w+", shipped[0])) <= set(re.findall(r"sha256:\w+", pinned.text))
+
+
+@pytest.mark.parametrize("package", ["torch", "lightning-thunder"])
+def test_the_index_lists_the_versions_and_dates_that_are_shipped(package):
+    shipped = shipped_releases()[package]
+    oldest, *_, newest = shipped
+
+    assert list(published(package, oldest, newest, quietly).items()) == list(shipped.items())
 
 
 def test_a_variant_with_its_own_pins_on_an_inline_stack():
@@ -96,7 +117,7 @@ def test_an_interrupted_install_is_done_again(tiny_lock):
 
 
 def test_a_package_with_another_hash_is_refused(tiny_lock):
-    forged = type(tiny_lock)(f"six==1.16.0 --hash=sha256:{'0' * 64}\n")
+    forged = Lock(f"six==1.16.0 --hash=sha256:{'0' * 64}\n")
 
     with pytest.raises(CannotRun, match="Hash mismatch"):
         ensure_venv(forged, ">=3.10", quietly)
@@ -106,7 +127,7 @@ def test_runtime_current_says_how_it_differs_and_a_pass_proves_nothing():
     """The newest stack's interpreter, lent the host's packages, stands for a user's own container."""
     stack = shipped_stack(NEWEST)
     python = ensure_venv(committed_lock(stack), stack.spec.python, quietly)
-    host = next(each for each in sys.path if each.endswith("site-packages"))
+    host = next(folder for folder in sys.path if folder.endswith("site-packages"))
     Path("site.yaml").write_text("runtime: current\n")
     case = write_case(bug={"violates": ["loss"], "shows_at": ["cpu"]})
 
