@@ -1,4 +1,7 @@
-"""Runs in a build, on the base's Python: makes environments of the packages that were copied in, and checks them."""
+"""Turn the packages under /opt/repro into virtual environments, and check what those would import.
+
+The Dockerfile runs this on the base's Python, so it uses only the standard library.
+"""
 
 import compileall
 import importlib.util
@@ -15,17 +18,18 @@ ROOT = Path("/opt/repro")
 MODULES = {"torch": "torch", "lightning-thunder": "thunder", "litgpt": "litgpt"}
 
 
-def make_environment(folder: Path, also: list[str]) -> None:
-    """`also` lists folders to import from after the environment's own."""
+def make_environment(folder: Path, fallback_folders: list[str]) -> None:
+    """Create a virtual environment around the packages in `folder`. It searches `fallback_folders` after them."""
     venv.create(folder, symlinks=True)
     (packages,) = folder.glob("lib/python*/site-packages")
-    lines = [f"import site; site.addsitedir({each!r})\n" for each in also]
+    lines = [f"import site; site.addsitedir({fallback!r})\n" for fallback in fallback_folders]
     (packages / "zz-repro.pth").write_text("".join(lines))
-    # A container cannot keep what it compiles.
+    # Compile now, because a container would lose its bytecode each time that it ends.
     compileall.compile_dir(packages, quiet=2, workers=0, rx=re.compile("site-packages/.*/tests/"))
 
 
 def finish_stack(folder: Path) -> None:
+    """Create a stack's environment, exit if it imports the wrong packages, and replace its plan with stack.json."""
     stack = json.loads((folder / "planned.json").read_text())
     base_folders = [*filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)), *site.getsitepackages()]
     make_environment(folder, base_folders if stack["kept"] else [])
@@ -33,16 +37,16 @@ def finish_stack(folder: Path) -> None:
     if base_torch and not stack["kept"] and "LD_LIBRARY_PATH" in os.environ:
         # NGC lists its torch's libraries there, and they would be loaded in place of the pinned torch's.
         entries = os.environ["LD_LIBRARY_PATH"].split(os.pathsep)
-        others = [each for each in entries if not Path(each).resolve().is_relative_to(base_torch.parent.parent)]
+        others = [entry for entry in entries if not Path(entry).resolve().is_relative_to(base_torch.parent.parent)]
         stack["environment"] = {"LD_LIBRARY_PATH": os.pathsep.join(others)}
 
     environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"} | stack["environment"]
-    found = json.loads(subprocess.check_output([folder / "bin/python", __file__, "origins"], env=environment))
-    if stack["kept"] and found["torch"] != str(base_torch):
-        sys.exit(f"the base's torch was swapped: Python would import {found['torch']}, not {base_torch}")
+    origins = json.loads(subprocess.check_output([folder / "bin/python", __file__, "origins"], env=environment))
+    if stack["kept"] and origins["torch"] != str(base_torch):
+        sys.exit(f"the base's torch was swapped: Python would import {origins['torch']}, not {base_torch}")
     for name in stack["versions"].keys() & MODULES.keys() - set(stack["kept"]):
-        if not Path(found[name]).is_relative_to(folder):
-            sys.exit(f"{name} was not replaced: Python would import {found[name]}")
+        if not Path(origins[name]).is_relative_to(folder):
+            sys.exit(f"{name} was not replaced: Python would import {origins[name]}")
     (folder / "stack.json").write_text(json.dumps(stack))
     (folder / "planned.json").unlink()
     if not (ROOT / "first-stack").exists():
@@ -50,11 +54,13 @@ def finish_stack(folder: Path) -> None:
 
 
 def origin(module: str) -> Path | None:
+    """Return the file from which this interpreter would import a module, without importing it."""
     spec = importlib.util.find_spec(module)
     return Path(spec.origin).resolve() if spec and spec.origin else None
 
 
 def main() -> None:
+    """Finish all that this build added. With the argument `origins`, only print where the main packages are."""
     if sys.argv[1:] == ["origins"]:
         print(json.dumps({name: str(origin(module)) for name, module in MODULES.items()}))
         return

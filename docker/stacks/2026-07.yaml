@@ -1,5 +1,5 @@
-# The newest stack that works whole: the last builds of Thunder and LitGPT, on the
-# last torch for which nvFuser was published.
+# The newest stack in which all parts work together: the last builds of Thunder and LitGPT,
+# on the last torch for which nvFuser was published.
 as_of: 2026-07-04
 python: ">=3.10,<3.14"
 packages:

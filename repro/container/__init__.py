@@ -1,1 +1,1 @@
-"""Turns locks into an image, through the Docker SDK."""
+"""Builds container images from locks, and moves them between Docker daemons, registries and files."""

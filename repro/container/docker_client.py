@@ -1,6 +1,7 @@
-"""A Docker engine. Whatever goes wrong with it becomes one line that names it.
+"""Talks to Docker daemons through the SDK, and moves images to a registry, a file or another daemon.
 
-Takes an image to a registry, a file or another engine.
+Every failure becomes a `CannotRun` that says what was being done. The SDK is imported only when it is used, because it
+is slow to import and is not installed inside our images.
 """
 
 import os
@@ -22,34 +23,41 @@ if TYPE_CHECKING:
     from docker import APIClient
 
 LABEL = "thunder-repro"
-"""On every container and network that we make."""
-_SOCKET = "unix:///var/run/docker.sock"
+"""The label on every container and network that `repro` creates."""
 _ANSWER_SECONDS = 10
 SSH_SECONDS = 30
-"""For logging in and all the questions of one visit."""
+"""The time allowed for logging in over ssh and for all requests of one `asked_to` block."""
 _WORK_SECONDS = 3600
+_BUILDER_NOISE = (" --->", "Step ", "Removing intermediate")
 
 
 class DockerDaemon:
+    """A Docker daemon, local or remote. Creating this object does not connect to it."""
+
     def __init__(self, address: str | None = None) -> None:
-        """With no address, the engine that the `docker` command would use."""
+        """Refer to the daemon at `address`, or by default to the one that the `docker` command would use."""
         self._address = address
 
     @cached_property
     def address(self) -> str:
+        """Return the given address, or else that of DOCKER_HOST, the Docker context or the default socket."""
         if address := self._address or os.environ.get("DOCKER_HOST"):
             return address
-        with suppress(Exception):  # No SDK, or a context that it cannot read.
+        with suppress(Exception):  # The SDK is missing, or cannot read the user's Docker context.
             from docker import ContextAPI
 
             context = ContextAPI.get_context(os.environ.get("DOCKER_CONTEXT"))
             if context and context.name != "default" and context.Host:
                 return context.Host
-        return _SOCKET
+        return "unix:///var/run/docker.sock"
 
     @contextmanager
     def asked_to(self, doing: str, patient: bool = False) -> Iterator["APIClient"]:
-        """`doing` completes "could not ...". Unless `patient`, an engine that is slow to answer counts as stopped."""
+        """Connect to the daemon and yield the SDK's client, turning its errors into `CannotRun`.
+
+        `doing` completes the sentence "could not ...". A daemon that is slow to answer counts as stopped, unless
+        `patient` is set for long work such as a build or a pull.
+        """
         try:
             import requests
             import urllib3
@@ -57,7 +65,7 @@ class DockerDaemon:
 
             import docker
         except ImportError:
-            raise CannotRun("the Docker SDK is not installed here, so there are no containers") from None
+            raise CannotRun("the Docker SDK is not installed here, so containers cannot be used") from None
         failures = (docker.errors.DockerException, requests.RequestException, urllib3.exceptions.HTTPError)
         try:
             settings = kwargs_from_env(environment={**os.environ, "DOCKER_HOST": self.address})
@@ -73,9 +81,12 @@ class DockerDaemon:
         except docker.errors.APIError as error:
             raise CannotRun(f"could not {doing}: {error.explanation or error}") from None
         except failures as error:
-            raise DaemonSilent(f"could not {doing}: the Docker engine at {self.address} {_trouble(error)}") from None
+            raise DaemonSilent(
+                f"could not {doing}: the Docker daemon at {self.address} {_explain_failure(error)}"
+            ) from None
 
     def image_id(self, reference: str) -> str | None:
+        """Return the id of an image, or None if the daemon does not have it."""
         with self.asked_to(f"look for the image {reference}") as api:
             from docker.errors import NotFound
 
@@ -84,25 +95,25 @@ class DockerDaemon:
         return None
 
     def built_on(self, reference: str) -> str:
-        """The day, as year-month-day."""
+        """Return the day on which an image was created, as year-month-day."""
         with self.asked_to(f"inspect the image {reference}") as api:
             return str(api.inspect_image(reference)["Created"])[:10]
 
     def ensure_image(self, reference: str, progress: Progress) -> str:
-        """The id of the image, pulled first if the engine lacks it."""
-        if found := self.image_id(reference):
-            return found
+        """Return the id of an image, after pulling it if the daemon does not have it."""
+        if image_id := self.image_id(reference):
+            return image_id
         if is_ours(reference):
-            raise CannotRun(f"the engine at {self.address} has no image {reference}; build it with `repro image`")
+            raise CannotRun(
+                f"the Docker daemon at {self.address} has no image {reference}; build it with `repro image`"
+            )
         progress(f"Pulling {reference}")
         with self.asked_to(f"pull {reference}", patient=True) as api:
             follow(api.pull(reference, stream=True, decode=True), f"pull {reference}")
-        if (found := self.image_id(reference)) is None:
-            raise CannotRun(f"could not pull {reference}: the engine does not have it afterwards")
-        return found
+            return str(api.inspect_image(reference)["Id"])
 
     def output(self, image: str, command: list[str], doing: str) -> str:
-        """The last line that `command` prints in a container with no network."""
+        """Run a command in a container with no network, and return the last line that it prints."""
         with self.asked_to(doing, patient=True) as api:
             settings = api.create_host_config(network_mode="none")
             container = api.create_container(image, entrypoint=command, labels=[LABEL], host_config=settings)["Id"]
@@ -112,26 +123,27 @@ class DockerDaemon:
                 text = api.logs(container, stdout=not failed, stderr=failed).decode(errors="replace")
             finally:
                 api.remove_container(container, force=True)
-        last = text.strip().rpartition("\n")[2]
+        last_line = text.strip().rpartition("\n")[2]
         if failed:
-            raise CannotRun(f"could not {doing}: {last}")
-        return last
+            raise CannotRun(f"could not {doing}: {last_line}")
+        return last_line
 
 
 class DaemonSilent(CannotRun):
-    """The engine is stopped, frozen or out of reach."""
+    """The Docker daemon is stopped, frozen or out of reach."""
 
 
 @contextmanager
 def _ssh_deadline(over_ssh: bool) -> Iterator[threading.Timer]:
-    """The SDK's timeout does not apply to the ssh that it starts, so we end that ourselves."""
+    """Kill the ssh process that the SDK starts if the block takes too long. The SDK's timeout does not cover it."""
     earlier = set(psutil.Process().children()) if over_ssh else set()
 
     def hang_up() -> None:
         for child in set(psutil.Process().children()) - earlier:
             with suppress(psutil.Error):
-                for each in [*child.children(recursive=True), child] * ("dial-stdio" in " ".join(child.cmdline())):
-                    each.kill()
+                if "dial-stdio" in " ".join(child.cmdline()):  # The SDK's ssh runs `docker system dial-stdio`.
+                    for process in [*child.children(recursive=True), child]:
+                        process.kill()
 
     timer = threading.Timer(SSH_SECONDS, hang_up)
     if over_ssh:
@@ -143,53 +155,58 @@ def _ssh_deadline(over_ssh: bool) -> Iterator[threading.Timer]:
 
 
 def follow(messages: Iterable[dict[str, Any]], doing: str) -> None:
-    """Read an engine's progress to its end. It reports failure there, under a status of success."""
+    """Read a daemon's progress messages to the end, and raise if one reports an error.
+
+    A build, pull or push that fails still has a successful HTTP status, so the messages are the only evidence.
+    """
     printed = ""
     for message in messages:
         if "error" in message:
-            said = printed.replace("\x1b[91m", "").replace("\x1b[0m", "")
-            output = [line for line in said.splitlines() if line.strip() and not line.startswith((" --->", "Step "))]
-            output = [line for line in output if not line.startswith("Removing intermediate")]
+            lines = printed.replace("\x1b[91m", "").replace("\x1b[0m", "").splitlines()
+            output = [line for line in lines if line.strip() and not line.startswith(_BUILDER_NOISE)]
             raise CannotRun("\n".join([f"could not {doing}: {message['error']}", *output[-8:]]))
         printed += message.get("stream", "")
 
 
-def _trouble(error: Exception) -> str:
+def _explain_failure(error: Exception) -> str:
+    """Return the end of a sentence that begins "the Docker daemon at ADDRESS"."""
     if "Permission denied" in str(error):
         return "refuses this user; join the group docker"
-    known = ("No such file", "Connection refused", "timed out", "Connection aborted", "Connection broken", "ended prem")
-    return "does not answer; is it running?" if any(each in str(error) for each in known) else f"failed: {error}"
+    signs = ("No such file", "Connection refused", "timed out", "Connection aborted", "Connection broken", "ended prem")
+    return "does not answer; is it running?" if any(sign in str(error) for sign in signs) else f"failed: {error}"
 
 
-def push(engine: DockerDaemon, image: str, reference: str, progress: Progress) -> str:
-    """Returns the reference by digest. Where `reference` has no tag, it gets the image's own."""
+def push(daemon: DockerDaemon, image: str, reference: str, progress: Progress) -> str:
+    """Push an image as `reference`, and return its name by digest. A reference with no tag gets the image's tag."""
     repository, tag = split(reference)
     tag = tag or split(image)[1]
     progress(f"Pushing {repository}:{tag}")
-    with engine.asked_to(f"push {reference}", patient=True) as api:
+    with daemon.asked_to(f"push {reference}", patient=True) as api:
         api.tag(image, repository, tag)
         follow(api.push(repository, tag, stream=True, decode=True), f"push {reference}")
-    return f"{repository}@{registry_digest(engine, f'{repository}:{tag}')}"
+    return f"{repository}@{registry_digest(daemon, f'{repository}:{tag}')}"
 
 
-def registry_digest(engine: DockerDaemon, reference: str) -> str:
-    """What the registry calls `reference` today. Nothing is pulled."""
-    with engine.asked_to(f"ask the registry for {reference}") as api:
+def registry_digest(daemon: DockerDaemon, reference: str) -> str:
+    """Return the digest that the registry has for `reference` today, without pulling it."""
+    with daemon.asked_to(f"ask the registry for {reference}") as api:
         return str(api.inspect_distribution(reference)["Descriptor"]["digest"])
 
 
-def save(engine: DockerDaemon, image: str, path: Path, progress: Progress) -> None:
+def save(daemon: DockerDaemon, image: str, path: Path, progress: Progress) -> None:
+    """Write an image to a file that `docker load` reads."""
     progress(f"Saving {path}")
-    with replacing(path) as partial, engine.asked_to(f"save {image}", patient=True) as api, partial.open("wb") as file:
+    with replacing(path) as partial, daemon.asked_to(f"save {image}", patient=True) as api, partial.open("wb") as file:
         file.writelines(api.get_image(image))
 
 
 def copy(source: DockerDaemon, image: str, target: DockerDaemon, progress: Progress) -> None:
+    """Stream an image from one daemon to another, unless the target already has it."""
     if target.image_id(image):
         return
     progress(f"Copying {image} to {target.address}")
     doing = f"copy {image} to {target.address}"
-    with source.asked_to(doing, patient=True) as giver, target.asked_to(doing, patient=True) as taker:
-        follow(taker.load_image(giver.get_image(image), quiet=True), doing)
+    with source.asked_to(doing, patient=True) as source_api, target.asked_to(doing, patient=True) as target_api:
+        follow(target_api.load_image(source_api.get_image(image), quiet=True), doing)
     if not target.image_id(image):
-        raise CannotRun(f"could not {doing}: the engine does not have it afterwards")
+        raise CannotRun(f"could not {doing}: the Docker daemon does not have it afterwards")

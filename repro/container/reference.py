@@ -1,4 +1,4 @@
-"""Names of images. They go into commands and Dockerfiles, so nothing else may pass for one."""
+"""Checks and splits the names of images. Names end up in commands and builds, so they are checked strictly."""
 
 import re
 from typing import Annotated
@@ -6,6 +6,7 @@ from typing import Annotated
 from pydantic import AfterValidator
 
 NAMESPACE = "thunder-repro"
+"""The prefix of every image that `repro` builds."""
 _PART = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
 _REFERENCE = re.compile(
     rf"(?P<repository>(?:[A-Za-z0-9][A-Za-z0-9.-]*(?::[0-9]+)?/)?{_PART}(?:/{_PART})*)"
@@ -15,21 +16,23 @@ _REFERENCE = re.compile(
 
 
 def check_reference(text: str) -> str:
+    """Return the text if it is a valid image name, and raise ValueError otherwise."""
     if len(text) > 400 or not _REFERENCE.fullmatch(text):
         raise ValueError(f"{text!r:.120} is not an image; write it like registry.example/name:tag, in lower case")
     return text
 
 
 def split(reference: str) -> tuple[str, str | None]:
-    """The repository and the tag."""
-    found = _REFERENCE.fullmatch(check_reference(reference))
-    assert found is not None
-    return found["repository"], found["tag"]
+    """Return the repository and the tag of an image name. The tag is None if the name has none."""
+    parts = _REFERENCE.fullmatch(check_reference(reference))
+    assert parts is not None
+    return parts["repository"], parts["tag"]
 
 
 def is_ours(reference: str) -> bool:
-    """A tag that a build here gave. No registry is asked for it: the name could be anyone's there."""
+    """Return whether a build of ours gave this name. Such a name is never pulled, since anyone could own it."""
     return reference.startswith(f"{NAMESPACE}/")
 
 
 Reference = Annotated[str, AfterValidator(check_reference)]
+"""The type of a field that holds an image name, in a file that people write."""

@@ -1,152 +1,160 @@
-"""The stages of docker/Dockerfile: what each holds, and so what its tag is."""
-
 import json
 import re
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
-from typing import Protocol
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
 
 from repro.container.base_image import BaseImage, built_with_torch
-from repro.container.context import File, packages, tree
-from repro.protocol.io import to_jsonable
-from repro.stack.interpreter import ARGUMENTS, InstalledStack
+from repro.protocol.io import write_json
+from repro.stack.interpreter import ARGUMENTS, ROOT, InstalledStack
 from repro.stack.lock import Lock, header
 from repro.stack.spec import Stack
-from repro.stack.uv import Progress
+from repro.stack.uv import Progress, links_for, run_uv
 from repro.utils import paths
 from repro.utils.errors import CannotRun
 
-Probe = Callable[[], BaseImage]
 
+class Stage:
+    """One build of docker/Dockerfile. By default it is a stack's stage that adds nothing."""
 
-class Stage(Protocol):
-    @property
-    def kind(self) -> str:
-        """Its name in the Dockerfile."""
+    target = "environments"
+    """The stage of the Dockerfile at which the build stops."""
+    repository = "stack"
+    """The part of the image's name between `thunder-repro/` and the tag."""
 
-    @property
-    def repository(self) -> str: ...
+    def files(self) -> dict[str, bytes]:
+        """Return the files that this stage copies, by their paths under /opt/repro."""
+        return {}
 
-    def identity(self) -> list[File]:
-        """All that decides its content, besides its parent. Cheap, and needs no engine."""
+    def install_inputs(self) -> object:
+        """Return all that decides what `install` writes, apart from `files` and the parent image."""
 
-    def files(self, probe: Probe, progress: Progress) -> AbstractContextManager[list[File]]:
-        """What it adds to /opt/repro."""
-
-
-def instructions(kind: str) -> str:
-    """A stage of the Dockerfile, less its FROM and its comments."""
-    lines = (paths.DOCKER / "Dockerfile").read_text(encoding="utf-8").splitlines(keepends=True)
-    parts = re.split(r"^FROM \S+ AS (\w+)\n", "".join(each for each in lines if each[0] not in "#\n"), flags=re.M)
-    return str(parts[parts.index(kind) + 1])
+    def install(self, folder: Path, probe: Callable[[], BaseImage], progress: Progress) -> None:
+        """Write the packages into `folder`, which becomes /opt/repro. `probe` describes the parent image."""
 
 
 @dataclass(frozen=True)
-class StackStage:
+class StackStage(Stage):
+    """Installs a stack's lock. A torch in the base image stays in place unless torch is under test."""
+
     stack: Stack
     key: str
+    """The name of the stack's folder in the image, from `stack_key`."""
     lock: Lock
     gpu_lock: Callable[[], Lock]
-    """Resolved only if it is needed."""
+    """Returns the lock with the stack's GPU group. It may have to be resolved, so it is called only if needed."""
     moved: list[str]
+    """The changes that pins made to the lock."""
     pinned_torch: bool
+    """Whether torch is under test, so that the base's torch must not stand in for it."""
     own_base: bool
-    kind: str = field(default="stack", init=False)
-    repository: str = field(default="stack", init=False)
+    """Whether the base image is the one that the stack names."""
 
-    def identity(self) -> list[File]:
-        gpus = self.stack.for_gpus()
-        for_gpus = gpus.lock_path.read_text(encoding="utf-8") if gpus.lock_path.exists() else header(gpus.spec)
-        gpu_part = for_gpus if self.stack.spec.gpu else ""
-        return [_finish(), File("lock", f"{self.key}{self.own_base}{self.lock.text}{gpu_part}".encode())]
+    def install_inputs(self) -> object:
+        gpu_stack = self.stack.for_gpus()
+        gpu_inputs = gpu_stack.lock_path.read_bytes() if gpu_stack.lock_path.exists() else header(gpu_stack.spec)
+        return self.key, self.own_base, self.lock.text, gpu_inputs if self.stack.spec.gpu else None
 
-    @contextmanager
-    def files(self, probe: Probe, progress: Progress) -> Iterator[list[File]]:
+    def install(self, folder: Path, probe: Callable[[], BaseImage], progress: Progress) -> None:
         base, spec = probe(), self.stack.spec
         if base.python not in SpecifierSet(spec.python):
             raise CannotRun(f"the base image has Python {base.python}, and stack {self.stack.name} needs {spec.python}")
         lock, kept, left_out = self.lock, [], set()
         if "torch" in base.versions and not self.pinned_torch:
-            kept = base.keeps(lock.versions(base.python))
+            kept = base.packages_to_keep(lock.versions(base.python))
             left_out = {name for name in lock.versions(base.python) if built_with_torch(name) or name in kept}
         elif spec.gpu and base.python in SpecifierSet(self.stack.for_gpus().spec.python):
             lock = self.gpu_lock()
         added = lock.without(left_out)
         versions = added.versions(base.python) | {name: base.versions[name] for name in kept}
-        planned = InstalledStack(self.key, lock.text, versions, kept, self.own_base, self.moved, {})
-        whose = "the base's " * bool(kept)
-        progress(f"Building an image of {self.stack.name} with {whose}torch {versions.get('torch', 'absent')}, once")
-        with packages(added.text, base, f"stacks/{self.key}", progress) as files:
-            yield [
-                *files,
-                _finish(),
-                File(f"stacks/{self.key}/planned.json", json.dumps(to_jsonable(planned)).encode()),
-            ]
+        torch = "the base's torch" if kept else "torch"
+        progress(f"Building an image of {self.stack.name} with {torch} {versions.get('torch', 'absent')}, once")
+        _install_packages(added.text, base, folder, f"stacks/{self.key}", progress)
+        _write_plan(folder, InstalledStack(self.key, lock.text, versions, kept, self.own_base, self.moved, {}))
 
 
 @dataclass(frozen=True)
-class OwnStackStage:
-    """Makes a stack of the base's own packages, and installs none."""
+class OwnStackStage(Stage):
+    """Declares the base image's own packages to be a stack, for `--inside`. It installs nothing."""
 
     key: str
-    kind: str = field(default="stack", init=False)
-    repository: str = field(default="stack", init=False)
 
-    def identity(self) -> list[File]:
-        return [_finish(), File("own", self.key.encode())]
+    def install_inputs(self) -> object:
+        return self.key
 
-    @contextmanager
-    def files(self, probe: Probe, progress: Progress) -> Iterator[list[File]]:
+    def install(self, folder: Path, probe: Callable[[], BaseImage], progress: Progress) -> None:
         versions = probe().versions
-        if missing := [each for each in ("torch", "numpy") if each not in versions]:
+        if missing := [name for name in ("torch", "numpy") if name not in versions]:
             raise CannotRun(f"the image's python3 has no {missing[0]}")
-        planned = InstalledStack(self.key, "", versions, sorted(versions), False, [], {})
-        yield [_finish(), File(f"stacks/{self.key}/planned.json", json.dumps(to_jsonable(planned)).encode())]
+        _write_plan(folder, InstalledStack(self.key, "", versions, sorted(versions), False, [], {}))
 
 
-class RunnerStage:
-    kind = repository = "runner"
+class RunnerStage(Stage):
+    """Adds `repro` and its own dependencies. The shipped cases are left out, so that editing one rebuilds nothing."""
 
-    def identity(self) -> list[File]:
-        scripts = [File(f"bin/{name}", paths.DOCKER / "scripts" / name, True) for name in ("entrypoint", "repro")]
-        # Not the shipped cases: editing one must not rebuild this stage.
-        code = [each for each in tree(paths.PACKAGE, "repro") if not each.name.startswith("repro/data/")]
-        return [
-            *scripts,
-            *(each for each in code if each.name.endswith((".py", ".c", ".h", ".html"))),
-            *tree(paths.DOCKER, "docker"),
-        ]
+    target = repository = "runner"
 
-    @contextmanager
-    def files(self, probe: Probe, progress: Progress) -> Iterator[list[File]]:
+    def files(self) -> dict[str, bytes]:
+        source = [path for path in paths.PACKAGE.rglob("*") if path.suffix in (".py", ".c", ".h", ".html")]
+        code = [path for path in source if not path.is_relative_to(paths.PACKAGE / "data")]
+        return read_files(code, paths.PACKAGE) | read_files(paths.DOCKER.rglob("*"), paths.DOCKER)
+
+    def install(self, folder: Path, probe: Callable[[], BaseImage], progress: Progress) -> None:
         progress("Adding repro to the image")
-        with packages((paths.DOCKER / "tools.txt").read_text(encoding="utf-8"), probe(), "tools", progress) as files:
-            yield [*files, *self.identity()]
+        _install_packages((paths.DOCKER / "tools.txt").read_text(encoding="utf-8"), probe(), folder, "tools", progress)
+        for name in ("entrypoint", "repro"):
+            _write_program(folder / "bin" / name, (paths.DOCKER / "scripts" / name).read_bytes())
 
 
-@dataclass(frozen=True)
-class CaseStage:
-    name: str
-    contents: dict[str, str]
-    """By file name: the case, and what lies beside it."""
-    arguments: list[str]
-    kind: str = field(default="case", init=False)
+class CaseStage(Stage):
+    """Adds a case and the arguments with which the image runs it. `contents` has the case's files by name."""
 
-    @property
-    def repository(self) -> str:
-        return "-".join(re.findall(r"[a-z0-9]+", self.name.lower()[:64])) or "case"
+    target = "files"
 
-    def identity(self) -> list[File]:
-        files = [File(f"cases/{name}", text.encode()) for name, text in self.contents.items()]
-        return [*files, File(ARGUMENTS, json.dumps(self.arguments).encode())]
+    def __init__(self, name: str, contents: dict[str, str], arguments: list[str]) -> None:
+        self.repository = "-".join(re.findall(r"[a-z0-9]+", name.lower()[:64])) or "case"
+        self._texts = {f"cases/{file}": text for file, text in contents.items()} | {ARGUMENTS: json.dumps(arguments)}
 
-    @contextmanager
-    def files(self, probe: Probe, progress: Progress) -> Iterator[list[File]]:
-        yield self.identity()
+    def files(self) -> dict[str, bytes]:
+        return {name: text.encode() for name, text in self._texts.items()}
 
 
-def _finish() -> File:
-    return File("scripts/finish.py", paths.DOCKER / "scripts" / "finish.py")
+def read_files(candidates: Iterable[Path], top: Path) -> dict[str, bytes]:
+    """Read files under the folder `top`, and key them by paths that begin with that folder's name."""
+    files = (path for path in candidates if path.is_file() and "__pycache__" not in path.parts)
+    return {str(path.relative_to(top.parent)): path.read_bytes() for path in files}
+
+
+def _install_packages(requirements: str, base: BaseImage, folder: Path, name: str, progress: Progress) -> None:
+    """Install hashed requirements for the base's Python into `folder/name`, laid out as a virtual environment.
+
+    uv runs here and not in the build, so it has the user's cache and index, whose credentials stay out of the image.
+    """
+    site_packages = folder / name / f"lib/python{base.python}/site-packages"
+    platform = [f"--python={sys.executable}", f"--python-version={base.python}", f"--python-platform={base.platform}"]
+    options = [*platform, f"--target={site_packages}", "--no-deps", "--require-hashes", *links_for(requirements)]
+    with tempfile.NamedTemporaryFile(suffix=".txt") as lock_file:
+        Path(lock_file.name).write_text(requirements, encoding="utf-8")
+        doing = f"install packages for the image's Python {base.python}"
+        run_uv(["pip", "install", *options, "-r", lock_file.name], doing, progress)
+    (site_packages / ".lock").unlink(missing_ok=True)
+    # A script's first line names the interpreter that installed it, which the image does not have.
+    for path, script in read_files(site_packages.glob("bin/**/*"), site_packages / "bin").items():
+        _write_program(folder / name / path, script.replace(sys.executable.encode(), bytes(ROOT / name / "bin/python")))
+    shutil.rmtree(site_packages / "bin", ignore_errors=True)
+
+
+def _write_program(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content)
+    path.chmod(0o755)
+
+
+def _write_plan(folder: Path, planned: InstalledStack) -> None:
+    """Write what the stack should hold. docker/scripts/finish.py checks that, and then saves it as stack.json."""
+    write_json(folder / "stacks" / planned.key / "planned.json", planned)

@@ -20,7 +20,7 @@ def test_a_break_is_found_between_two_images_with_one_between_that_cannot_be_had
 
     result = repro("bisect", case, "--image", old, "--image", lost, "--image", new, "--json", "--fresh")
 
-    found = json.loads(result.stdout)
-    assert (result.returncode, found["kind"]) == (3, "break"), found["text"]
-    assert (found["before"], found["untested"], found["after"]) == (old, [lost], new)
-    assert "The 1 build between could not be judged" in found["text"] and found["after_date"]
+    bisected = json.loads(result.stdout)
+    assert (result.returncode, bisected["kind"]) == (3, "break"), bisected["text"]
+    assert (bisected["before"], bisected["untested"], bisected["after"]) == (old, [lost], new)
+    assert "The 1 build between could not be judged" in bisected["text"] and bisected["after_date"]

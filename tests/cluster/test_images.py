@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import os
+import shutil
 import signal
 import subprocess
 import tarfile
@@ -9,11 +11,13 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import requests.certs
 
 from repro.container import docker_client
 from repro.container.docker_client import DockerDaemon
 from repro.stack.lock import header
 from repro.stack.spec import StackSpec
+from repro.stack.uv import _pip_index
 from tests.cluster import BASE, MARKS
 from tests.support import REPRO, ROOT, repro, run, wait_for, write_case, write_site
 
@@ -60,7 +64,7 @@ def layers(engine, image):
 
 @pytest.fixture
 def hollow_ngc(engine):
-    """Its torch is only a name."""
+    """A base with the traits of an NGC image, whose torch is an empty package."""
     metadata = f"Metadata-Version: 2.1\\nName: torch\\nVersion: {NGC_TORCH}\\n"
     return engine.derive(
         "test/hollow-ngc:1",
@@ -88,6 +92,15 @@ def test_editing_a_case_rebuilds_only_the_last_layer(engine, monkeypatch):
     assert engine("run", "--rm", first.strip(), "lightning-thunder-tool") == "from the lock"
 
 
+def test_an_image_that_was_built_under_a_private_umask_works_for_any_user(engine, monkeypatch):
+    case, site = small_case(monkeypatch, {"private": "private"}), write_site(base_image=BASE)
+
+    image = subprocess.check_output([*REPRO, "image", case, "--site", site], text=True, umask=0o077).strip()
+
+    assert engine("run", "--rm", "--user=1234", image, "private-tool") == "from the lock"
+    assert engine("run", "--rm", image, "find", "/opt/repro", "!", "-perm", "-o+r") == ""
+
+
 def test_a_saved_image_has_no_secret_and_no_path_of_this_machine(engine, second_engine, pulled_into, monkeypatch):
     env = {"HF_TOKEN": "in-the-case", "DATA": f"{Path.home()}/my-data"}
     case = small_case(monkeypatch, {"lightning-thunder": "thunder"}, env=env)
@@ -99,7 +112,7 @@ def test_a_saved_image_has_no_secret_and_no_path_of_this_machine(engine, second_
         ours = b"".join(archive.extractfile(name).read() for name in [manifest["Config"], *manifest["Layers"][1:]])
     assert b"HF_TOKEN: REMOVED" in ours
     private = ["in-the-case", "in-the-shell", env["DATA"], f"{ROOT}/", str(Path.cwd()), f"{Path.home()}/.cache"]
-    assert [each for each in private if each.encode() in ours] == []
+    assert [text for text in private if text.encode() in ours] == []
     assert build(case, "--save", "image.tar").returncode == 2
 
     tag = result.stdout.strip()
@@ -144,11 +157,12 @@ def test_a_torch_under_test_replaces_the_bases_and_its_libraries(engine, hollow_
     assert (stack["kept"], stack["environment"]) == ([], {"LD_LIBRARY_PATH": "/usr/local/cuda/lib64"})
 
 
-def test_on_a_stand_in_for_ngc_torch_stays_and_thunder_is_replaced(engine, pushed):
-    """Real torch under NVIDIA's kind of version, with July's Thunder beside it, and a case that wants September's."""
+@pytest.fixture
+def ngc_stand_in(engine, pushed):
+    """A base with a real torch under NVIDIA's kind of version, and the Thunder of July 2024 beside it."""
     others = "! -name 'torch' ! -name 'torch-*' ! -name 'torchgen' ! -name 'functorch' ! -name 'nvidia*'"
     others += " ! -name 'triton*' ! -name 'numpy*' ! -name 'thunder' ! -name 'lightning_thunder*'"
-    base = engine.derive(
+    return engine.derive(
         "test/ngc:24.07-py3",
         f"""FROM {pushed["tag"]}
 ENV PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
@@ -159,12 +173,45 @@ RUN cd -P /opt/repro/first-stack/lib/*/site-packages && mkdir -p {SITE_PACKAGES}
  && rm /opt/repro/stacks/*/stack.json && find /opt/repro -mindepth 1 -maxdepth 1 ! -name stacks -exec rm -r {{}} +
 {NGC_TRAITS}""",
     )
+
+
+def september_case():
     variants = {"eager": {}, "thunder": {"flags": {"compile": "thunder"}}}
-    case = write_case(stack="2024-09", variants=variants, invariants=["weights", "loss"])
-    image = build(case, base=base).stdout.strip()
+    return write_case(stack="2024-09", variants=variants, invariants=["weights", "loss"])
+
+
+def test_on_a_stand_in_for_ngc_torch_stays_and_thunder_is_replaced(engine, ngc_stand_in):
+    image = build(september_case(), base=ngc_stand_in).stdout.strip()
 
     verdict = json.loads(engine("run", "--rm", "--network=none", f"--volume={Path.cwd()}:/work", image, "--json"))
 
+    assert_ran_september_on_the_bases_torch(verdict)
+
+
+def test_plain_docker_build_makes_an_image_of_a_shipped_stack_that_runs_a_case(engine, ngc_stand_in):
+    """The build downloads from this machine's package index, so the base is given this machine's certificates."""
+    Path("base").mkdir()
+    shutil.copy(os.environ.get("SSL_CERT_FILE") or requests.certs.where(), "base/ca.pem")
+    Path("base/Dockerfile").write_text(
+        f"FROM {ngc_stand_in}\nCOPY ca.pem /\nENV SSL_CERT_FILE=/ca.pem PIP_CERT=/ca.pem"
+    )
+    engine("build", "--tag=test/ngc:trusting", "base")
+    image, arguments = "thunder-repro/2024-09:by-hand", ["REPRO_STACK=2024-09", "BASE=test/ngc:trusting"]
+    if index := os.environ.get("UV_DEFAULT_INDEX") or _pip_index():
+        arguments.append(f"PIP_INDEX_URL={index}")
+    options = ["--network=host", f"--tag={image}", *(f"--build-arg={argument}" for argument in arguments)]
+
+    engine("build", "--file=docker/Dockerfile", *options, ".", cwd=ROOT)
+
+    docker_run = ["run", "--rm", "--network=none", f"--volume={Path.cwd()}:/work", image]
+    verdict = json.loads(engine(*docker_run, "repro", "run", september_case(), "--json"))
+    assert_ran_september_on_the_bases_torch(verdict)
+    assert image in json.dumps(verdict["images"])
+    assert "thunder-866" in engine(*docker_run, "repro", "list")
+    assert {".git", ".venv", "tests"}.isdisjoint(engine(*docker_run, "ls", "-A", "/opt/repro").split())
+
+
+def assert_ran_september_on_the_bases_torch(verdict):
     assert (verdict["status"], verdict["stack_match"]) == ("not_reproduced", "approximate")
     (folder,) = Path("runs").iterdir()
     ran = json.loads((folder / "records/thunder/values/rank-0/environment.json").read_text())
