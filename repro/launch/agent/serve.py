@@ -119,8 +119,7 @@ def _run_ranks(
     with start_ranks(_interpreter(start, host), folder, variables, *rendezvous, source=start.worker) as ranks:
         instruction = host.next_instruction(ranks)
         host.send(messages.Heartbeat(time.time(), False, ranks.worker.poll()))
-        stalled = isinstance(instruction, messages.StopRanks) and instruction.stalled
-        if (fault := ranks.infrastructure_fault()) or not stalled:
+        if (fault := ranks.infrastructure_fault()) or instruction != messages.StopRanks(stalled=True):
             return instruction, [], fault
         events = EventFollower(folder, nodes * start.ranks_per_node)
         events.poll()
