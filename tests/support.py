@@ -124,15 +124,20 @@ def run(case, *arguments, **environment):
     return result.returncode, json.loads(result.stdout)
 
 
+def findings_of(verdict, variant, role="main"):
+    return [finding for finding in verdict["findings"] if (finding["variant"], finding["role"]) == (variant, role)]
+
+
 def results(verdict, variant, role="main"):
-    chosen = [each for each in verdict["findings"] if (each["variant"], each["role"]) == (variant, role)]
-    return {each["check"]: each["result"] for each in chosen}
+    """Return the result of each check for one variant."""
+    return {finding["check"]: finding["result"] for finding in findings_of(verdict, variant, role)}
 
 
 def finding(verdict, variant, check, role="main"):
-    (found,) = [e for e in verdict["findings"] if (e["variant"], e["check"], e["role"]) == (variant, check, role)]
-    return found
+    """Return the variant's one finding of that check."""
+    (only,) = [finding for finding in findings_of(verdict, variant, role) if finding["check"] == check]
+    return only
 
 
 def not_held(verdict):
-    return [each for each in verdict["findings"] if each["result"] != "held"]
+    return [finding for finding in verdict["findings"] if finding["result"] != "held"]

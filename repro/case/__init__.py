@@ -1,1 +1,1 @@
-"""Reads and validates cases, gives their flags the meaning of their date, and shrinks their models."""
+"""Reads and validates case files, and resolves every variant into explicit settings."""

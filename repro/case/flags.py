@@ -1,4 +1,4 @@
-"""The flags of Thunder's `benchmark_litgpt.py`, as a case may give them."""
+"""The flags of Thunder's `benchmark_litgpt.py`, as a case may state them. `resolve_flags` gives them their meaning."""
 
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -23,7 +23,7 @@ REFUSED = {
     "return_metrics_as_json": _METRICS,
     "json_path": _METRICS,
 }
-"""Flags that are accepted only at their defaults, with the reason."""
+"""The flags that are accepted only at their defaults, each with the reason why it is not supported."""
 
 
 class Flags(Schema):
@@ -33,21 +33,21 @@ class Flags(Schema):
     aliases: ClassVar[dict[str, str]] = {"n_layer": "n_layers", "lr": "learning_rate"}
 
     model_name: str | None = None
-    """The same as the case's `model`."""
+    """Another way to state the case's `model`."""
     compile: str = "eager"
-    """eager, inductor, or thunder joined to any of dynamo, jit, inductor, inductor_cat and cudnn."""
+    """The compiler: eager, inductor, or thunder joined by _ to dynamo, jit, inductor, inductor_cat or cudnn."""
     distributed_mode: Literal["none", "ddp", "fsdp", "fsdp2"] = "none"
     shard_mode: Literal["zero2", "zero3", "hybrid_zero2", "hybrid_zero3"] = "zero2"
     sharding_size: PositiveInt | None = None
-    """In a hybrid mode, how many ranks share one copy of the model."""
+    """In a hybrid shard_mode, the number of ranks that one copy of the model is sharded over."""
     bucketing_mode: Literal["none", "layer", "block", "size"] | None = None
     fsdp_bucket_params: PositiveFloat | None = None
-    """With bucketing_mode size, the fewest parameters in a unit."""
+    """With bucketing_mode size, the smallest number of parameters in an FSDP unit."""
     ddp_bucket_size: PositiveFloat = 256
-    """In MB."""
+    """The size of DDP's gradient buckets, in MB."""
     micro_batch_size: PositiveInt = 1
     global_batch_size: PositiveInt | None = None
-    """Above micro_batch_size times the ranks, gradients are accumulated."""
+    """If this exceeds micro_batch_size times the world size, gradients are accumulated."""
     skip_data_sync: bool = False
     """Use no_sync on all but the last micro-step."""
     checkpoint_activations: bool = False
@@ -56,7 +56,7 @@ class Flags(Schema):
     """The sequence length."""
     max_iters: PositiveInt = 45
     warmup_iters: NonNegativeInt | None = None
-    """Steps that timings leave out: 25, or all but the last where there are fewer."""
+    """The steps that timings leave out. The default is 25, or all steps but the last if there are fewer."""
     dynamic: bool = False
     """Draw each sequence's length at random."""
     use_sdpa: bool = False
@@ -67,7 +67,7 @@ class Flags(Schema):
     """On a GPU, leave the allocator's history of one step in the run folder."""
 
     learning_rate: NonNegativeFloat = 5e-4
-    """A constant in the benchmark, as are weight_decay and seed."""
+    """The benchmark has no flag for this, weight_decay or seed. The defaults are its constants."""
     weight_decay: NonNegativeFloat = 0.1
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 1337
 
@@ -84,11 +84,15 @@ class Flags(Schema):
     json_path: str = ""
 
     @model_validator(mode="after")
-    def _refuse(self) -> "Flags":
-        for name, reason in REFUSED.items():
-            if getattr(self, name) != Flags.model_fields[name].default:
-                raise key_error(name, f"the flag '{name}' cannot be honoured: {reason}")
+    def _refuse_unsupported(self) -> "Flags":
+        if names := self.changed(*REFUSED):
+            raise key_error(names[0], f"the flag '{names[0]}' cannot be honoured: {REFUSED[names[0]]}")
         return self
 
+    def changed(self, *names: str) -> list[str]:
+        """Return those of the named flags whose value is not the default."""
+        return [name for name in names if getattr(self, name) != Flags.model_fields[name].default]
+
     def stated(self) -> dict[str, Any]:
+        """Return the flags that the file states, even at their defaults, since these override an earlier section."""
         return {name: getattr(self, name) for name in self.model_fields_set}

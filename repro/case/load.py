@@ -1,7 +1,4 @@
-"""Reads a case, and resolves each variant of each of its cells.
-
-Checks the places where one part of a case names another.
-"""
+"""Reads a case file, checks the places where one part of it names another, and resolves all its variants."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -10,41 +7,53 @@ from pathlib import Path
 
 from repro.case.schema import Case
 from repro.case.variant import OverrideChain, Variant
+from repro.registry.checks import COMPLETES
 from repro.utils import paths
 from repro.utils.errors import BadInput
 from repro.utils.schema import parse
 from repro.utils.text import suggest
 from repro.utils.yaml_file import Location, YamlFile, read_yaml_file
 
-_GPUS_PER_NODE = 8
+MAX_VARIANTS = 256
+_DEFAULT_GPUS_PER_NODE = 8
 
 
 @dataclass(frozen=True)
 class LoadedCase:
+    """A valid case with its variants resolved."""
+
     name: str
     document: YamlFile
     case: Case
     day: date
+    """The day whose meaning the flags have."""
     variants: list[Variant]
-    """Cell by cell, each with its reference first."""
+    """The variants of every cell, cell by cell. The first variant of a cell is its reference."""
     ranks: int
     stated_ranks: int
-    """The case's own rank count, before the command line had its say."""
+    """The case's own world size, before the command line replaced it."""
     files: dict[str, str]
-    """The text of each file that it names."""
+    """The text of every file that the case names."""
 
     @property
     def divisors(self) -> set[int]:
-        """The counts that ranks split by, of all variants: so that one model shrinks alike in each."""
+        """The world sizes and shard group sizes of all variants. A model is downscaled alike for all of them."""
         return {
-            size
-            for each in self.variants
-            for size in (each.resolved_flags.ranks, each.resolved_flags.sharding.group_size)
+            size for variant in self.variants for size in (variant.ranks, variant.resolved_flags.sharding.group_size)
         }
+
+    @property
+    def has_script(self) -> bool:
+        """Whether any variant runs its own training loop, of which nothing but its end is recorded."""
+        return any(variant.family.trains_itself for variant in self.variants)
+
+    def cell_of(self, variant: Variant) -> list[Variant]:
+        """Return the variants that share a cell with this one, the reference first."""
+        return [peer for peer in self.variants if peer.cell == variant.cell]
 
 
 def find_case(name: str) -> Path:
-    """A shipped name, or a path."""
+    """Return the file of a case that is given by its shipped name or by a path."""
     names = paths.shipped(paths.CASES)
     if name in names:
         return paths.CASES / f"{name}.yaml"
@@ -54,109 +63,106 @@ def find_case(name: str) -> Path:
 
 
 def load_case(path: Path, nodes: int | None = None, gpus_per_node: int | None = None) -> LoadedCase:
-    """`nodes` and `gpus_per_node` replace the case's, though not those that a cell or a variant states."""
+    """Read and validate a case. `nodes` and `gpus_per_node` replace the case's, but not a cell's or a variant's."""
     document = read_yaml_file(path)
     case = parse(Case, document)
-    check_references(case, document)
+    for check in (_check_names, _check_invariants, _check_claims, _check_reported):
+        check(case, document)
     day = case.date or OverrideChain(document, [((), case)]).stack().spec.as_of
-    units = [(cell, name) for cell, names in case.cells().items() for name in names]
-    distributed = any(OverrideChain.of(document, case, *unit).flags().distributed_mode != "none" for unit in units)
-    stated_nodes, stated_gpus = case.nodes or 1, case.gpus_per_node or (_GPUS_PER_NODE if distributed else 1)
+    names = [(cell, variant) for cell, variants in case.cells().items() for variant in variants]
+    is_distributed = any(OverrideChain.of(document, case, *name).flags().distributed_mode != "none" for name in names)
+    stated_nodes, stated_gpus = case.nodes or 1, case.gpus_per_node or (_DEFAULT_GPUS_PER_NODE if is_distributed else 1)
     nodes, gpus_per_node = nodes or stated_nodes, gpus_per_node or stated_gpus
     case = case.model_copy(update={"nodes": nodes, "gpus_per_node": gpus_per_node})
-    variants = [OverrideChain.of(document, case, *unit).resolve(*unit, day, case.batches == "same") for unit in units]
-    files = {name: text for each in variants for name, text in each.source.files.items()}
-    ranks = (nodes * gpus_per_node, stated_nodes * stated_gpus)
-    loaded = LoadedCase(path.stem, document, case, day, variants, *ranks, files)
+    variants = [OverrideChain.of(document, case, *name).resolve(*name, day, case.batches == "same") for name in names]
+    files = {name: text for variant in variants for name, text in variant.source.files.items()}
+    loaded = LoadedCase(
+        path.stem, document, case, day, variants, nodes * gpus_per_node, stated_nodes * stated_gpus, files
+    )
     _check_sources(loaded)
     return loaded
 
 
-def _check_sources(loaded: LoadedCase) -> None:
-    case, files = loaded.case, loaded.files
-    for variant in loaded.variants:
-        for name in (name for name, text in variant.source.files.items() if files[name] != text):
-            raise variant.layers.error(f"two files are named {name}; rename one", ("workload",), ("script",))
-    if any(each.source.kind == "script" for each in loaded.variants):
-        for index in (index for index, each in enumerate(case.invariants) if each.check != "completes"):
-            message = f"a script is judged by `completes` alone; for {case.invariants[index].check}, write a workload"
-            raise loaded.document.error(("invariants", index), message)
-
-
-MAX_VARIANTS = 256
-
-
-def check_references(case: Case, document: YamlFile) -> None:
+def _check_names(case: Case, document: YamlFile) -> None:
+    """Check the number of variants, and the names of variants and cells, which become the names of folders."""
     if sum(map(len, case.cells().values())) > MAX_VARIANTS:
-        where = ("matrix",) if case.matrix else ("variants",)
-        raise document.error(where, f"more than the limit of {MAX_VARIANTS} variants, counted over all cells")
+        location = ("matrix",) if case.matrix else ("variants",)
+        raise document.error(location, f"more than the limit of {MAX_VARIANTS} variants, counted over all cells")
     for key, names in (("variants", list(case.variants)), ("matrix", list(case.matrix))):
         if (index := _first_repeat([name.casefold() for name in names])) is not None:
             raise document.error((key, names[index]), f"'{names[index]}' repeats a name in another letter case")
     for name, cell in case.matrix.items():
-        for place, variant in enumerate(cell.variants or []):
-            _require(document, ("matrix", name, "variants", place), "variant", variant, case.variants)
-        if (repeat := _first_repeat(cell.variants or [])) is not None:
-            raise document.error(("matrix", name, "variants", repeat), "a variant is repeated")
-    _check_invariants(case, document)
-    _check_claims(case, document)
-    _check_reported(case, document)
+        for position, variant in enumerate(cell.variants or []):
+            _require_known(document, ("matrix", name, "variants", position), "variant", variant, case.variants)
+        if (index := _first_repeat(cell.variants or [])) is not None:
+            raise document.error(("matrix", name, "variants", index), "a variant is repeated")
 
 
 def _check_invariants(case: Case, document: YamlFile) -> None:
-    if (index := _first_repeat([each.check for each in case.invariants])) is not None:
+    """Check that no invariant is repeated, and that a comparison has two variants to compare."""
+    if (index := _first_repeat([invariant.check for invariant in case.invariants])) is not None:
         raise document.error(("invariants", index), f"the check {case.invariants[index].check} is repeated")
-    for place, invariant in enumerate(case.invariants):
+    for index, invariant in enumerate(case.invariants):
         if invariant.compares and all(len(names) < 2 for names in case.cells().values()):
             message = f"{invariant.check} compares a variant with the first one, but the case has only one"
-            raise document.error(("invariants", place), message)
+            raise document.error(("invariants", index), message)
 
 
 def _check_claims(case: Case, document: YamlFile) -> None:
-    needs_reference = {each.check: each.compares and each.max is None for each in case.invariants}
+    """Check that every claim of the bug could be met by some finding."""
+    needs_reference = {invariant.check: invariant.compares and invariant.max is None for invariant in case.invariants}
     for index, claim in enumerate(case.bug.violates if case.bug else []):
-        here = ("bug", "violates", index)
-        if claim.check not in ("completes", *needs_reference):
-            raise document.error(here, f"the bug violates {claim.check}, which is not among the invariants")
-        cells = _cells_with(case, document, here, claim.cell, claim.variant)
+        location = ("bug", "violates", index)
+        if claim.spec is not COMPLETES and claim.check not in needs_reference:
+            raise document.error(location, f"the bug violates {claim.check}, which is not among the invariants")
+        cells = _cells_named(case, document, location, claim.cell, claim.variant)
         if needs_reference.get(claim.check) and all(names[0] == claim.variant or not names[1:] for names in cells):
-            raise document.error(
-                here, f"'{claim.variant or cells[0][0]}' is the reference, so it cannot violate {claim.check}"
-            )
+            message = f"'{claim.variant or cells[0][0]}' is the reference, so it cannot violate {claim.check}"
+            raise document.error(location, message)
 
 
 def _check_reported(case: Case, document: YamlFile) -> None:
+    """Check that every reported figure belongs to exactly one variant of one cell."""
     for index, figure in enumerate(case.reported):
         if case.matrix and figure.cell is None:
             raise document.error(("reported", index), f"'cell' is required; choose from {', '.join(case.matrix)}")
-        _cells_with(case, document, ("reported", index), figure.cell, figure.variant)
-    if (repeat := _first_repeat([f"{each.cell}/{each.variant}" for each in case.reported])) is not None:
+        _cells_named(case, document, ("reported", index), figure.cell, figure.variant)
+    if (repeat := _first_repeat([f"{figure.cell}/{figure.variant}" for figure in case.reported])) is not None:
         raise document.error(("reported", repeat), "this variant already has a reported figure")
 
 
-def _cells_with(
-    case: Case, document: YamlFile, here: Location, cell: str | None, variant: str | None
+def _check_sources(loaded: LoadedCase) -> None:
+    """Check that the variants' files can share one folder, and that a script has no check that needs records."""
+    for variant in loaded.variants:
+        if clashing := [name for name, text in variant.source.files.items() if loaded.files[name] != text]:
+            message = f"two files are named {clashing[0]}; rename one"
+            raise variant.overrides.error(message, (variant.family.case_key,))
+    for index, invariant in enumerate(loaded.case.invariants):
+        if loaded.has_script and invariant.spec.needs:
+            message = f"a script is judged by `completes` alone; for {invariant.check}, write a workload"
+            raise loaded.document.error(("invariants", index), message)
+
+
+def _cells_named(
+    case: Case, document: YamlFile, location: Location, cell: str | None, variant: str | None
 ) -> list[list[str]]:
-    """The variants of each cell that a claim or a figure is about."""
+    """Return the variant names of each cell that a claim or a figure applies to. Raise BadInput for an unknown name."""
     if cell is not None:
         if not case.matrix:
-            raise document.error(here, f"unknown cell '{cell}'; the case has no matrix")
-        _require(document, here, "cell", cell, case.matrix)
+            raise document.error(location, f"unknown cell '{cell}'; the case has no matrix")
+        _require_known(document, location, "cell", cell, case.matrix)
     cells = [names for name, names in case.cells().items() if cell in (None, name)]
     if variant is not None:
-        _require(document, here, "variant", variant, [name for names in cells for name in names])
+        _require_known(document, location, "variant", variant, [name for names in cells for name in names])
     return [names for names in cells if variant in (None, *names)]
 
 
-def _require(document: YamlFile, here: Location, what: str, name: str, known: Collection[str]) -> None:
+def _require_known(document: YamlFile, location: Location, noun: str, name: str, known: Collection[str]) -> None:
     if name not in known:
-        raise document.error(here, f"unknown {what} '{name}'; {suggest(name, known)}")
+        raise document.error(location, f"unknown {noun} '{name}'; {suggest(name, known)}")
 
 
 def _first_repeat(names: list[str]) -> int | None:
-    seen = set()
-    for index, name in enumerate(names):
-        if name in seen:
-            return index
-        seen.add(name)
-    return None
+    """Return the index of the first name that equals an earlier one, or None."""
+    first_index: dict[str, int] = {}
+    return next((index for index, name in enumerate(names) if first_index.setdefault(name, index) != index), None)

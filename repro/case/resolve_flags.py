@@ -1,4 +1,8 @@
-"""What the benchmark's flags meant on a given day, as the explicit fields of a job."""
+"""Turns the benchmark's flags into the explicit fields of a job, by what they meant on a given day.
+
+The same flag has meant different things: `--compile thunder` alone has meant three. Flags are resolved once, so that a
+case keeps its meaning while the versions under test vary. The dates below are those of the changes in the benchmark.
+"""
 
 import re
 from dataclasses import dataclass, field
@@ -11,9 +15,9 @@ from repro.utils.text import suggest
 EARLIEST = date(2024, 7, 1)
 FSDP2_ADDED = date(2024, 8, 19)
 JIT_BEFORE_SHARDING = date(2024, 8, 21)
-"""Also the day on which `dynamo` gained its meaning and `cudnn` lost its own."""
+"""thunder.jit is applied before the sharding wrapper. In `compile`, `dynamo` now has an effect and `cudnn` has none."""
 JIT_ON_META = date(2024, 9, 15)
-"""The first weekly build that builds on the meta device again where thunder.jit comes before sharding."""
+"""The first weekly build in which a model that is jitted before sharding is built on the meta device again."""
 FSDP2_OUTER_MODULES = date(2024, 9, 26)
 THUNDER_CHECKPOINTS = date(2024, 9, 29)
 """The first weekly build that honours checkpoint_activations under Thunder."""
@@ -27,7 +31,7 @@ _DEFAULT_WARMUP = 25
 
 
 class FlagError(Exception):
-    """`flags` are those to blame, the likeliest first."""
+    """Flags that cannot be resolved. `flags` are the ones that may be at fault, the likeliest first."""
 
     def __init__(self, message: str, *flags: str) -> None:
         super().__init__(message)
@@ -36,23 +40,30 @@ class FlagError(Exception):
 
 @dataclass(frozen=True)
 class ResolvedFlags:
+    """What a variant's flags ask for, in the terms of a job."""
+
     ranks: int
     compiler: CompilerConfig
     sharding: ShardingConfig
     training: TrainingConfig
     dump_memory_snapshot: bool
     notes: list[str]
+    """Remarks for the report, such as a flag that has no effect."""
     on_meta: bool
+    """The benchmark would build the model on the meta device."""
 
 
 def resolve_flags(
     flags: Flags, day: date, nodes: int, gpus_per_node: int, same_batches: bool, tied: bool
 ) -> ResolvedFlags:
-    return _Reading(flags, day, nodes * gpus_per_node, gpus_per_node, same_batches, tied).meaning()
+    """Resolve the flags by their meaning on `day`. `tied` says whether the embedding and the head share a weight."""
+    return _FlagResolver(flags, day, nodes * gpus_per_node, gpus_per_node, same_batches, tied).resolve()
 
 
 @dataclass
-class _Reading:
+class _FlagResolver:
+    """Resolves one set of flags, and collects notes on the way."""
+
     flags: Flags
     day: date
     ranks: int
@@ -61,7 +72,7 @@ class _Reading:
     tied: bool
     notes: list[str] = field(default_factory=list)
 
-    def meaning(self) -> ResolvedFlags:
+    def resolve(self) -> ResolvedFlags:
         if self.day < EARLIEST:
             self.notes.append(f"flags before {EARLIEST} are not known; they have the meanings of July 2024")
         compiler = self._compiler()
@@ -72,11 +83,11 @@ class _Reading:
         return ResolvedFlags(ranks, compiler, sharding, training, self.flags.dump_memory_snapshot, self.notes, on_meta)
 
     def _no_effect(self, why: str, *names: str) -> None:
-        """The benchmark passes over these flags here, and so must we: but not in silence."""
-        stated = [name for name in names if getattr(self.flags, name) != Flags.model_fields[name].default]
-        self.notes += [f"{name} has no effect {why}" for name in stated]
+        """Add a note for each of these flags that is stated. The benchmark ignores them here, without saying so."""
+        self.notes += [f"{name} has no effect {why}" for name in self.flags.changed(*names)]
 
     def _compiler(self) -> CompilerConfig:
+        """Return the compiler and the executors that the words of `compile` select."""
         text = self.flags.compile
         if text in ("eager", "inductor"):
             self._no_effect("without Thunder", "dump_thunder_traces")
@@ -110,6 +121,7 @@ class _Reading:
         )
 
     def _sharding(self, compiler: CompilerKind) -> ShardingConfig:
+        """Return the wrapper that `distributed_mode` selects. Under thunder.jit that is Thunder's own DDP or FSDP."""
         flags, mode = self.flags, self.flags.distributed_mode
         hybrid = flags.shard_mode.startswith("hybrid")
         if flags.sharding_size is not None and not hybrid:
@@ -127,9 +139,9 @@ class _Reading:
         if mode == "none":
             return ShardingConfig("none")
         if mode == "ddp":
-            own = compiler == "thunder_jit"
+            is_jitted = compiler == "thunder_jit"
             return ShardingConfig(
-                "thunder_ddp" if own else "ddp", ddp_bucket_mb=flags.ddp_bucket_size, after_compile=after_compile
+                "thunder_ddp" if is_jitted else "ddp", ddp_bucket_mb=flags.ddp_bucket_size, after_compile=after_compile
             )
         if compiler == "thunder_jit":
             return self._thunder_fsdp(after_compile)
@@ -138,10 +150,10 @@ class _Reading:
     def _thunder_fsdp(self, after_compile: bool) -> ShardingConfig:
         flags = self.flags
         if flags.distributed_mode == "fsdp2":
-            other = f"a date from {JIT_BEFORE_SHARDING} on and " * (self.day < JIT_BEFORE_SHARDING)
+            later = f"a date from {JIT_BEFORE_SHARDING} on and " if self.day < JIT_BEFORE_SHARDING else ""
             raise FlagError(
                 f"distributed_mode fsdp2 cannot go with compile '{flags.compile}', which means thunder.jit on "
-                f"{self.day}; use distributed_mode 'fsdp', or {other}compile 'thunder_dynamo'",
+                f"{self.day}; use distributed_mode 'fsdp', or {later}compile 'thunder_dynamo'",
                 "distributed_mode",
                 "compile",
             )
@@ -198,6 +210,7 @@ class _Reading:
         )
 
     def _group_size(self, default: int) -> int:
+        """Return the number of ranks that one copy of the model is sharded over."""
         size = self.flags.sharding_size or default
         if self.ranks % size:
             nearest = min((n for n in range(1, self.ranks + 1) if self.ranks % n == 0), key=lambda n: abs(n - size))
@@ -206,13 +219,15 @@ class _Reading:
         return size
 
     def _training(self, thunder: bool) -> TrainingConfig:
+        """Return the steps, batches and hyperparameters. `thunder` says whether Thunder compiles the model."""
         flags = self.flags
-        one_round = flags.micro_batch_size * self.ranks
-        global_batch = flags.global_batch_size or one_round
-        if global_batch % one_round:
+        micro_step_batch = flags.micro_batch_size * self.ranks
+        global_batch = flags.global_batch_size or micro_step_batch
+        if global_batch % micro_step_batch:
+            nearest = max(1, round(global_batch / micro_step_batch)) * micro_step_batch
             raise FlagError(
                 f"global_batch_size {global_batch} is not a multiple of micro_batch_size {flags.micro_batch_size} "
-                f"times {self.ranks} ranks; did you mean {max(1, round(global_batch / one_round)) * one_round}?",
+                f"times {self.ranks} ranks; did you mean {nearest}?",
                 "global_batch_size",
                 "micro_batch_size",
             )
@@ -221,8 +236,8 @@ class _Reading:
             message = f"warmup_iters must be below max_iters {flags.max_iters}; did you mean {flags.max_iters - 1}?"
             raise FlagError(message, "warmup_iters", "max_iters")
 
-        alone = flags.distributed_mode == "none"
-        if alone:
+        is_single_rank = flags.distributed_mode == "none"
+        if is_single_rank:
             self._no_effect("with distributed_mode none", "skip_data_sync")
             if self.ranks > 1:
                 self.notes.append(f"with distributed_mode none, one rank trains on the batches of all {self.ranks}")
@@ -235,10 +250,10 @@ class _Reading:
             steps=flags.max_iters,
             warmup_steps=warmup,
             micro_batch_size=flags.micro_batch_size,
-            accumulation=global_batch // (flags.micro_batch_size if alone else one_round),
+            accumulation=global_batch // (flags.micro_batch_size if is_single_rank else micro_step_batch),
             distinct_samples=global_batch // self.ranks if self.same_batches else global_batch,
             dynamic_lengths=flags.dynamic,
-            no_sync=flags.skip_data_sync and not alone,
+            no_sync=flags.skip_data_sync and not is_single_rank,
             checkpoint_activations=flags.checkpoint_activations and checkpoints,
             prefer_cudnn_attention=flags.use_sdpa and not thunder,
             seed=flags.seed,

@@ -1,22 +1,26 @@
-"""A case file.
+"""The schema of a case file. docs/cases.md describes its keys, and the docstrings here appear in editors."""
 
-The JSON Schema of a case, for editors.
-"""
-
-import ast
 import datetime
-import inspect
+import json
 import re
-from collections.abc import Iterator
-from itertools import pairwise
-from typing import Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, PositiveFloat, Tag, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Discriminator,
+    Field,
+    PositiveFloat,
+    Tag,
+    create_model,
+    model_validator,
+)
 
 from repro.case.flags import Flags
 from repro.case.invariants import Bug, Invariant, PositiveSize, Reported
 from repro.protocol.job import Dtype, OptimizerName, Start
 from repro.protocol.virtual_gpu import GpuName, gpu_named
+from repro.registry.models import MODEL_FAMILIES, ModelFamily
 from repro.stack.spec import Pins, StackSpec
 from repro.utils.schema import FORMAT, Schema, key_error
 
@@ -24,6 +28,7 @@ LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "M
 
 
 def check_name(name: str) -> str:
+    """Return the name of a variant or a cell, or raise ValueError if it would not be safe as the name of a folder."""
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.+-]{0,63}", name):
         raise ValueError("a name is up to 64 letters, digits and the signs _ . + -, and begins with no sign")
     return name
@@ -73,20 +78,21 @@ class Script(Schema):
     shorthand: ClassVar[str] = "file"
 
     file: FileName
-    """Relative to the case."""
+    """The path of the script, relative to the case."""
     args: list[Text] = []
+    """Its command line arguments."""
 
 
 class OptimizerChoice(Schema):
-    """learning_rate and weight_decay are flags."""
+    """The optimizer. Its learning_rate and weight_decay are set under `flags`."""
 
     shorthand: ClassVar[str] = "name"
 
     name: OptimizerName = "adamw"
     implementation: Literal["fused", "foreach", "loop"] | None = None
-    """By default fused on a GPU and a loop on the CPU."""
+    """The default is fused on a GPU, and a loop over the parameters on the CPU."""
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0
-    """Of sgd."""
+    """The momentum, which only sgd has."""
 
     @model_validator(mode="after")
     def _check_momentum(self) -> "OptimizerChoice":
@@ -95,33 +101,40 @@ class OptimizerChoice(Schema):
         return self
 
 
-class Overrides(Schema):
-    """One way to run the case. What it leaves out, it takes from the case."""
+def _model_key(family: ModelFamily) -> Any:
+    """Return the type and the field of the key that selects a family of models."""
+    value_type: Any = Script if family.trains_itself else FileName if family.runs_user_code else str
+    return value_type | None, Field(None, description=family.key_description)
+
+
+if TYPE_CHECKING:
+    _ModelKeys = Schema
+else:
+    _KEYS = {family.case_key: _model_key(family) for family in MODEL_FAMILIES.values()}
+    _ModelKeys = create_model("_ModelKeys", __base__=Schema, **_KEYS)
+
+
+class Overrides(_ModelKeys):
+    """The settings of a case, a cell or a variant. What a cell or a variant leaves out, it takes from the case."""
 
     stack: StackChoice | None = None
     """A shipped stack's name, or pins and a date."""
     pins: Pins = []
     """Versions that replace the stack's."""
     nodes: Count | None = None
-    """1 by default."""
+    """The number of nodes. The default is 1."""
     gpus_per_node: Count | None = None
-    """By default 8 where any variant is distributed, and otherwise 1."""
-    model: str | None = None
-    """The name of a LitGPT config."""
-    workload: FileName | None = None
-    """In place of a model: a Python file beside the case, with build_model() and make_batch(generator)."""
-    script: Script | None = None
-    """In place of a model: a script that trains by itself."""
+    """The number of ranks on each node. The default is 8 if any variant is distributed, and otherwise 1."""
     files: list[FileName] = []
     """Further text files that the workload or the script imports or reads."""
     config: dict[str, Any] = {}
     """Overrides of the LitGPT config, and tie_embeddings."""
     cpu_config: dict[str, Any] = {}
-    """Sizes that replace those of the shrinking rule at scale cpu."""
+    """The sizes to use on CPU ranks, in place of those that the downscaling rule chooses."""
     dtype: Dtype | None = None
-    """By default bfloat16, and for a workload its own."""
+    """The dtype of the parameters. The default is bfloat16, but a workload keeps its own."""
     optimizer: OptimizerChoice | None = None
-    """adamw by default."""
+    """The optimizer. The default is adamw."""
     flags: Flags = Field(default_factory=Flags)
     executors: Annotated[list[Executor], Field(min_length=1)] | None = None
     """Thunder's executors by name, in place of those that `compile` chooses."""
@@ -132,10 +145,10 @@ class Overrides(Schema):
 
 
 class Cell(Overrides):
-    """One row of a matrix. It lies between the case and the variants."""
+    """One row of a matrix. Its settings override those of the case, and a variant's override its own."""
 
     variants: Annotated[list[str], Field(min_length=1)] | None = None
-    """The variants that it runs, its reference first. By default all."""
+    """The variants that the cell runs, its reference first. The default is all of them."""
 
 
 class Case(Overrides):
@@ -144,9 +157,9 @@ class Case(Overrides):
     format: int = FORMAT
     title: Annotated[str, Field(min_length=1)]
     issue: str | None = None
-    """The report's address."""
+    """The URL of the report."""
     date: datetime.date | None = None
-    """Flags mean what they meant on this day. By default the stack's as_of."""
+    """Flags mean what they meant on this day. The default is the stack's as_of."""
     stack: StackChoice
     """A shipped stack's name, or pins and a date."""
     start: Start = "shared"
@@ -154,9 +167,9 @@ class Case(Overrides):
     batches: Literal["different", "same"] = "different"
     """Whether ranks get different batches. Equal ones, as in the benchmark, hide a missing reduction."""
     timeout: PositiveFloat = 600
-    """The seconds that may pass with no rank reaching a new phase."""
+    """The seconds that may pass without any rank reaching a new phase, such as forward or backward."""
     variants: Annotated[dict[Name, Overrides], Field(min_length=1)]
-    """The first is the reference."""
+    """The ways to train, by name. The first is the reference, with which the others are compared."""
     matrix: dict[Name, Cell] = {}
     """Named cells, each of which runs the variants and is judged on its own."""
     gpu: Annotated[GpuName, BeforeValidator(lambda value: gpu_named(str(value)))] | None = None
@@ -166,12 +179,12 @@ class Case(Overrides):
     reported: list[Reported] = []
     """The report's own figures, shown beside the measured ones."""
     invariants: list[Invariant]
-    """`completes` is judged whether or not it is listed."""
+    """The checks that should hold. `completes` is judged whether or not it is listed."""
     bug: Bug | None = None
-    """Without it, the case expects every invariant to hold."""
+    """What the report claims. A case without it expects every invariant to hold."""
 
     def cells(self) -> dict[str | None, list[str]]:
-        """The variants of each cell. A case with no matrix has the one cell None."""
+        """Return the names of the variants in each cell. A case without a matrix has one cell, named None."""
         cells: dict[str | None, list[str]] = {
             name: cell.variants or list(self.variants) for name, cell in self.matrix.items()
         }
@@ -179,30 +192,14 @@ class Case(Overrides):
 
 
 def case_json_schema() -> dict[str, Any]:
-    schema = Case.model_json_schema()
+    """Return the JSON Schema of a case for editors, including the short forms that the reader accepts."""
+    # Format 1 published the definition of `Overrides` under the name Setup, and other schemas may refer to it.
+    schema = json.loads(json.dumps(Case.model_json_schema()).replace('Overrides"', 'Setup"'))
     definitions = schema["$defs"]
-    for model in _with_subclasses(Schema):
-        if own := schema if model is Case else definitions.get(model.__name__):
-            for key, text in _key_docstrings(model):
-                own["properties"][key] = dict(sorted({**own["properties"][key], "description": text}.items()))
-    for name in ("Invariant", "Claim"):  # Either may be just the check's name.
-        full = definitions[name]
-        definitions[name] = {"anyOf": [{"enum": full["properties"]["check"]["enum"]}, full]}
-    for name in ("Overrides", "Cell"):
+    for name in ("Invariant", "Claim"):  # Either may be just the name of a check.
+        mapping = definitions[name]
+        definitions[name] = {"anyOf": [{"enum": mapping["properties"]["check"]["enum"]}, mapping]}
+    for name in ("Setup", "Cell"):
         definitions[name]["type"] = ["object", "null"]
     definitions["Reported"]["properties"]["peak_memory"] = {"type": "string", "examples": ["35.21 GB", "OOM"]}
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
-
-
-def _with_subclasses(model: type[Schema]) -> list[type[Schema]]:
-    return [model, *(each for child in model.__subclasses__() for each in _with_subclasses(child))]
-
-
-def _key_docstrings(model: type[Schema]) -> Iterator[tuple[str, str]]:
-    """Pydantic can read them too, but only on import, which costs every command a tenth of its start."""
-    for owner in (each for each in reversed(model.__mro__) if issubclass(each, Schema)):
-        (definition,) = ast.parse(inspect.getsource(owner)).body
-        for pair in pairwise(ast.iter_child_nodes(definition)):
-            match pair:
-                case ast.AnnAssign(ast.Name(key)), ast.Expr(ast.Constant(str(text))) if key in model.model_fields:
-                    yield key, inspect.cleandoc(text)

@@ -1,7 +1,4 @@
-"""What a variant trains: a LitGPT model, a workload or a script, and the keys that each leaves no room for.
-
-The files that a case names. They are read as text, and never run on the host.
-"""
+"""Finds what a variant trains, and reads the files that it needs. The host never runs those files."""
 
 import ast
 import re
@@ -9,96 +6,90 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from repro.case.flags import Flags
-from repro.case.schema import Overrides
-from repro.registry.models import MODEL_FAMILIES, ModelFamily
+from repro.case.schema import Overrides, Script
+from repro.registry.models import LITGPT, MODEL_FAMILIES, ModelFamily
 from repro.utils.yaml_file import Location, YamlFile
 
-Setups = list[tuple[Location, Overrides]]
+MAX_FILE_BYTES = 2**20
 
-_OF_LITGPT = ("config", "cpu_config", "depths")
-_IDLE_KEYS = {"litgpt": ("files",), "workload": _OF_LITGPT, "script": (*_OF_LITGPT, "dtype", "optimizer", "executors")}
-_IDLE_FLAGS = {
-    "litgpt": (),
-    "workload": ("n_layers", "block_size", "dynamic", "micro_batch_size"),
-    "script": tuple(name for name in Flags.model_fields if name != "model_name"),
-}
-_WHY = {
-    "litgpt": "a LitGPT model",
-    "workload": "a workload, which makes its own model and batches",
-    "script": "a script, which runs unchanged; pass it `args`",
-}
+Sections = list[tuple[Location, Overrides]]
+"""The sections of a case that apply to one variant, each with its place in the file: case, cell and variant."""
 
 
 @dataclass(frozen=True)
 class ModelSource:
-    kind: str
+    """The model, workload or script that a variant trains."""
+
+    family: ModelFamily
     name: str
-    """Of the LitGPT config, or of the main file."""
+    """The name of the model, or of the main file."""
     files: dict[str, str] = field(default_factory=dict)
+    """The text of the main file and of every file listed under `files`, by name."""
     arguments: list[str] = field(default_factory=list)
-
-    @property
-    def family(self) -> ModelFamily:
-        return MODEL_FAMILIES[self.kind]
-
-
-def source_of(document: YamlFile, setups: Setups) -> ModelSource | None:
-    """That of the last layer that names one."""
-    for place, setup in reversed(setups):
-        flag = setup.flags.model_name
-        if setup.model and flag and setup.model.casefold() != flag.casefold():
-            message = f"model_name '{flag}' contradicts model '{setup.model}'"
-            raise document.error((*place, "flags", "model_name"), message)
-        stated = {"model": setup.model or flag, "workload": setup.workload, "script": setup.script}
-        keys = [key for key, value in stated.items() if value]
-        if keys[1:]:
-            raise document.error((*place, keys[1]), f"'{keys[0]}' and '{keys[1]}' exclude each other; keep one")
-        if not keys:
-            continue
-        if setup.script:
-            source = _with_files("script", setup.script.file, setup.script.args, document, place, setups)
-        elif setup.workload:
-            source = _with_files("workload", setup.workload, [], document, place, setups)
-        else:
-            source = ModelSource("litgpt", str(stated["model"]))
-        _refuse_idle_keys(source.kind, document, setups)
-        return source
-    return None
-
-
-def _with_files(
-    kind: str, file: str, arguments: list[str], document: YamlFile, place: Location, setups: Setups
-) -> ModelSource:
-    name, text = read_file(document, (*place, kind), file)
-    check_python(document, (*place, kind), name, text, kind == "workload")
-    files = {name: text}
-    for layer, setup in setups:
-        for index, stated in enumerate(setup.files):
-            other, content = read_file(document, (*layer, "files", index), stated)
-            if files.setdefault(other, content) != content:
-                raise document.error((*layer, "files", index), f"two files are named {Path(stated).name}; rename one")
-    return ModelSource(kind, name, files, arguments)
-
-
-def _refuse_idle_keys(kind: str, document: YamlFile, setups: Setups) -> None:
-    for place, setup in setups:
-        flags = [name for name in _IDLE_FLAGS[kind] if getattr(setup.flags, name) != Flags.model_fields[name].default]
-        keys: list[Location] = [(key,) for key in _IDLE_KEYS[kind] if getattr(setup, key)]
-        for key in [*keys, *(("flags", name) for name in flags)]:
-            raise document.error((*place, *key), f"'{key[-1]}' does not apply to {_WHY[kind]}")
-
-
-MOST_BYTES = 2**20
-_NEEDED = {"build_model": "build_model()", "make_batch": "make_batch(generator)"}
+    """The command line arguments of a script."""
 
 
 def copies_folder(case: Path) -> Path:
-    """Where a run folder, a bundle or an image keeps them. If it exists, no other place is looked in."""
+    """Return where a run folder, a bundle or an image keeps a case's files. If it exists, only it is looked in."""
     return case.with_suffix(".files")
 
 
-def read_file(document: YamlFile, place: Location, stated: str) -> tuple[str, str]:
-    """Its bare name and its text."""
+def model_source(document: YamlFile, sections: Sections) -> ModelSource | None:
+    """Return the model that the last section to name one has, or None if no section names any."""
+    by_section = ((place, _stated_models(document, place, section)) for place, section in reversed(sections))
+    place, stated = next(((place, stated) for place, stated in by_section if stated), ((), []))
+    if not stated:
+        return None
+    (family, value), *others = stated
+    if others:
+        second_key = others[0][0].case_key
+        raise document.error(
+            (*place, second_key), f"'{family.case_key}' and '{second_key}' exclude each other; keep one"
+        )
+    name, arguments = (value.file, value.args) if isinstance(value, Script) else (value, [])
+    source = ModelSource(family, name, arguments=arguments)
+    if family.runs_user_code:
+        source = _with_files(source, document, (*place, family.case_key), sections)
+    _refuse_inapplicable_keys(family, document, sections)
+    return source
+
+
+def _stated_models(document: YamlFile, place: Location, section: Overrides) -> list[tuple[ModelFamily, str | Script]]:
+    """Return each family whose key the section states, with the key's value."""
+    values = {family: getattr(section, family.case_key) for family in MODEL_FAMILIES.values()}
+    model, flag = values[LITGPT], section.flags.model_name
+    if model and flag and model.casefold() != flag.casefold():
+        raise document.error((*place, "flags", "model_name"), f"model_name '{flag}' contradicts model '{model}'")
+    values[LITGPT] = model or flag
+    return [(family, value) for family, value in values.items() if value]
+
+
+def _refuse_inapplicable_keys(family: ModelFamily, document: YamlFile, sections: Sections) -> None:
+    """Raise BadInput for a key or flag that would silently have no effect on a model of this family."""
+    every_flag = [name for name in Flags.model_fields if name != "model_name"]
+    flags = every_flag if family.trains_itself else family.inapplicable_flags
+    for place, section in sections:
+        stated: list[Location] = [(key,) for key in family.inapplicable_keys if getattr(section, key)]
+        stated += [("flags", name) for name in section.flags.changed(*flags)]
+        if stated:
+            raise document.error((*place, *stated[0]), f"'{stated[0][-1]}' does not apply to {family.noun}")
+
+
+def _with_files(source: ModelSource, document: YamlFile, place: Location, sections: Sections) -> ModelSource:
+    """Return the source with the text of its main file, and of the files that the sections list."""
+    main_name, main_text = _read_file(document, place, source.name)
+    _check_python(source.family, document, place, main_name, main_text)
+    files = {main_name: main_text}
+    for section_place, section in sections:
+        for index, stated in enumerate(section.files):
+            name, text = _read_file(document, (*section_place, "files", index), stated)
+            if files.setdefault(name, text) != text:
+                raise document.error((*section_place, "files", index), f"two files are named {name}; rename one")
+    return ModelSource(source.family, main_name, files, source.arguments)
+
+
+def _read_file(document: YamlFile, place: Location, stated: str) -> tuple[str, str]:
+    """Return the bare name and the text of a file that the case names at `place`."""
     name, copies = Path(stated).name, copies_folder(document.path)
     if not re.fullmatch(r"\w[\w .+-]{0,100}", name):
         raise document.error(place, f"'{name}' cannot travel with the case; name it in letters, digits and _ . + -")
@@ -106,8 +97,8 @@ def read_file(document: YamlFile, place: Location, stated: str) -> tuple[str, st
     try:
         if path.exists() and not path.is_file():
             raise document.error(place, f"{path} is not a file")
-        if path.stat().st_size > MOST_BYTES:
-            raise document.error(place, f"{path} is larger than the limit of {MOST_BYTES // 2**20} MiB")
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise document.error(place, f"{path} is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB")
         return name, path.read_bytes().decode()
     except OSError as error:
         raise document.error(place, f"{path} cannot be read: {error.strerror}") from None
@@ -115,20 +106,22 @@ def read_file(document: YamlFile, place: Location, stated: str) -> tuple[str, st
         raise document.error(place, f"{path} is not UTF-8 text") from None
 
 
-def check_python(document: YamlFile, place: Location, name: str, text: str, is_workload: bool) -> None:
-    if is_workload and not name.endswith(".py"):
-        raise document.error(place, f"a workload is a .py file, and {name} is not")
+def _check_python(family: ModelFamily, document: YamlFile, place: Location, name: str, text: str) -> None:
+    """Raise BadInput unless the text is valid Python that defines the functions which the family requires."""
+    if family.required_functions and not name.endswith(".py"):
+        raise document.error(place, f"a {family.name} is a .py file, and {name} is not")
     try:
         tree = ast.parse(text.encode(), name)
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise document.error(place, f"{name} is not valid Python: {error}") from None
-    bound = {_bound_name(node) for node in ast.walk(tree)}
-    for function, call in _NEEDED.items():
-        if is_workload and not bound & {function, "*"}:
-            raise document.error(place, f"the workload {name} does not define {call}")
+    bound_names = {_bound_name(node) for node in ast.walk(tree)}
+    for call in family.required_functions:
+        if not bound_names & {call.partition("(")[0], "*"}:
+            raise document.error(place, f"the {family.name} {name} does not define {call}")
 
 
 def _bound_name(node: ast.AST) -> str | None:
+    """Return the name that a definition, an import or an assignment binds."""
     if isinstance(node, ast.FunctionDef | ast.ClassDef):
         return node.name
     if isinstance(node, ast.alias):

@@ -1,32 +1,41 @@
-"""A variant with all that it takes from its cell and its case."""
+"""Resolves one variant: merges its own settings with those that it inherits from its cell and its case."""
 
+import math
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date
 from typing import Any
 
 from repro.case.flags import Flags
 from repro.case.resolve_flags import FlagError, ResolvedFlags, resolve_flags
-from repro.case.schema import Case, Overrides
-from repro.case.source import ModelSource, source_of
-from repro.models.litgpt.config import TIE, typed
+from repro.case.schema import Case
+from repro.case.source import ModelSource, Sections, model_source
 from repro.protocol.job import Dtype, OptimizerConfig
+from repro.registry.models import ModelFamily
 from repro.stack.spec import Stack, StackSpec, override, shipped_stack
 from repro.utils.errors import BadInput
 from repro.utils.text import label
 from repro.utils.yaml_file import Location, YamlFile, canonical
 
-_CONFIG_FLAGS = {"n_layers": "n_layer", "block_size": "block_size"}
+TIE_EMBEDDINGS = "tie_embeddings"
+"""A key of `config` that is ours. All its other keys are fields of the model's own config."""
+
+_CONFIG_KEY_OF_FLAG = {"n_layers": "n_layer", "block_size": "block_size"}
 
 
 @dataclass(frozen=True)
 class Variant:
+    """One variant in one cell, with every setting resolved."""
+
     cell: str | None
     name: str
-    layers: "OverrideChain"
+    overrides: "OverrideChain"
+    """The sections of the case file that it was resolved from, so that a later error can point at a line."""
     stack: Stack
     pins: list[str]
     own_pins: list[str]
-    """Those of `pins` that set it apart from other variants or cells."""
+    """The pins that its cell or the variant itself states, and which so set it apart from other variants."""
     nodes: int
     gpus_per_node: int
     source: ModelSource
@@ -34,43 +43,56 @@ class Variant:
     cpu_config: dict[str, Any]
     tie_embeddings: bool
     dtype: Dtype | None
-    """None for a workload's or a script's own."""
+    """None leaves a workload or a script in its own dtype."""
     optimizer: OptimizerConfig
     depths: list[int] | None
     env: dict[str, str]
     resolved_flags: ResolvedFlags
 
     @property
-    def model(self) -> str:
-        return self.source.name
+    def family(self) -> ModelFamily:
+        """The family of the model that it trains."""
+        return self.source.family
+
+    @property
+    def ranks(self) -> int:
+        """The world size that it trains with."""
+        return self.resolved_flags.ranks
 
     @property
     def label(self) -> str:
+        """Its name in reports and in the run folder: `variant`, or `cell/variant` if the case has a matrix."""
         return label(self.cell, self.name)
 
 
 @dataclass(frozen=True)
 class OverrideChain:
-    """The case, a cell and a variant, each with its place in the file. A later one overrides an earlier one."""
+    """The case, a cell and a variant, in that order. A setting in a later section overrides an earlier one."""
 
     document: YamlFile
-    setups: list[tuple[Location, Overrides]]
+    sections: Sections
 
     @classmethod
     def of(cls, document: YamlFile, case: Case, cell: str | None, variant: str) -> "OverrideChain":
-        between: list[tuple[Location, Overrides]] = [(("matrix", cell), case.matrix[cell])] if cell else []
-        return cls(document, [((), case), *between, (("variants", variant), case.variants[variant])])
+        """Return the chain of the named variant in the named cell."""
+        cell_section: Sections = [(("matrix", cell), case.matrix[cell])] if cell else []
+        return cls(document, [((), case), *cell_section, (("variants", variant), case.variants[variant])])
 
     def error(self, message: str, *keys: Location) -> BadInput:
-        """An error at the first of `keys` that any layer states."""
-        places = [(*place, *key) for key in keys for place, _ in reversed(self.setups)]
-        name = "/".join(str(place[1]) for place, _ in self.setups[1:])
-        return self.document.error(
-            next(filter(self.document.has, places), self.setups[-1][0]), f"variant '{name}': {message}"
-        )
+        """Return an error about this variant, at the line of the first of `keys` that any section states."""
+        places = [(*place, *key) for key in keys for place, _ in reversed(self.sections)]
+        name = "/".join(str(place[1]) for place, _ in self.sections[1:])
+        location = next(filter(self.document.has, places), self.sections[-1][0])
+        return self.document.error(location, f"variant '{name}': {message}")
+
+    def last(self, key: str) -> Any:
+        """Return the value of `key` in the last section that states it, or None."""
+        values = (getattr(section, key) for _, section in reversed(self.sections))
+        return next((value for value in values if value is not None), None)
 
     def stack(self) -> Stack:
-        place, choice = next((place, each.stack) for place, each in reversed(self.setups) if each.stack is not None)
+        """Return the stack of the last section that names one. An inline stack has its lock beside the case."""
+        place, choice = [(place, section.stack) for place, section in self.sections if section.stack is not None][-1]
         if isinstance(choice, StackSpec):
             path = self.document.path
             return Stack("inline", choice, path.with_name(".".join(map(str, [path.stem, *place[1:], "lock.txt"]))))
@@ -80,76 +102,92 @@ class OverrideChain:
             raise self.document.error((*place, "stack"), str(error)) from None
 
     def flags(self) -> Flags:
-        return Flags().model_copy(update=self._merged([each.flags.stated() for _, each in self.setups]))
+        """Return the flags of all sections, merged."""
+        return Flags().model_copy(update=_merged(section.flags.stated() for _, section in self.sections))
 
     def resolve(self, cell: str | None, name: str, day: date, same_batches: bool) -> Variant:
-        setups = [each for _, each in self.setups]
-        source = source_of(self.document, self.setups)
+        """Return the variant, with its flags given the meaning that they had on `day`."""
+        sections = [section for _, section in self.sections]
+        source = model_source(self.document, self.sections)
         if source is None:
             raise self.error("'model' is required, here or in the case; or a 'workload' or a 'script' in its place")
-        config, optimizer = self._config(), self._last("optimizer")
-        tied = config.pop(TIE, False)
+        config = self._config()
+        tied = config.pop(TIE_EMBEDDINGS, False)
         if not isinstance(tied, bool):
-            raise self.error(f"{TIE} must be true or false (found {tied!r})", ("config", TIE))
-        nodes, gpus_per_node = self._last("nodes"), self._last("gpus_per_node")
+            raise self.error(f"{TIE_EMBEDDINGS} must be true or false (found {tied!r})", ("config", TIE_EMBEDDINGS))
+        nodes, gpus_per_node = self.last("nodes"), self.last("gpus_per_node")
         try:
-            meaning = resolve_flags(self.flags(), day, nodes, gpus_per_node, same_batches, tied)
+            flags = resolve_flags(self.flags(), day, nodes, gpus_per_node, same_batches, tied)
         except FlagError as error:
             raise self.error(str(error), *(("flags", flag) for flag in error.flags)) from None
-        if source.kind == "script":
-            meaning = replace(meaning, ranks=nodes * gpus_per_node, notes=[])
-        own_pins = override([], [pin for each in setups[1:] for pin in each.pins])
+        if source.family.trains_itself:  # It has no flags, and runs on every rank.
+            flags = replace(flags, ranks=nodes * gpus_per_node, notes=[])
+        own_pins = override([], [pin for section in sections[1:] for pin in section.pins])
         return Variant(
             cell=cell,
             name=name,
-            layers=self,
+            overrides=self,
             stack=self.stack(),
-            pins=override(setups[0].pins, own_pins),
+            pins=override(sections[0].pins, own_pins),
             own_pins=own_pins,
             nodes=nodes,
             gpus_per_node=gpus_per_node,
             source=source,
             config=config,
-            cpu_config=self._merged([_overrides(each.cpu_config) for each in setups]),
+            cpu_config=_merged(_typed_config(section.cpu_config) for section in sections),
             tie_embeddings=tied,
-            dtype=self._last("dtype") or ("bfloat16" if source.kind == "litgpt" else None),
-            optimizer=OptimizerConfig(**dict(optimizer or {})),
-            depths=self._last("depths"),
-            env=self._merged([each.env for each in setups]),
-            resolved_flags=self._with_executors(meaning),
+            dtype=self.last("dtype") or source.family.default_dtype,
+            optimizer=OptimizerConfig(**dict(self.last("optimizer") or {})),
+            depths=self.last("depths"),
+            env=_merged(section.env for section in sections),
+            resolved_flags=self._with_executors(flags),
         )
 
-    def _last(self, key: str) -> Any:
-        values = (getattr(each, key) for _, each in reversed(self.setups))
-        return next((value for value in values if value is not None), None)
-
-    @staticmethod
-    def _merged(mappings: list[dict[str, Any]]) -> dict[str, Any]:
-        return {key: value for mapping in mappings for key, value in mapping.items()}
-
     def _config(self) -> dict[str, Any]:
+        """Return the merged overrides of the model's config, including those that are given as flags."""
         config: dict[str, Any] = {}
-        for place, setup in self.setups:
-            own, flags = _overrides(setup.config), setup.flags.stated()
-            config |= own
-            for flag in flags.keys() & _CONFIG_FLAGS:
-                key, value = _CONFIG_FLAGS[flag], flags[flag]
-                if value is not None and own.get(key, value) != value:
+        for place, section in self.sections:
+            stated_config, stated_flags = _typed_config(section.config), section.flags.stated()
+            config |= stated_config
+            for flag in stated_flags.keys() & _CONFIG_KEY_OF_FLAG:
+                key, value = _CONFIG_KEY_OF_FLAG[flag], stated_flags[flag]
+                if value is not None and stated_config.get(key, value) != value:
                     raise self.document.error((*place, "config", key), f"{key} contradicts the flag {flag}")
                 if value is not None:
                     config[key] = value
-                elif key not in own:
+                elif key not in stated_config:  # A null flag takes back what an earlier section set.
                     config.pop(key, None)
         return config
 
-    def _with_executors(self, meaning: ResolvedFlags) -> ResolvedFlags:
-        executors = self._last("executors")
+    def _with_executors(self, flags: ResolvedFlags) -> ResolvedFlags:
+        """Return the flags with the case's `executors` in place of those that `compile` chose."""
+        executors = self.last("executors")
         if executors is None:
-            return meaning
-        if not meaning.compiler.executors:
-            return replace(meaning, notes=[*meaning.notes, "executors has no effect without Thunder"])
-        return replace(meaning, compiler=replace(meaning.compiler, executors=executors))
+            return flags
+        if not flags.compiler.executors:
+            return replace(flags, notes=[*flags.notes, "executors has no effect without Thunder"])
+        return replace(flags, compiler=replace(flags.compiler, executors=executors))
 
 
-def _overrides(config: dict[str, Any]) -> dict[str, Any]:
-    return {canonical(key): typed(value) for key, value in config.items()}
+def _merged(mappings: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    return {key: value for mapping in mappings for key, value in mapping.items()}
+
+
+def _typed_config(config: dict[str, Any]) -> dict[str, Any]:
+    return {canonical(key): _typed(value) for key, value in config.items()}
+
+
+def _typed(value: Any) -> Any:
+    """Convert text to a number or a boolean where it spells one. No schema knows the types of a config's keys."""
+    if isinstance(value, dict):
+        return {key: _typed(member) for key, member in value.items()}
+    if isinstance(value, list):
+        return [_typed(member) for member in value]
+    if isinstance(value, str):
+        if value.lower() in ("true", "false"):
+            return value.lower() == "true"
+        for number_type in (int, float):
+            with suppress(ValueError, OverflowError):
+                if math.isfinite(number_type(value)):
+                    return number_type(value)
+    return value

@@ -1,4 +1,4 @@
-"""Writes a case as people do: a key a line, and short mappings on one."""
+"""Writes a case the way people do: one key on each line, with short mappings kept on a single line."""
 
 import textwrap
 from collections.abc import Iterable
@@ -6,30 +6,28 @@ from typing import Any
 
 import yaml
 
-_WIDTH = 118
+_COMMENT_WIDTH = 118
 
 
-class _Dumper(yaml.SafeDumper):
+class _CaseDumper(yaml.SafeDumper):
+    """Writes a repeated value out again, where PyYAML would make an anchor and an alias."""
+
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
 
-def _text(dumper: _Dumper, text: str) -> yaml.Node:
-    """To our reader, a bare None is null."""
+def _represent_text(dumper: _CaseDumper, text: str) -> yaml.Node:
+    """Quote the text "None", which our reader would otherwise take for null."""
     return dumper.represent_scalar("tag:yaml.org,2002:str", text, '"' if text == "None" else None)
 
 
-_Dumper.add_representer(str, _text)
+_CaseDumper.add_representer(str, _represent_text)
 
 
 def case_text(case: dict[str, Any], comments: Iterable[str] = ()) -> str:
-    """`comments` are paragraphs, and come first."""
-    lines = (
-        line
-        for each in comments
-        for line in textwrap.wrap(each, _WIDTH, subsequent_indent="  " * each.startswith("- "))
-    )
-    head = "".join(f"# {line}\n" for line in lines)
-    return head + yaml.dump(
-        case, None, _Dumper, default_flow_style=None, sort_keys=False, allow_unicode=True, width=10**6
-    )
+    """Return the YAML of a case, below `comments`. Each is a paragraph, or a list item if it begins with a dash."""
+    lines = []
+    for comment in comments:
+        lines += textwrap.wrap(comment, _COMMENT_WIDTH, subsequent_indent="  " if comment.startswith("- ") else "")
+    body = yaml.dump(case, None, _CaseDumper, default_flow_style=None, sort_keys=False, allow_unicode=True, width=10**6)
+    return "".join(f"# {line}\n" for line in lines) + body

@@ -1,1 +1,1 @@
-"""Plans a run, launches it, judges it and stores it."""
+"""Plans a run, prepares its stacks and schedules its launches. `repro.pipeline` lists these stages in order."""

@@ -1,48 +1,38 @@
-"""A plan in the words that a report uses."""
+"""Describes a plan in the words that a report uses: its scale, models, stacks and notes."""
 
 import shlex
 from dataclasses import dataclass
 from operator import attrgetter
 
 from repro.case.variant import Variant
-from repro.models.litgpt.model import SizedModel
+from repro.models.base import SizedModel
 from repro.protocol.job import Job
 from repro.results.run_spec import MEMORY, VALUES
 from repro.run.plan import Plan, VariantPlan
 from repro.utils.text import count, gigabytes, listing
 
-_SIZE_NAMES = {
-    "n_layer": "layers",
-    "n_embd": "width",
-    "n_head": "heads",
-    "n_query_groups": "query groups",
-    "intermediate_size": "MLP",
-    "moe_intermediate_size": "expert MLP",
-    "padded_vocab_size": "vocabulary",
-    "block_size": "sequence",
-    "sliding_window_size": "window",
-}
-
 
 @dataclass(frozen=True)
 class Description:
+    """The lines about a run that its reports show. They are stored in `run.json`, for display only."""
+
     title: str
     scale: str
     models: list[str]
     stacks: list[str]
     notes: list[str]
     rerun: str
-    """The arguments of `repro`."""
+    """The arguments of `repro` that repeat the run."""
     issue: str | None = None
 
 
 def describe(plan: Plan) -> Description:
-    jobs = [launch.job for each in plan.variants for launch in each.launches]
-    largest: dict[tuple[bool, str], Job] = {}  # Of each kind of launch, the one with the most ranks.
-    for job in jobs:
-        kind = (job.virtual_gpu is not None, "script" if job.model.kind == "script" else job.backend)
+    """Return the description of a plan, with whatever is known of its stacks and models by now."""
+    largest: dict[tuple[bool, str | None], Job] = {}  # For each kind of launch, the job with the most ranks.
+    for job in (launch.job for _, launch in plan.launches):
+        kind = (job.virtual_gpu is not None, None if job.model.family.trains_itself else job.backend)
         largest[kind] = max(largest.get(kind, job), job, key=attrgetter("ranks"))
-    scale = f"{plan.scale}: " + listing(map(_ranks, largest.values()))
+    scale = f"{plan.scale}: " + listing(map(_describe_ranks, largest.values()))
     if plan.site.has_nodes:
         scale += f" on {count(plan.most_nodes, 'node')} (runtime {plan.site.runtime}, launcher {plan.site.launcher})"
     if plan.scale_reason:
@@ -50,74 +40,79 @@ def describe(plan: Plan) -> Description:
     return Description(
         title=plan.loaded.case.title,
         scale=scale,
-        models=_by_owner(plan, [_models(each) for each in plan.variants]),
-        stacks=_by_owner(plan, [[each.resolved_stack.describe()] for each in plan.variants]),
-        notes=_by_owner(plan, [_notes(each, plan) for each in plan.variants]),
+        models=_distinct_lines(plan, [_describe_models(planned) for planned in plan.variants]),
+        stacks=_distinct_lines(plan, [[planned.resolved_stack.describe()] for planned in plan.variants]),
+        notes=_distinct_lines(plan, [_notes(planned, plan) for planned in plan.variants]),
         rerun=plan.options.arguments(plan.scale),
         issue=plan.loaded.case.issue,
     )
 
 
-def _ranks(job: Job) -> str:
+def _describe_ranks(job: Job) -> str:
     if gpu := job.virtual_gpu:
         return f"rank 0 of {job.ranks} on a virtual {gpu.name} of {gigabytes(gpu.memory_bytes)}"
     if job.rank_0_only:
         return f"rank 0 of {job.ranks} behind fake collectives"
-    if job.model.kind == "script":  # It picks its own backend.
+    if job.model.family.trains_itself:  # It picks its own backend.
         return count(job.ranks, "rank")
     ranks = count(job.ranks, f"{job.backend} rank")
     return f"{ranks} sharing the GPU" if job.backend == "gloo" and job.uses_real_gpu else ranks
 
 
 def _notes(planned: VariantPlan, plan: Plan) -> list[str]:
-    meaning = planned.variant.resolved_flags
-    asked = {
-        "dump_memory_snapshot": meaning.dump_memory_snapshot,
+    """Return the notes on the variant's flags, and on every setting that has no effect in this run."""
+    flags, site = planned.variant.resolved_flags, plan.site
+    gpu_settings = {
+        "dump_memory_snapshot": flags.dump_memory_snapshot,
         "gpu": plan.options.gpu or plan.loaded.case.gpu,
         "gpu_memory": plan.loaded.case.gpu_memory,
     }
-    idle = [key for key, value in asked.items() if value and plan.runs_on_cpu_only and not planned.skip_reason]
-    of_site = [f"the site's {key} has no effect with runtime {plan.site.runtime}" for key in plan.site.idle_keys]
-    return meaning.notes + [f"{key} has no effect without a GPU" for key in idle] + of_site
+    notes = list(flags.notes)
+    if plan.runs_on_cpu_only and not planned.skip_reason:
+        notes += [f"{key} has no effect without a GPU" for key, value in gpu_settings.items() if value]
+    return notes + [f"the site's {key} has no effect with runtime {site.runtime}" for key in site.idle_keys]
 
 
-def _models(planned: VariantPlan) -> list[str]:
+def _describe_models(planned: VariantPlan) -> list[str]:
+    """Return a line for each size at which the variant's model is trained."""
     source = planned.variant.source
-    if source.kind != "litgpt":
-        return [f"the {source.kind} {shlex.join([source.name, *source.arguments])}, at its own size"]
+    if source.family.sizing is None:
+        return [f"the {source.family.name} {shlex.join([source.name, *source.arguments])}, at its own size"]
     if planned.model is None:
-        return [f"{planned.variant.model}; its name and sizes are checked once the stack is installed"]
+        return [f"{source.name}; its name and sizes are checked once the stack is installed"]
     if planned.skip_reason:
         return []
-    # Reduced depths are not a model of their own: their figures are marked as extrapolated.
-    models = {each.name: each.model for each in planned.launches if each.model and each.name in (VALUES, MEMORY)}
-    sizes = {name: _size(model) for name, model in (models or {MEMORY: planned.model}).items()}
+    # Reduced depths are not listed as models of their own, since their figures are marked as extrapolated.
+    listed = [launch for launch in planned.launches if launch.name in (VALUES, MEMORY)]
+    models = {launch.name: launch.model for launch in listed if launch.model} or {MEMORY: planned.model}
+    sizes = {name: _describe_size(model) for name, model in models.items()}
     if len(set(sizes.values())) == 1:
         return [f"{planned.model.name}, {sizes.popitem()[1]}"]
     return [f"{planned.model.name}, for {name} {size}" for name, size in sizes.items()]
 
 
-def _size(model: SizedModel) -> str:
-    full, sized = model.full, model.sized
-    changes = [
-        f"{name} {full[key]} -> {sized[key]}" for key, name in _SIZE_NAMES.items() if full.get(key) != sized.get(key)
-    ]
+def _describe_size(model: SizedModel) -> str:
+    changes = model.size_changes()
     return f"shrunk: {', '.join(changes)}" if changes else "at full size"
 
 
-def _by_owner(plan: Plan, lines: list[list[str]]) -> list[str]:
-    """Each distinct line once, with the cells or variants that it is about unless that is all of them."""
-    everyone = [each.variant for each in plan.variants]
-    owners: dict[str, list[Variant]] = {}
-    for variant, own in zip(everyone, lines, strict=True):
-        for line in own:
-            owners.setdefault(line, []).append(variant)
+def _distinct_lines(plan: Plan, lines_by_variant: list[list[str]]) -> list[str]:
+    """Return each distinct line once. Unless it is about all variants, it begins with the ones that it is about."""
+    everyone = plan.loaded.variants
+    subjects: dict[str, list[Variant]] = {}
+    for variant, lines in zip(everyone, lines_by_variant, strict=True):
+        for line in lines:
+            subjects.setdefault(line, []).append(variant)
 
-    def names(found: list[Variant]) -> str:
+    def shortest_name(variants: list[Variant]) -> str:
+        """Name whole cells, or a variant in all its cells, where that says exactly which variants are meant."""
         for key in (attrgetter("cell"), attrgetter("name")):
-            keys = dict.fromkeys(map(key, found))
-            if sum(key(each) in keys for each in everyone) == len(found):
-                return listing(keys)
-        return listing(each.label for each in found)
+            names = dict.fromkeys(map(key, variants))
+            if sum(key(variant) in names for variant in everyone) == len(variants):
+                return listing(names)
+        return listing(variant.label for variant in variants)
 
-    return [line if len(found) == len(everyone) else f"{names(found)}: {line}" for line, found in owners.items()]
+    return [
+        line if len(variants) == len(everyone) else f"{shortest_name(variants)}: {line}"
+        for line, variants in subjects.items()
+    ]

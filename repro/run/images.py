@@ -1,7 +1,8 @@
-"""The images of a plan: those that its nodes run, and the one that runs its case alone."""
+"""Builds the images of a plan: those that its nodes run, and the one that runs its case with no host."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from repro.case.source import copies_folder
@@ -13,8 +14,6 @@ from repro.container.stages import CaseStage, OwnStackStage, RunnerStage, StackS
 from repro.launch.base import InImage
 from repro.launch.launchers.docker_hosts import engines_of
 from repro.launch.site import Site
-from repro.models.litgpt.catalogue import cache_path
-from repro.protocol.io import write_text
 from repro.protocol.records import Image
 from repro.run.plan import Plan
 from repro.run.resolved_stack import ResolvedStack
@@ -25,80 +24,101 @@ from repro.utils.errors import BadInput, CannotRun
 from repro.utils.redact import Redactor
 from repro.utils.text import listing
 
-_UNKNOWN = f"{NAMESPACE}/runner:KNOWN-ONCE-THE-BASE-IS-PULLED"
-_LIST_MODELS = 'cd "$0" && "$1" -m repro.worker catalogue /tmp/models >&2 && tr -d "\\n" </tmp/models'
+_UNKNOWN_TAG = f"{NAMESPACE}/runner:KNOWN-ONCE-THE-BASE-IS-PULLED"
+_ASK_WORKER = 'cd "$0" && "$1" -m repro.worker "$2" /tmp/answer >&2 && tr -d "\\n" </tmp/answer'
 
 
 def require_reachable_image(site: Site) -> None:
-    if site.runtime == "pyxis" and not (site.image or site.registry):
-        raise BadInput("pyxis cannot use an engine's images; give the site a `registry` or an `image`, or pass --image")
+    """Raise BadInput if the site's nodes would have no place to pull their image from."""
+    if site.in_containers and not site.runtime_spec.uses_docker and not (site.image or site.registry):
+        raise BadInput(
+            f"{site.runtime} cannot use a Docker daemon's images; give the site a `registry` or an `image`, "
+            "or pass --image"
+        )
 
 
-def ensure_image(plan: Plan, resolved_stack: ResolvedStack, progress: Progress) -> None:
-    """Get an image with the software to where the nodes will look for it. It lacks the case, which they are sent."""
+def ensure_image(plan: Plan, stack: ResolvedStack, progress: Progress) -> ResolvedStack:
+    """Return the stack with an image that the nodes can reach. The image lacks the case, which the nodes are sent."""
     site = plan.site
-    if resolved_stack.image:
-        return
-    builder, *others = engines_of(site, plan.most_nodes)
-    local = (
-        site.image
-        or build(builder, software_base(resolved_stack), _stages(plan, resolved_stack, progress), progress).tag
-    )
-    reference = local
-    if site.registry and not site.image and site.launcher != "local":
+    if stack.image:
+        return stack
+    builder, *other_daemons = engines_of(site, plan.most_nodes)
+    local = reference = site.image or build(builder, _base_image(stack), _stages(plan, stack, progress), progress).tag
+    if site.registry and not site.image and site.launcher_spec.is_remote:
         reference = _in_registry(site.registry, local)
         docker_client.push(builder, local, reference, progress)
-    if site.launcher != "slurm":
-        for engine in (builder, *others):
-            if is_ours(reference) and engine is not builder:
-                docker_client.copy(builder, reference, engine, progress)
-            engine.ensure_image(reference, progress)
-    if site.launcher != "slurm" or not site.image:  # A login node need not have an engine.
-        _look_inside(builder, local, resolved_stack, progress)
-    if resolved_stack.lacks_catalogue:
-        raise CannotRun("the sizes of this LitGPT's models are not known here; run `repro lock` on the case first")
-    resolved_stack.image = InImage(reference, resolved_stack.key)
+    if not site.launcher_spec.is_scheduler:
+        for daemon in (builder, *other_daemons):
+            if is_ours(reference) and daemon is not builder:
+                docker_client.copy(builder, reference, daemon, progress)
+            daemon.ensure_image(reference, progress)
+    if _can_look_inside(site):
+        stack = stack.as_installed(_read_installed_stack(builder, local, stack.key))
+    return replace(stack, image=InImage(reference, stack.key))
 
 
-def planned_image(plan: Plan, resolved_stack: ResolvedStack, progress: Progress) -> InImage:
-    """What `provide` would give, with nothing built or pulled."""
+def ask_worker_in_image(plan: Plan, stack: ResolvedStack) -> Callable[[str], str]:
+    """Return a function that runs a worker command in the stack's image, and returns the file that it wrote."""
+    image, installed = stack.image, stack.installed
+    if image is None or installed is None:
+        raise CannotRun("the sizes of this stack's models are not known here; run `repro lock` on the case first")
+    variables = [f"{name}={value}" for name, value in installed.environment.items()]
+    python = f"{stack_folder(stack.key)}/bin/python"
+    shell = ["env", "-u", "PYTHONPATH", *variables, "bash", "-c", _ASK_WORKER, str(ROOT), python]
+    return lambda command: engines_of(plan.site)[0].output(image.reference, [*shell, command], "run the worker")
+
+
+def planned_image(plan: Plan, stack: ResolvedStack, progress: Progress) -> InImage:
+    """Return the image that `ensure_image` would provide, without building or pulling anything."""
     site, reference = plan.site, plan.site.image
     require_reachable_image(site)
     if reference is None:
-        base = software_base(resolved_stack)
+        base = _base_image(stack)
         try:
-            exact = base if "@" in base else engines_of(site)[0].image_id(base)
+            exact_base = base if "@" in base else engines_of(site)[0].image_id(base)
         except CannotRun:
-            exact = None
-        reference = tags(exact, _stages(plan, resolved_stack, progress))[-1] if exact else _UNKNOWN
-        if site.registry and site.launcher != "local":
+            exact_base = None
+        reference = tags(exact_base, _stages(plan, stack, progress))[-1] if exact_base else _UNKNOWN_TAG
+        if site.registry and site.launcher_spec.is_remote:
             reference = _in_registry(site.registry, reference)
-    return InImage(reference, resolved_stack.key)
+    return InImage(reference, stack.key)
 
 
 def case_image(plan: Plan, progress: Progress) -> tuple[DockerDaemon, Image]:
-    """An image with every stack of the case, and the case."""
-    softwares = list({each.resolved_stack.key: each.resolved_stack for each in plan.variants}.values())
-    bases = list(dict.fromkeys(map(software_base, softwares)))
+    """Build an image that holds the case and all its stacks. Return it with the daemon that has it."""
+    stacks = {planned.resolved_stack.key: planned.resolved_stack for planned in plan.variants}.values()
+    bases = list(dict.fromkeys(map(_base_image, stacks)))
     if len(bases) > 1:
         raise BadInput(f"one image cannot be built on {listing(bases)}; give the site a `base_image`")
-    for resolved_stack in softwares:
-        resolved_stack.resolve(progress)
-    stacks = [_stack_stage(plan, each, progress) for each in softwares]
-    engine = engines_of(plan.site)[0]
-    return engine, build(engine, bases[0], [*stacks, RunnerStage(), _case_stage(plan, progress)], progress)
+    stages = [_stack_stage(plan, stack.resolved(progress), progress) for stack in stacks]
+    daemon = engines_of(plan.site)[0]
+    return daemon, build(daemon, bases[0], [*stages, RunnerStage(), _case_stage(plan, progress)], progress)
 
 
-def software_base(resolved_stack: ResolvedStack) -> str:
-    base = resolved_stack.site.base_image or resolved_stack.stack.spec.base
+def _can_look_inside(site: Site) -> bool:
+    """Return whether the host has the image. A cluster's login node may have no Docker daemon to pull it with."""
+    return not (site.launcher_spec.is_scheduler and site.image)
+
+
+def _read_installed_stack(daemon: DockerDaemon, image: str, key: str) -> InstalledStack:
+    try:
+        text = daemon.output(image, ["cat", f"{stack_folder(key)}/stack.json"], f"read {image}")
+    except CannotRun as error:
+        if "No such file" not in str(error):
+            raise
+        raise CannotRun(f"{image} was built for another stack or other pins; build one with `repro image`") from None
+    return InstalledStack(**json.loads(text))
+
+
+def _base_image(resolved: ResolvedStack) -> str:
+    """Return the image to build on: the site's, or else the stack's."""
+    name, base = resolved.stack.name, resolved.site.base_image or resolved.stack.spec.base
     if base is None:
-        raise BadInput(
-            f"stack {resolved_stack.stack.name} names no `base` image; add one, or give the site a `base_image`"
-        )
+        raise BadInput(f"stack {name} names no `base` image; add one, or give the site a `base_image`")
     try:
         split(base)
     except ValueError as error:
-        raise BadInput(f"stack {resolved_stack.stack.name}: base: {error}") from None
+        raise BadInput(f"stack {name}: base: {error}") from None
     return base
 
 
@@ -106,57 +126,35 @@ def _in_registry(registry: str, tag: str) -> str:
     return f"{registry}:{split(tag)[1]}"
 
 
-def _stages(plan: Plan, resolved_stack: ResolvedStack, progress: Progress) -> Sequence[Stage]:
-    stack = (
-        OwnStackStage(resolved_stack.key) if resolved_stack.as_found else _stack_stage(plan, resolved_stack, progress)
-    )
-    return [stack, RunnerStage()]
+def _stages(plan: Plan, stack: ResolvedStack, progress: Progress) -> Sequence[Stage]:
+    first = OwnStackStage(stack.key) if stack.uses_base_image_as_is else _stack_stage(plan, stack, progress)
+    return [first, RunnerStage()]
 
 
-def _stack_stage(plan: Plan, resolved_stack: ResolvedStack, progress: Progress) -> StackStage:
+def _stack_stage(plan: Plan, resolved: ResolvedStack, progress: Progress) -> StackStage:
     def gpu_lock() -> Lock:
-        other = ResolvedStack.of(
-            resolved_stack.stack.for_gpus(), resolved_stack.pins, resolved_stack.site, locks=plan.options.locks
-        )
-        other.resolve(progress)
-        assert other.lock is not None
-        return other.lock
+        for_gpus = ResolvedStack(resolved.stack.for_gpus(), resolved.pins, resolved.site)
+        lock = for_gpus.known_offline(plan.options.locks).resolved(progress).lock
+        assert lock is not None, "it was just resolved"
+        return lock
 
-    assert resolved_stack.lock is not None, "resolved"
-    moved = resolved_stack.changes or []
-    pinned_torch = resolved_stack.pinned_torch or any(each.startswith("torch ") for each in moved)
-    own_base = software_base(resolved_stack) == resolved_stack.stack.spec.base
-    return StackStage(
-        resolved_stack.stack, resolved_stack.key, resolved_stack.lock, gpu_lock, moved, pinned_torch, own_base
-    )
+    assert resolved.lock is not None, "it was resolved at an earlier stage"
+    changes = resolved.changes or []
+    pinned_torch = resolved.pinned_torch or any(change.startswith("torch ") for change in changes)
+    on_own_base = _base_image(resolved) == resolved.stack.spec.base
+    return StackStage(resolved.stack, resolved.key, resolved.lock, gpu_lock, changes, pinned_torch, on_own_base)
 
 
 def _case_stage(plan: Plan, progress: Progress) -> CaseStage:
+    """Return the stage that adds the case and its files, with secrets and home folders removed."""
     loaded = plan.loaded
-    case, scrub = Path(f"{loaded.name}.yaml"), Redactor(loaded.document.text).fit_for_its_case()
-    stated = {str(copies_folder(case) / name): text for name, text in loaded.files.items()}
-    stated[str(case)] = loaded.document.text
-    contents = {name: scrub(text) for name, text in stated.items()}
-    if contents != stated:
+    case, redact = Path(f"{loaded.name}.yaml"), Redactor(loaded.document.text).fit_for_its_case()
+    originals = {str(copies_folder(case) / name): text for name, text in loaded.files.items()}
+    originals[str(case)] = loaded.document.text
+    contents = {name: redact(text) for name, text in originals.items()}
+    if contents != originals:
         progress("The image's copy of the case has its secrets and home folders removed")
-    for stack in (each.stack for each in loaded.variants if each.stack.name == "inline"):
+    for stack in (variant.stack for variant in loaded.variants if variant.stack.name == "inline"):
         if stack.catalogue_path.exists():
             contents[stack.catalogue_path.name] = stack.catalogue_path.read_text(encoding="utf-8")
     return CaseStage(loaded.name, contents, [f"{ROOT}/cases/{loaded.name}.yaml", *plan.options.changes()])
-
-
-def _look_inside(engine: DockerDaemon, image: str, resolved_stack: ResolvedStack, progress: Progress) -> None:
-    folder = stack_folder(resolved_stack.key)
-    try:
-        text = engine.output(image, ["cat", f"{folder}/stack.json"], f"read {image}")
-    except CannotRun as error:
-        if "No such file" not in str(error):
-            raise
-        raise CannotRun(f"{image} was built for another stack or other pins; build one with `repro image`") from None
-    resolved_stack.adopt(InstalledStack(**json.loads(text)))
-    if resolved_stack.lacks_catalogue and "litgpt" in resolved_stack.versions:
-        progress("Listing LitGPT's models")
-        assert resolved_stack.installed is not None
-        variables = [f"{name}={value}" for name, value in resolved_stack.installed.environment.items()]
-        command = ["env", "-u", "PYTHONPATH", *variables, "bash", "-c", _LIST_MODELS, str(ROOT), f"{folder}/bin/python"]
-        write_text(cache_path(resolved_stack.versions["litgpt"]), engine.output(image, command, "import LitGPT"))

@@ -1,186 +1,193 @@
-"""The launches of one variant: the pass that each invariant needs, at the size that the scale gives it."""
+"""Builds the launches of a variant: the jobs that record what the case's checks need, at the scale's model size."""
 
 from dataclasses import dataclass, replace
 
 from repro.case.load import LoadedCase
 from repro.case.variant import Variant
-from repro.checks.table import MEASURED_CHECKS, VALUE_CHECKS
-from repro.models.litgpt.downscale import CPU, first_layers
-from repro.models.litgpt.memory_estimate import for_one_gpu
-from repro.models.litgpt.model import SizedModel, shrunk_model
+from repro.models.base import SizedModel
 from repro.protocol.job import FORMAT, Backend, Job, ModelConfig, Pass, ProfilingConfig
-from repro.registry.checks import CHECKS
+from repro.registry.checks import COMPLETES, CheckSpec, Need
 from repro.registry.scales import ScaleSpec
 from repro.results.run_spec import MEMORY, RERUN, UNLIMITED, VALUES, shallow_launch
-from repro.run.gpu import TargetGpu
+from repro.run.scale import TargetGpu
 
-FALLBACK_DEPTHS = [2, 3, 4]
-_GROWTH_STEPS = 16
-_CPU_SAMPLE, _GPU_SAMPLE = 1 << 20, 1 << 13
-_UNPOOLED_RANKS = 8
-_SAMPLE_BYTES = 20 * 10**6
-"""For all the pooled snapshots of a run."""
-_POOLED_HISTORY_ROWS, _HISTORY_ROWS = 16_000, 20_000
-"""Of 1 kB each: for a whole run that pools its snapshots, and otherwise for each pass."""
 CALIBRATED_PARAMETERS = 10**8
-"""Parameters times ranks. Each takes up to 48 bytes more in the higher precision."""
+"""The most parameters times ranks that are calibrated. Each takes up to 48 bytes more in the higher precision."""
+
+_GROWTH_STEPS = 16
+_CPU_SAMPLE_LIMIT, _GPU_SAMPLE_LIMIT = 1 << 20, 1 << 13
+"""The most elements of one tensor that a rank records."""
+_MAX_UNAGGREGATED_RANKS = 8
+"""Up to this many CPU ranks each write their own shards. Otherwise rank 0 aggregates samples for all."""
+_AGGREGATED_SAMPLE_BYTES = 20 * 10**6
+"""The size of all the aggregated snapshots of a run together."""
+_AGGREGATED_HISTORY_ROWS, _HISTORY_ROWS = 16_000, 20_000
+"""The number of 1 kB sketches to keep: in a whole run that aggregates its snapshots, and otherwise in each pass."""
 
 
 @dataclass(frozen=True)
 class Launch:
+    """One start of a variant's ranks."""
+
     name: str
+    """Its folder, which also says its purpose. `repro.results.run_spec` lists the names."""
     job: Job
     model: SizedModel | None
-    """None until the catalogue of its LitGPT is at hand."""
+    """The model at the size that it trains. None if its family has no sizes, or if they are not known yet."""
 
+    def rerun(self) -> "Launch":
+        """Return a launch that repeats this one's main pass in fresh processes."""
+        job = replace(self.job, passes=self.job.passes[:1], calibrate_up_to=0, reload=False)
+        return Launch(RERUN, job, self.model)
 
-def rerun_of(values: Launch) -> Launch:
-    """Its main pass again, in fresh processes."""
-    job = values.job
-    return Launch(RERUN, replace(job, passes=job.passes[:1], calibrate_up_to=0, reload=False), values.model)
-
-
-def without_limit(memory: Launch) -> Launch:
-    """Return the same launch on a virtual GPU that never runs out of memory."""
-    assert memory.job.virtual_gpu is not None, "only a virtual GPU can grow"
-    gpu = replace(memory.job.virtual_gpu, unlimited=True)
-    return Launch(UNLIMITED, replace(memory.job, virtual_gpu=gpu), memory.model)
+    def without_memory_limit(self) -> "Launch":
+        """Return the same launch on a virtual GPU that never runs out of memory."""
+        assert self.job.virtual_gpu is not None, "only a virtual GPU can grow"
+        job = replace(self.job, virtual_gpu=replace(self.job.virtual_gpu, unlimited=True))
+        return Launch(UNLIMITED, job, self.model)
 
 
 @dataclass(frozen=True)
 class JobBuilder:
+    """Decides which launches a case needs at one scale, and builds their jobs."""
+
     loaded: LoadedCase
     scale: ScaleSpec
     gpu_bytes: int
-    """What a real GPU of the site has free."""
+    """The free memory of a real GPU at the site."""
     gpu: TargetGpu
-    most_layers: int | None = None
-    """Of a model on the virtual GPU."""
+    max_layers: int | None = None
+    """If set, memory is measured on no more than this many layers of the model."""
 
     @property
-    def checks(self) -> set[str]:
-        return {each.check for each in self.loaded.case.invariants}
+    def checks(self) -> list[CheckSpec]:
+        """The checks that the case lists."""
+        return [invariant.spec for invariant in self.loaded.case.invariants]
+
+    def needs(self, need: Need) -> bool:
+        """Return whether any check that this scale can decide needs such records."""
+        return any(need in check.needs for check in self.checks if self.scale.can_decide(check))
 
     @property
     def measures(self) -> bool:
+        """Whether each variant gets a launch that measures memory and time."""
         case = self.loaded.case
-        if any(each.source.kind == "script" for each in self.loaded.variants):
+        if self.loaded.has_script:
             return False
-        checks = {name for name in self.checks & set(MEASURED_CHECKS) if self.scale.can_decide(CHECKS[name])}
         if not self.scale.measures_gpu_memory:
-            return bool(checks)
-        dumps = any(each.resolved_flags.dump_memory_snapshot for each in self.loaded.variants)
-        claimed = case.bug is not None and case.bug.claims_out_of_memory
-        return bool(checks or self.gpu.is_stated or case.reported or dumps or claimed)
+            return self.needs("profile")
+        dumps_snapshot = any(variant.resolved_flags.dump_memory_snapshot for variant in self.loaded.variants)
+        claims_out_of_memory = case.bug is not None and case.bug.claims_out_of_memory
+        return (
+            self.needs("profile") or self.gpu.is_stated or bool(case.reported) or dumps_snapshot or claims_out_of_memory
+        )
 
     @property
     def needs_values(self) -> bool:
-        """Real ranks are needed, for their values or for a crash that fake collectives might hide."""
+        """Whether real ranks must run: for their values, or for a crash that a stand-in for rank 0 might hide."""
         bug = self.loaded.case.bug
-        crashes = bug and not bug.claims_out_of_memory and any(each.check == "completes" for each in bug.claims)
-        hidden = bool(crashes) and self.scale.measures_rank_0_only
-        return bool(self.checks - {"completes", *MEASURED_CHECKS}) or hidden or not self.measures
+        claims_crash = bug and not bug.claims_out_of_memory and any(claim.spec is COMPLETES for claim in bug.claims)
+        return self.needs("values") or bool(claims_crash and self.scale.measures_rank_0_only) or not self.measures
 
     def launches(self, variant: Variant, model: SizedModel | None) -> list[Launch]:
-        launches = [self._values(variant, model)] if self.needs_values else []
-        if "repeatable" in self.checks:
-            launches.append(rerun_of(launches[0]))
+        """Return the variant's launches. `model` is its model at full size, if the sizes are known."""
+        launches = [self._value_launch(variant, model)] if self.needs_values else []
+        if self.needs("rerun"):
+            launches.append(launches[0].rerun())
         if self.measures:
             model = model and self._model_to_measure(variant, model)
-            launches += self.shallow(variant, model, variant.depths or []) or [self._measuring(MEMORY, variant, model)]
+            reduced = self.at_reduced_depths(variant, model, variant.depths or [])
+            launches += reduced or [self._profile_launch(MEMORY, variant, model)]
         return launches
 
-    def shallow(self, variant: Variant, model: SizedModel | None, depths: list[int]) -> list[Launch]:
-        """Launches to extrapolate from; none where the model is no deeper than they are."""
-        if not self.scale.shares_one_gpu or model is None or not depths or model.full["n_layer"] <= max(depths):
+    def at_reduced_depths(self, variant: Variant, model: SizedModel | None, depths: list[int]) -> list[Launch]:
+        """Return launches from which to extrapolate memory, or none if the model is no deeper than they would be."""
+        if not self.scale.shares_one_gpu or model is None or not depths or model.depth <= max(depths):
             return []
-        return [self._measuring(shallow_launch(n), variant, model.changed(n_layer=n)) for n in depths]
+        return [self._profile_launch(shallow_launch(depth), variant, model.with_depth(depth)) for depth in depths]
 
     def _model_to_measure(self, variant: Variant, model: SizedModel) -> SizedModel:
         if not self.scale.measures_gpu_memory:
-            return shrunk_model(model, variant, self.loaded.divisors, CPU)
-        if self.most_layers and self.most_layers < model.full["n_layer"]:
-            return model.changed(**first_layers(model.full, self.most_layers))
-        return model
+            return model.for_cpu(variant, self.loaded.divisors)
+        return model.with_depth(self.max_layers) if self.max_layers and self.max_layers < model.depth else model
 
-    def _values(self, variant: Variant, model: SizedModel | None) -> Launch:
-        case = self.loaded.case
+    def _value_launch(self, variant: Variant, model: SizedModel | None) -> Launch:
+        """Return the launch in which real ranks train and record losses, weights and gradients."""
         if model and self.scale.values_on_cpu:
-            model = shrunk_model(model, variant, self.loaded.divisors, CPU)
+            model = model.for_cpu(variant, self.loaded.divisors)
         if model and self.scale.shares_one_gpu:
-            peers = [each for each in self.loaded.variants if each.cell == variant.cell]
-            model = for_one_gpu(model, variant, peers, self.loaded.divisors, self.gpu_bytes)
-        passes = [Pass("main", case.start)]
-        # Only the judge can tell whether the starts differ. By then the compiled model would be gone.
-        if case.start == "own" and self.checks & set(VALUE_CHECKS) and variant.source.kind == "litgpt":
+            model = model.for_one_gpu(variant, self.loaded, self.gpu_bytes)
+        passes = [Pass("main", self.loaded.case.start)]
+        # Only the judge can tell whether the variants started from different weights, and by then the compiled model
+        # is gone. So wherever they might, the control pass from shared weights runs straight away.
+        starts_may_differ = self.loaded.case.start == "own" and variant.family.initializes_like_benchmark
+        if starts_may_differ and any(check.depends_on_start for check in self.checks):
             passes.append(Pass("control", "shared"))
-        job = self._job(variant, model, passes, "gloo", None)
-        is_reference = variant is next(each for each in self.loaded.variants if each.cell == variant.cell)
-        compares = self.checks & {*VALUE_CHECKS, "repeatable"}
-        rows = _HISTORY_ROWS
-        if job.pooled_samples:
-            rows = _POOLED_HISTORY_ROWS // (len(passes) * (len(self.loaded.variants) + 1))
+        samples, history_rows = self._aggregated_samples(len(passes)), _HISTORY_ROWS
+        if samples:  # The calibration's history counts as one more variant.
+            history_rows = _AGGREGATED_HISTORY_ROWS // (len(passes) * (len(self.loaded.variants) + 1))
+        is_reference = variant is self.loaded.cell_of(variant)[0]
         job = replace(
-            job,
-            history_rows=rows if compares or self.checks & {"finite", "replicas"} else 0,
-            calibrate_up_to=CALIBRATED_PARAMETERS if compares and is_reference else 0,
-            reload="reload" in self.checks,
+            self._job(variant, model, passes, None),
+            pooled_samples=samples,
+            history_rows=history_rows if self.needs("history") else 0,
+            calibrate_up_to=CALIBRATED_PARAMETERS if self.needs("calibration") and is_reference else 0,
+            reload=self.needs("export"),
         )
         return Launch(VALUES, job, model)
 
-    def _measuring(self, name: str, variant: Variant, model: SizedModel | None) -> Launch:
+    def _profile_launch(self, name: str, variant: Variant, model: SizedModel | None) -> Launch:
+        """Return a launch that measures memory and time, and reads no value that could disturb them."""
         on_gpu = self.scale.measures_gpu_memory
-        measuring = ProfilingConfig(
-            growth_steps=_GROWTH_STEPS if "memory_growth" in self.checks else 0,
+        profiling = ProfilingConfig(
+            growth_steps=_GROWTH_STEPS if self.needs("growth") else 0,
             explain=on_gpu,
             dump_snapshot=on_gpu and variant.resolved_flags.dump_memory_snapshot,
         )
-        return Launch(name, self._job(variant, model, [Pass("main", "own")], "fake", measuring), model)
+        return Launch(name, self._job(variant, model, [Pass("main", "own")], profiling), model)
 
     def _job(
-        self,
-        variant: Variant,
-        model: SizedModel | None,
-        passes: list[Pass],
-        sharing: Backend,
-        measuring: ProfilingConfig | None,
+        self, variant: Variant, model: SizedModel | None, passes: list[Pass], profiling: ProfilingConfig | None
     ) -> Job:
-        """`sharing` is the backend with which several ranks make do with one GPU."""
-        meaning, scale = variant.resolved_flags, self.scale
-        is_virtual = scale.has_virtual_gpu and measuring is not None
-        on_cpu = scale.values_on_cpu and not is_virtual
-        name, config = (model.name, model.overrides) if model else (variant.model, variant.config)
-        source = variant.source
-        # Leaving the meta device gives each module new parameters, which would undo a tie.
-        on_meta = meaning.on_meta and not variant.tie_embeddings and source.kind == "litgpt"
-        dtypes = {each.dtype for each in self.loaded.variants}
+        flags, source = variant.resolved_flags, variant.source
+        is_virtual = self.scale.has_virtual_gpu and profiling is not None
+        on_cpu = self.scale.values_on_cpu and not is_virtual
+        backend: Backend = "gloo" if on_cpu else "nccl"
+        if self.scale.shares_one_gpu and variant.ranks > 1:  # NCCL refuses two ranks on one GPU.
+            backend = "fake" if profiling else "gloo"
+        name, config = (model.name, model.overrides) if model else (source.name, variant.config)
+        # Leaving the meta device gives each module new parameters, which would undo a tie between two of them.
+        on_meta = flags.on_meta and not variant.tie_embeddings and source.family.initializes_like_benchmark
         return Job(
             format=FORMAT,
             device="cpu" if on_cpu else "cuda",
-            backend="gloo" if on_cpu else sharing if scale.shares_one_gpu and meaning.ranks > 1 else "nccl",
-            ranks=meaning.ranks,
+            backend=backend,
+            ranks=variant.ranks,
             model=ModelConfig(
-                name, config, variant.tie_embeddings, variant.dtype, on_meta, source.kind, source.arguments
+                name, config, variant.tie_embeddings, variant.dtype, on_meta, source.family.name, source.arguments
             ),
-            sharding=meaning.sharding,
-            compiler=meaning.compiler,
-            training=meaning.training,
+            sharding=flags.sharding,
+            compiler=flags.compiler,
+            training=flags.training,
             passes=passes,
-            shared_start_dtype="bfloat16" if "bfloat16" in dtypes else "float32",
-            sample_limit=_CPU_SAMPLE if on_cpu else _GPU_SAMPLE,
-            # Longer than the host waits, so that it notices a hang first and asks for stacks.
+            shared_start_dtype="bfloat16" if "bfloat16" in self._dtypes else "float32",
+            sample_limit=_CPU_SAMPLE_LIMIT if on_cpu else _GPU_SAMPLE_LIMIT,
+            # This is longer than the host waits, so that the host notices a hang first and asks for stacks.
             collective_timeout=2 * self.loaded.case.timeout + 120,
-            measuring=measuring,
-            pooled_samples=None if measuring else self._pooled_samples(len(passes), dtypes != {"bfloat16"}),
+            measuring=profiling,
             optimizer=variant.optimizer,
             files=source.files,
             virtual_gpu=self.gpu.as_virtual if is_virtual else None,
         )
 
-    def _pooled_samples(self, passes: int, float32: bool) -> int | None:
-        """Alike for all variants, so that they sample the same elements."""
+    @property
+    def _dtypes(self) -> set[str | None]:
+        return {variant.dtype for variant in self.loaded.variants}
+
+    def _aggregated_samples(self, passes: int) -> int | None:
+        """Return the elements in an aggregated snapshot. All variants get the same, and so sample the same ones."""
         variants = self.loaded.variants
-        if self.scale.values_on_cpu and all(each.resolved_flags.ranks <= _UNPOOLED_RANKS for each in variants):
+        if self.scale.values_on_cpu and all(variant.ranks <= _MAX_UNAGGREGATED_RANKS for variant in variants):
             return None
-        snapshots = 4 * passes * len(variants)
-        return _SAMPLE_BYTES // (snapshots * (4 if float32 else 2))
+        snapshots, element_bytes = 4 * passes * len(variants), 2 if self._dtypes == {"bfloat16"} else 4
+        return _AGGREGATED_SAMPLE_BYTES // (snapshots * element_bytes)

@@ -1,255 +1,258 @@
-"""The plan of a run: a case, the options and the machine, turned into launches and a question for the judge."""
+"""The plan of a run: each variant's stack and launches, and the reason why any of them cannot run.
 
+A plan never changes. `repro.run.planner` makes the first one, and each later stage returns a new one that knows more.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from repro.case.load import LoadedCase, find_case, load_case
+from repro.case.invariants import Bug
+from repro.case.load import LoadedCase
 from repro.case.variant import Variant
-from repro.checks.table import OWN_CHECKS
-from repro.container.base_image import built_with_torch
 from repro.launch.machine import Machine
-from repro.launch.site import Site, check_image, load_site
-from repro.models.litgpt.model import SizedModel, full_model
-from repro.registry.checks import CHECKS
-from repro.registry.scales import FULL_SCALE, ONE_GPU_SCALE, SCALES, VIRTUAL_GPU_SCALE, ScaleSpec
+from repro.launch.site import Site
+from repro.models.base import SizedModel, sizing_of
+from repro.registry.checks import COMPLETES, CheckSpec
+from repro.registry.scales import FULL_SCALE, ONE_GPU_SCALE, VIRTUAL_GPU_SCALE, ScaleSpec
 from repro.results.run_spec import RunSpec, StackMatch, VariantRef
-from repro.run.caveats import claimed_variants, doubts_about_a_pass, other_ranks
-from repro.run.gpu import TargetGpu
 from repro.run.jobs import JobBuilder, Launch
 from repro.run.options import RunOptions
 from repro.run.resolved_stack import ResolvedStack
-from repro.run.scale import ScaleChooser, node_of
-from repro.stack.interpreter import this_image
-from repro.stack.spec import check_each_once, check_pin, override, package_name
-from repro.utils.errors import BadInput, CannotRun
-from repro.utils.text import suggest
+from repro.utils.text import count
 
-_NOT_RUN = "not run, since"
+_WORST_MATCH_FIRST: tuple[StackMatch, ...] = ("different", "approximate", "exact")
 
 
-@dataclass
+@dataclass(frozen=True)
 class VariantPlan:
+    """How one variant of one cell will run."""
+
     variant: Variant
     resolved_stack: ResolvedStack
     launches: list[Launch]
     model: SizedModel | None = None
-    """A LitGPT model at full size, once the catalogue of its LitGPT is at hand."""
+    """Its model at full size. None if its family has no sizes, or if they are not known yet."""
     skip_reason: str | None = None
-    """Why it cannot run here."""
+    """Why it cannot run here, or None if it can."""
+    is_skipped_for_another: bool = False
+    """It could run, but it is skipped because the variant that it would be compared with cannot."""
 
     @property
-    def lacks_model(self) -> bool:
-        return self.model is None and self.variant.source.kind == "litgpt"
+    def lacks_sizes(self) -> bool:
+        """Whether its model has sizes that only the installed stack can tell."""
+        return self.model is None and self.variant.family.sizing is not None
 
 
-@dataclass
+@dataclass(frozen=True)
 class Plan:
+    """Everything that is decided about a run before its ranks start."""
+
     loaded: LoadedCase
     options: RunOptions
     jobs: JobBuilder
     scale_reason: str | None
-    """Why the run has this scale; None where the user chose it."""
+    """Why the run has this scale, or None if the user chose it."""
     variants: list[VariantPlan]
     site: Site
     machine: Machine
-    """One of the site's."""
+    """One node of the site."""
 
     @property
     def scale(self) -> str:
+        """The name of the run's scale."""
         return self.jobs.scale.name
 
     @property
     def scale_spec(self) -> ScaleSpec:
+        """The row of the run's scale."""
         return self.jobs.scale
 
     @property
+    def launches(self) -> list[tuple[VariantPlan, Launch]]:
+        """Every planned launch, with its variant."""
+        return [(planned, launch) for planned in self.variants for launch in planned.launches]
+
+    @property
     def runs_on_cpu_only(self) -> bool:
-        return all(launch.job.device == "cpu" for planned in self.variants for launch in planned.launches)
+        """Whether no launch uses a GPU, real or virtual."""
+        return all(launch.job.device == "cpu" for _, launch in self.launches)
 
     @property
     def cells(self) -> list[list[VariantPlan]]:
-        return [list(group) for _, group in groupby(self.variants, key=lambda each: each.variant.cell)]
+        """The variants of each cell, the reference first."""
+        return [list(cell) for _, cell in groupby(self.variants, key=lambda planned: planned.variant.cell)]
 
     @property
     def skip_reason(self) -> str | None:
-        """Why no variant can run here, if none can."""
-        obstacles = [each.skip_reason for each in self.variants]
-        if not all(obstacles):
+        """Why no variant can run here, or None if any can."""
+        if not all(planned.skip_reason for planned in self.variants):
             return None
-        return min(map(str, obstacles), key=lambda each: each.startswith(_NOT_RUN))
-
-    def nodes_of(self, planned: VariantPlan, launch: Launch) -> int:
-        spread = self.site.has_nodes and not self.scale_spec.shares_one_gpu and launch.job.processes > 1
-        return planned.variant.nodes if spread else 1
+        return min(self.variants, key=lambda planned: planned.is_skipped_for_another).skip_reason
 
     @property
     def most_nodes(self) -> int:
-        return max(self.nodes_of(each, launch) for each in self.variants for launch in each.launches)
+        """The number of nodes that the largest launch takes."""
+        return max(self.nodes_of(planned, launch) for planned, launch in self.launches)
+
+    def nodes_of(self, planned: VariantPlan, launch: Launch) -> int:
+        """Return the number of nodes that a launch is spread over."""
+        is_spread = self.site.has_nodes and not self.scale_spec.shares_one_gpu and launch.job.processes > 1
+        return planned.variant.nodes if is_spread else 1
+
+    def with_stack(self, stack: ResolvedStack) -> "Plan":
+        """Return the plan with `stack` in place of the earlier state of the same stack."""
+        variants = [
+            replace(planned, resolved_stack=stack) if planned.resolved_stack.is_same(stack) else planned
+            for planned in self.variants
+        ]
+        return replace(self, variants=variants)
+
+    def skipping(self, reason: str, applies: Callable[[VariantPlan], bool] = lambda _: True) -> "Plan":
+        """Return the plan with a skip reason for the variants that it applies to. An earlier reason is kept."""
+        variants = [
+            replace(planned, skip_reason=planned.skip_reason or reason) if applies(planned) else planned
+            for planned in self.variants
+        ]
+        return replace(self, variants=variants)
+
+    def rechecked(self) -> "Plan":
+        """Return the plan with the model sizes and skip reasons that follow from what is known of its stacks by now."""
+        plan = replace(self, variants=[self._rechecked(planned) for planned in self.variants])
+        if self.jobs.measures or any(check.judges_reference for check in self._decisive_checks):
+            return plan
+        return replace(plan, variants=[planned for cell in plan.cells for planned in _without_lone_variants(cell)])
+
+    def _rechecked(self, planned: VariantPlan) -> VariantPlan:
+        variant, stack, sizing = planned.variant, planned.resolved_stack, sizing_of(planned.variant)
+        if sizing and planned.model is None and (model := sizing.load(variant, stack.versions)):
+            planned = replace(planned, model=model, launches=self.jobs.launches(variant, model))
+        if self._decisive_checks and not any(map(self._can_decide, self._decisive_checks)):
+            reason: str | None = self._needs_gpu
+        else:
+            reason = stack.why_unsupported(variant, on_cpu=planned.launches[0].job.device == "cpu")
+        return replace(planned, skip_reason=planned.skip_reason or reason)
 
     @property
-    def needs_gpu(self) -> str:
-        """What to say of a check that this scale cannot decide, with the command that can."""
-        timed = "step_time" in self.jobs.checks
-        if not timed and all(planned.variant.source.kind != "script" for planned in self.variants):
+    def _decisive_checks(self) -> list[CheckSpec]:
+        """The checks that the status rests on: those that the report claims, or all if the case has no bug."""
+        bug = self.loaded.case.bug
+        return [claim.spec for claim in bug.claims] if bug else self.jobs.checks
+
+    def _can_decide(self, check: CheckSpec) -> bool:
+        bug = self.loaded.case.bug
+        if check is COMPLETES and bug and bug.claims_out_of_memory:
+            return not self.runs_on_cpu_only
+        return self.scale_spec.can_decide(check)
+
+    @property
+    def _needs_gpu(self) -> str:
+        """The message for a check that this scale cannot decide, with a command that can decide it."""
+        is_timed = not all(map(VIRTUAL_GPU_SCALE.can_decide, self.jobs.checks))
+        if not is_timed and not self.loaded.has_script:
             arguments = self.options.arguments(VIRTUAL_GPU_SCALE.name)
             return f"CPU ranks cannot decide this, but a virtual GPU can: repro {arguments}"
-        has_peers = any(planned.variant.resolved_flags.ranks > 1 for planned in self.variants)
-        arguments = self.options.arguments((FULL_SCALE if timed and has_peers else ONE_GPU_SCALE).name)
-        who = "CPU ranks" if self.runs_on_cpu_only else "a virtual GPU"
-        return f"{who} cannot decide this; on a GPU machine: repro {arguments}"
+        is_distributed = any(variant.ranks > 1 for variant in self.loaded.variants)
+        arguments = self.options.arguments((FULL_SCALE if is_timed and is_distributed else ONE_GPU_SCALE).name)
+        stand_in = "CPU ranks" if self.runs_on_cpu_only else "a virtual GPU"
+        return f"{stand_in} cannot decide this; on a GPU machine: repro {arguments}"
 
-    def refresh(self) -> None:
-        """Check each variant against all that is known of its software by now."""
-        case = self.loaded.case
-        checks = [each.check for each in (case.bug.claims if case.bug else case.invariants)]
-        undecidable = {name for name, check in CHECKS.items() if not self.scale_spec.can_decide(check)}
-        if case.bug and case.bug.claims_out_of_memory and self.runs_on_cpu_only:
-            undecidable.add("completes")
-        hopeless = checks and set(checks) <= undecidable
-        for each in self.variants:
-            if each.lacks_model and (catalogue := each.resolved_stack.catalogue):
-                each.model = full_model(each.variant, catalogue)
-                each.launches = self.jobs.launches(each.variant, each.model)
-            try:
-                if hopeless:
-                    raise CannotRun(self.needs_gpu)
-                each.resolved_stack.require_support(each.variant, on_cpu=each.launches[0].job.device == "cpu")
-            except CannotRun as error:
-                each.skip_reason = each.skip_reason or str(error)
-        if {"completes", *OWN_CHECKS} & set(checks) or self.jobs.measures:
-            return
-        for cell in self.cells:  # One variant alone would have nothing to be compared with.
-            blocked = [each.variant.name for each in cell if each.skip_reason]
-            if blocked and (len(cell) - len(blocked) < 2 or cell[0].skip_reason):
-                for each in cell:
-                    each.skip_reason = each.skip_reason or f"{_NOT_RUN} {blocked[0]} cannot run"
-
-    def question(self) -> RunSpec:
+    def run_spec(self) -> RunSpec:
+        """Return everything that the judge needs besides the records."""
         case, gpu = self.loaded.case, self.jobs.gpu
-        matches = {each.resolved_stack.match for each in self.variants}
-        order: tuple[StackMatch, ...] = ("different", "approximate", "exact")
-        match = next(each for each in order if each in matches)
+        match = min((planned.resolved_stack.match for planned in self.variants), key=_WORST_MATCH_FIRST.index)
         return RunSpec(
             case=self.loaded.name,
             scale=self.scale,
             stack_match=match,
-            units=[_unit(each) for each in self.variants],
+            units=[_variant_ref(planned) for planned in self.variants],
             invariants=case.invariants,
             bug=case.bug,
             expected="reproduced" if case.bug and not self.options.fixed else "not_reproduced",
             gpu_memory=gpu.memory_bytes if gpu.is_stated or self.scale_spec.has_virtual_gpu else None,
             reported=[] if self.options.layers else case.reported,
-            doubts=self._doubts(match),
-            needs_gpu=self.needs_gpu,
-            other_ranks=other_ranks(self.loaded),
-            other_gpu=gpu.departure,
+            doubts=self._caveats(match),
+            needs_gpu=self._needs_gpu,
+            other_ranks=self._rank_mismatch,
+            other_gpu=gpu.mismatch,
         )
 
-    def _doubts(self, match: StackMatch) -> list[str]:
-        firsts = [[model for each in cell if (model := each.launches[0].model)] for cell in self.cells]
-        erased = any(model.lost_differences(cell[0]) for cell in firsts for model in cell)
-        doubts = ["shrinking erased a difference between the variants' models"] if erased else []
-        return doubts + doubts_about_a_pass(self.jobs, match)
+    question = run_spec
+
+    def _caveats(self, match: StackMatch) -> list[str]:
+        """Return the reasons why this run might pass although the bug is there. With any, a pass is inconclusive."""
+        case, gpu, caveats = self.loaded.case, self.jobs.gpu, []
+        models = [[model for planned in cell if (model := planned.launches[0].model)] for cell in self.cells]
+        if any(model.lost_differences(cell[0]) for cell in models for model in cell):
+            caveats.append("shrinking erased a difference between the variants' models")
+        if case.bug is None:
+            return caveats
+        if not _is_known_to_show(case.bug, self.scale_spec):
+            caveats.append(f"scale {self.scale} is not known to show the bug")
+        if match == "different":
+            caveats.append("these are not the case's versions")
+        if self._rank_mismatch:
+            caveats.append(self._rank_mismatch)
+        if len(self.cells) < len(case.matrix) and any(claim.cell is None for claim in case.bug.claims):
+            caveats.append("not every cell was run")
+        if case.bug.claims_out_of_memory and not gpu.is_stated:
+            caveats.append("the case does not state the reporter's gpu_memory")
+        if case.bug.claims_out_of_memory and gpu.mismatch:
+            caveats.append(gpu.mismatch)
+        return caveats
+
+    @property
+    def _rank_mismatch(self) -> str | None:
+        """How the run's world size differs from the report's, if it does."""
+        loaded = self.loaded
+        if loaded.case.bug is None or loaded.ranks == loaded.stated_ranks:
+            return None
+        return f"the report has {count(loaded.stated_ranks, 'rank')} and this run {loaded.ranks}"
 
 
-def _unit(planned: VariantPlan) -> VariantRef:
-    config, variant = planned.model.full if planned.model else {}, planned.variant
-    launches = [each.name for each in planned.launches]
-    return VariantRef(variant.cell, variant.name, launches, config.get("n_layer"), bool(config.get("n_expert")))
+def _without_lone_variants(cell: list[VariantPlan]) -> list[VariantPlan]:
+    """Skip a whole cell if its reference is skipped, or if only one variant is left, since nothing can be compared."""
+    skipped = [planned.variant.name for planned in cell if planned.skip_reason]
+    if not skipped or (len(cell) - len(skipped) >= 2 and not cell[0].skip_reason):
+        return cell
+    reason = f"not run, since {skipped[0]} cannot run"
+    return [
+        planned if planned.skip_reason else replace(planned, skip_reason=reason, is_skipped_for_another=True)
+        for planned in cell
+    ]
 
 
-def make_plan(options: RunOptions, machine: Machine) -> Plan:
-    """Uses no network and installs nothing."""
-    whole = load_case(options.source or find_case(options.case), options.nodes, options.ranks_per_node)
-    loaded = _chosen_cells(whole, options.cells)
-    site, pins = _site(options), _asked_pins(options, loaded)
-    machine, pinned_torch = node_of(site, machine), _torch_is_under_test(whole, pins)
-    if options.claimed_only:
-        loaded = replace(loaded, variants=claimed_variants(loaded) or loaded.variants)
-    jobs = JobBuilder(loaded, ONE_GPU_SCALE, machine.gpu_bytes, TargetGpu.of(loaded.case, options.gpu), options.layers)
-    chooser = ScaleChooser(loaded.case, loaded.variants, jobs.needs_values, machine, site)
-    scale, reason = (SCALES[options.scale], None) if options.scale else chooser.default(options.gpu is not None)
-    if options.layers and not scale.has_virtual_gpu:
-        raise BadInput(f"--layers applies to scale {VIRTUAL_GPU_SCALE.name}, and this run has scale {scale.name}")
-    jobs, skip_reason = replace(jobs, scale=scale), chooser.skip_reason(scale)
-    uses_cuda = not scale.values_on_cpu or (scale.has_virtual_gpu and jobs.measures)
-    gpu_lock = uses_cuda and site.runtime == "venv" and not this_image()  # An image is the same at every scale.
-    variants: list[VariantPlan] = []
-    for variant in loaded.variants:
-        stack = variant.stack.for_gpus() if gpu_lock else variant.stack
-        wanted = override(variant.pins, pins)
-        known = (
-            each.resolved_stack
-            for each in variants
-            if (each.resolved_stack.stack, each.resolved_stack.pins) == (stack, wanted)
-        )
-        resolved_stack = next(known, None) or (
-            ResolvedStack(stack, wanted, site, {}, False, as_found=True)
-            if options.inside
-            else ResolvedStack.of(stack, wanted, site, pinned_torch, options.locks)
-        )
-        resolved_stack.needs_catalogue |= variant.source.kind == "litgpt"
-        variants.append(VariantPlan(variant, resolved_stack, jobs.launches(variant, None), skip_reason=skip_reason))
-        if options.inside and (variant.own_pins or pins or stack.spec != variants[0].resolved_stack.stack.spec):
-            raise BadInput("--inside installs nothing, so it takes no pins, and no variant with a stack of its own")
-        if site.runtime == "current" and stack.spec != variants[0].resolved_stack.stack.spec:
-            variants[-1].skip_reason = skip_reason or "runtime current cannot give a variant a stack of its own"
-    plan = Plan(loaded, options, jobs, reason, variants, site, machine)
-    plan.refresh()
-    return plan
-
-
-def _site(options: RunOptions) -> Site:
-    site = load_site(options.site)
-    if options.image is not None and options.inside is not None:
-        raise BadInput("--image and --inside exclude each other")
-    if options.image is None and options.inside is None:
-        return site
-    option, runtime = "--inside" if options.image is None else "--image", site.runtime if options.site else "docker"
-    if runtime not in ("docker", "pyxis"):
-        raise BadInput(f"{option} needs the runtime docker or pyxis, and {options.site} has {runtime}")
-    try:
-        if options.image is None:
-            images = {"image": None, "base_image": check_image(options.inside or "", "docker")}
-        else:
-            images = {"image": check_image(options.image, runtime)}
-    except ValueError as error:
-        raise BadInput(f"{option}: {error}") from None
-    return site.model_copy(update={"runtime": runtime, **images})
-
-
-def _torch_is_under_test(loaded: LoadedCase, pins: list[str]) -> bool:
-    """It is pinned or fixed, as is anything built against it; the variants differ in it; or there is no Thunder."""
-    named = [*pins, *(loaded.case.bug.fixed_in if loaded.case.bug else [])]
-    named += [pin for each in loaded.variants for pin in each.pins]
-    stacks = [{package_name(each): each for each in variant.stack.spec.packages} for variant in loaded.variants]
-    return (
-        any(built_with_torch(package_name(each)) for each in named)
-        or len({each.get("torch") for each in stacks}) > 1
-        or all("lightning-thunder" not in each for each in stacks)
+def _variant_ref(planned: VariantPlan) -> VariantRef:
+    variant, model, launches = planned.variant, planned.model, [launch.name for launch in planned.launches]
+    return VariantRef(
+        variant.cell, variant.name, launches, model.depth if model else None, bool(model and model.has_experts)
     )
 
 
-def _chosen_cells(loaded: LoadedCase, cells: list[str]) -> LoadedCase:
-    for cell in cells:
-        if cell not in loaded.case.matrix:
-            hint = suggest(cell, loaded.case.matrix) if loaded.case.matrix else "the case has no matrix"
-            raise BadInput(f"--cell: unknown cell '{cell}'; {hint}")
-    return replace(loaded, variants=[each for each in loaded.variants if not cells or each.cell in cells])
+def _is_known_to_show(bug: Bug, scale: ScaleSpec) -> bool:
+    """Return whether the case says that this scale shows its bug, or the scale is the reporter's own."""
+    known_scales = bug.only_at or bug.shows_at
+    if scale.name in known_scales or (scale.is_as_reported and not bug.only_at):
+        return True
+    is_measured = bug.claims_out_of_memory or any("profile" in claim.spec.needs for claim in bug.claims)
+    return scale.values_as_at in known_scales and not is_measured
 
 
-def _asked_pins(options: RunOptions, loaded: LoadedCase) -> list[str]:
-    """Those of `--fixed` and `--pin`. They replace the case's pins; a variant's own are what it is there to compare."""
-    try:
-        pins = check_each_once([check_pin(each) for each in options.pins])
-    except ValueError as error:
-        raise BadInput(f"--pin: {error}") from None
-    if options.fixed:
-        if not (loaded.case.bug and loaded.case.bug.fixed_in):
-            raise loaded.document.error(("bug",), "--fixed needs `fixed_in` under `bug`")
-        pins = override(loaded.case.bug.fixed_in, pins)
-    for pin in pins:
-        owners = [each.name for each in loaded.variants if package_name(pin) in map(package_name, each.own_pins)]
-        if owners:
-            raise BadInput(f"cannot apply {pin}: variant '{owners[0]}' has its own pin of that package; edit the case")
-    return pins
+def claimed_variants(loaded: LoadedCase) -> list[Variant]:
+    """Return the variants that could meet a claim, with their references. A case with no bug needs all its variants."""
+    bug = loaded.case.bug
+    if bug is None:
+        return loaded.variants
+
+    def is_claimed(variant: Variant) -> bool:
+        is_reference = variant is loaded.cell_of(variant)[0]
+        claims = (claim for claim in bug.claims if claim.cell in (None, variant.cell))
+        return any(is_reference or claim.variant in (None, variant.name) for claim in claims)
+
+    return list(filter(is_claimed, loaded.variants))
+
+
+def make_plan(options: RunOptions, machine: Machine) -> Plan:
+    from repro.run.planner import make_plan
+
+    return make_plan(options, machine)

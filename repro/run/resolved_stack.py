@@ -1,8 +1,8 @@
-"""The software of one variant: what is known of it beforehand, and making it ready."""
+"""A stack with a run's pins applied, and what is known about its packages at each stage of the run."""
 
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from packaging.version import Version
@@ -10,7 +10,6 @@ from packaging.version import Version
 from repro.case.variant import Variant
 from repro.launch.base import InImage
 from repro.launch.site import Site
-from repro.models.litgpt.catalogue import Catalogue, known_catalogue, query_catalogue
 from repro.results.run_spec import StackMatch
 from repro.stack.interpreter import (
     InstalledStack,
@@ -27,155 +26,156 @@ from repro.stack.uv import Progress
 from repro.stack.venv import ensure_venv
 from repro.utils.errors import CannotRun
 
-_SHOWN = ("torch", "lightning-thunder", "litgpt")
+_SHOWN_PACKAGES = ("torch", "lightning-thunder", "litgpt")
 _FIRST_THUNDERFX = Version("0.2.0.dev20240819")
 _FIRST_CPU_FSDP2 = Version("2.6.0.dev0")
-"""Earlier releases are known to refuse. The worker probes the later ones."""
+"""Earlier releases of torch are known to refuse FSDP2 on the CPU. For later ones, the worker finds out by trying."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class ResolvedStack:
-    """Each step fills in more: nothing at first needs the network, `resolve` asks the index, `install` downloads."""
+    """The packages that a variant runs on.
+
+    Three steps each return a copy that knows more. `known_offline` reads only local files, `resolved` may ask the
+    package index, and `installed_in_venv` downloads. For containers, `repro.run.images` takes the last step.
+    """
 
     stack: Stack
     pins: list[str]
     site: Site
-    versions: dict[str, str]
-    complete: bool
-    """`versions` lists every package, not only the pinned ones."""
+    pinned_torch: bool = False
+    """torch is under test, so a base image's own torch must not replace it."""
+    uses_base_image_as_is: bool = False
+    """The packages are whatever the site's base image has, as `--inside` asks."""
+    versions: dict[str, str] = field(default_factory=dict)
+    """The version of every package if `is_complete`, and until then those of the pinned packages."""
+    is_complete: bool = False
     lock: Lock | None = None
     changes: list[str] | None = None
-    """How it differs from the stack: what pins moved, or what the current interpreter has instead."""
+    """How the packages differ from the stack's: what the pins moved, or what an existing environment has instead."""
     interpreter: Interpreter | None = None
-    pinned_torch: bool = False
-    """torch is under test, so no base image's own will do."""
+    """Where the ranks run outside containers, once that is installed."""
     image: InImage | None = None
+    """Where the ranks run in containers, once that is built."""
     installed: InstalledStack | None = None
-    """What an image really holds."""
-    needs_catalogue: bool = False
-    """It is to train a LitGPT model."""
-    as_found: bool = False
-    """It is whatever the site's base image has."""
+    """What an image really holds, once someone has looked inside it."""
 
-    @classmethod
-    def of(
-        cls, stack: Stack, pins: list[str], site: Site, pinned_torch: bool = False, locks: Sequence[Lock] = ()
-    ) -> "ResolvedStack":
-        """One of `locks` that was made from the same pins is used as it is."""
-        wanted = override(stack.spec.packages, pins)
-        if site.runtime == "current":
-            versions = installed_versions()
-            here = Interpreter(Path(sys.executable), isolated=False)
-            return cls(stack, pins, site, versions, True, changes=differences(wanted, versions), interpreter=here)
-        resolved_stack = cls(stack, pins, site, pinned_versions(wanted), False, pinned_torch=pinned_torch)
-        committed = committed_lock(stack)
-        given = next((each for each in locks if each.is_for(stack.spec, pins)), None if pins else committed)
-        if installed := installed_stack(resolved_stack.key):
-            resolved_stack.adopt(installed)
-            resolved_stack.interpreter = installed.interpreter
-        elif given:
-            resolved_stack._take(given, committed or given)
-        return resolved_stack
+    def is_same(self, other: "ResolvedStack") -> bool:
+        """Return whether both are the same stack with the same pins, at whatever step."""
+        return (self.stack, self.pins) == (other.stack, other.pins)
 
-    @property
-    def is_foreign(self) -> bool:
-        """None of it is installed by us."""
-        return self.as_found or self.site.runtime == "current"
+    def known_offline(self, locks: Sequence[Lock] = ()) -> "ResolvedStack":
+        """Fill in what local files tell. One of `locks`, such as a bundle's, is used if it has the same pins."""
+        if self.uses_base_image_as_is:
+            return self
+        if self.site.runtime_spec.is_current_interpreter:
+            versions, interpreter = installed_versions(), Interpreter(Path(sys.executable), isolated=False)
+            changes = differences(self._requirements, versions)
+            return replace(self, versions=versions, is_complete=True, changes=changes, interpreter=interpreter)
+        committed = committed_lock(self.stack)
+        if installed := installed_stack(self.key):  # We are running inside an image that has it.
+            return replace(self.as_installed(installed), interpreter=installed.interpreter)
+        matching = (lock for lock in locks if lock.is_for(self.stack.spec, self.pins))
+        if lock := next(matching, None if self.pins else committed):
+            return self._with_lock(lock, committed or lock)
+        return replace(self, versions=pinned_versions(self._requirements))
 
-    @property
-    def _where(self) -> str:
-        return str(self.site.base_image) if self.as_found else "this interpreter"
+    def resolved(self, progress: Progress) -> "ResolvedStack":
+        """Return the stack with a lock of every package, asking the index if no lock is at hand."""
+        if this_image() and not self.interpreter:
+            raise CannotRun("this image was built for another stack or other pins; build one with `repro image`")
+        if self.is_complete or self.uses_base_image_as_is:
+            return self
+        base = base_lock(self.stack, progress)
+        return self._with_lock(pinned_lock(self.stack.spec, base, self.pins, progress), base)
+
+    def installed_in_venv(self, progress: Progress) -> "ResolvedStack":
+        """Return the stack with an interpreter, installing its lock into the cache if it has none yet."""
+        if self.interpreter or not self.lock:
+            return self
+        python = ensure_venv(self.lock, self.stack.spec.python, progress)
+        return replace(self, interpreter=Interpreter(python, isolated=True))
+
+    def as_installed(self, installed: InstalledStack) -> "ResolvedStack":
+        """Return the stack with the packages that were found inside an image."""
+        stack = replace(self, installed=installed, versions=installed.versions, is_complete=True)
+        if self.uses_base_image_as_is:
+            return replace(stack, changes=differences(self._requirements, installed.versions))
+        return replace(stack, lock=Lock(installed.lock), changes=installed.moved)
 
     @property
     def key(self) -> str:
-        return "as-found" if self.as_found else stack_key(self.stack.spec, self.pins, self.pinned_torch)
-
-    def _take(self, lock: Lock, base: Lock) -> None:
-        self.lock, self.versions, self.complete, self.changes = lock, lock.versions(), True, moved(base, lock)
-
-    def adopt(self, installed: InstalledStack) -> None:
-        self.installed, self.lock, self.complete = installed, Lock(installed.lock), True
-        self.versions, self.changes = installed.versions, installed.moved
-        if self.as_found:
-            self.lock, self.changes = None, differences(override(self.stack.spec.packages, self.pins), self.versions)
-
-    def resolve(self, progress: Progress) -> None:
-        if this_image() and not self.interpreter:
-            raise CannotRun("this image was built for another stack or other pins; build one with `repro image`")
-        if not self.complete and not self.as_found:
-            base = base_lock(self.stack, progress)
-            self._take(pinned_lock(self.stack.spec, base, self.pins, progress), base)
-
-    def install(self, progress: Progress) -> None:
-        """Outside containers. run/images.py does as much for them."""
-        if self.lock and not self.interpreter:
-            self.interpreter = Interpreter(ensure_venv(self.lock, self.stack.spec.python, progress), isolated=True)
-        if self.interpreter and self.lacks_catalogue:
-            progress("Listing LitGPT's models")
-            query_catalogue(self.interpreter, self.versions["litgpt"])
-
-    @property
-    def catalogue(self) -> Catalogue | None:
-        return known_catalogue(self.stack, self.versions.get("litgpt"))
-
-    @property
-    def lacks_catalogue(self) -> bool:
-        return self.needs_catalogue and self.catalogue is None
-
-    @property
-    def _may_have_other_torch(self) -> bool:
-        """Until its image has been looked into."""
-        return self.site.in_containers and self.installed is None and not self.pinned_torch
-
-    @property
-    def _locked_torch(self) -> str | None:
-        """The lock's torch, where the base image's own stands in for it."""
-        return self.lock.versions().get("torch") if self.lock and self.installed and self.installed.kept else None
+        """The name of its folder inside an image."""
+        return "as-found" if self.uses_base_image_as_is else stack_key(self.stack.spec, self.pins, self.pinned_torch)
 
     @property
     def match(self) -> StackMatch:
-        if self.is_foreign and self.changes:
+        """How closely the packages match those that the case names."""
+        if self._is_preinstalled and self.changes:
             return "different"
-        if self._locked_torch and self.installed and not self.installed.own_base:
-            ours, theirs = Version(self.versions["torch"]), Version(self._locked_torch)
-            if ours.major != theirs.major or abs(ours.minor - theirs.minor) > 1:
+        if self._replaced_torch and self.installed and not self.installed.own_base:
+            actual, locked = Version(self.versions["torch"]), Version(self._replaced_torch)
+            if actual.major != locked.major or abs(actual.minor - locked.minor) > 1:
                 return "different"
-        stands_in = self.stack.spec.stands_in_for or self._locked_torch or self._may_have_other_torch
-        return "approximate" if stands_in else "exact"
+        is_stand_in = self.stack.spec.stands_in_for or self._replaced_torch or self._may_replace_torch
+        return "approximate" if is_stand_in else "exact"
 
     def describe(self) -> str:
-        name = self._where if self.is_foreign else self.stack.name
-        text = f"{name} ({', '.join(f'{each} {self.versions[each]}' for each in _SHOWN if each in self.versions)})"
-        if self.is_foreign and self.changes:
+        """Return one line for a report: the main versions, and how they differ from what the case names."""
+        versions = ", ".join(f"{name} {self.versions[name]}" for name in _SHOWN_PACKAGES if name in self.versions)
+        text = f"{self._environment_name if self._is_preinstalled else self.stack.name} ({versions})"
+        if self._is_preinstalled and self.changes:
             return f"{text}, different from stack {self.stack.name}: {'; '.join(self.changes)}"
         reasons = [f"it stands in for {self.stack.spec.stands_in_for}"] if self.stack.spec.stands_in_for else []
-        if self._locked_torch:
-            reasons.append(f"torch is the base image's own, not the lock's {self._locked_torch}")
-        elif self._may_have_other_torch:
-            reasons.append("a base image with a torch of its own keeps it")
+        if self._replaced_torch:
+            reasons.append(f"torch is the base image's own, not the lock's {self._replaced_torch}")
+        elif self._may_replace_torch:
+            reasons.append("if the base image has its own torch, that one is used")
         text += f", {self.match}: {'; '.join(reasons)}" if reasons else ""
         return f"{text}; pins moved {', '.join(self.changes)}" if self.changes else text
 
-    def require_support(self, variant: Variant, on_cpu: bool) -> None:
-        """Refuse what the versions alone show to be impossible, before anything is installed."""
-        compiler = variant.resolved_flags.compiler
-        where = self._where if self.is_foreign else f"stack {self.stack.name}"
-        if self.site.runtime == "current" and (unmet := differences(self.pins, self.versions)):
-            raise CannotRun(f"runtime current cannot apply pins: {'; '.join(unmet)}")
-        for name in [
-            "torch",
-            *["litgpt"] * (variant.source.kind == "litgpt"),
-            *["lightning-thunder"] * bool(compiler.executors),
-        ]:
-            if self.complete and name not in self.versions:
-                raise CannotRun(f"{where} has no {name}")
-        if not self.complete:  # Pins may yet move the others.
-            return
+    def why_unsupported(self, variant: Variant, on_cpu: bool) -> str | None:
+        """Return why the versions alone rule the variant out, so that nothing is installed in vain."""
+        if self.site.runtime_spec.is_current_interpreter and (unmet := differences(self.pins, self.versions)):
+            return f"runtime current cannot apply pins: {'; '.join(unmet)}"
+        if not self.is_complete:  # The pins may yet move other packages.
+            return None
+        flags = variant.resolved_flags
+        owner = self._environment_name if self._is_preinstalled else f"stack {self.stack.name}"
+        needed = ["torch", *variant.family.packages, *(["lightning-thunder"] if flags.compiler.executors else [])]
+        if missing := [name for name in needed if name not in self.versions]:
+            return f"{owner} has no {missing[0]}"
         torch, thunder = self.versions["torch"], self.versions.get("lightning-thunder", "0")
-        too_old = not self._may_have_other_torch and Version(torch) < _FIRST_CPU_FSDP2
-        if variant.resolved_flags.sharding.kind == "fsdp2" and on_cpu and too_old:
-            raise CannotRun(f"FSDP2 does not run on the CPU in torch {torch}, which {where} has")
-        # A build from source has no date in its version, so only the worker can tell.
-        dated = Version(thunder).dev != 0
-        if compiler.kind == "thunder_fx" and dated and Version(thunder) < _FIRST_THUNDERFX:
-            raise CannotRun(f"ThunderFX is not in Thunder {thunder}, which {where} has")
+        lacks_cpu_fsdp2 = not self._may_replace_torch and Version(torch) < _FIRST_CPU_FSDP2
+        if flags.sharding.kind == "fsdp2" and on_cpu and lacks_cpu_fsdp2:
+            return f"FSDP2 does not run on the CPU in torch {torch}, which {owner} has"
+        is_dated = Version(thunder).dev != 0  # A build from source has no date, so only the worker can tell.
+        if flags.compiler.kind == "thunder_fx" and is_dated and Version(thunder) < _FIRST_THUNDERFX:
+            return f"ThunderFX is not in Thunder {thunder}, which {owner} has"
+        return None
+
+    def _with_lock(self, lock: Lock, base: Lock) -> "ResolvedStack":
+        return replace(self, lock=lock, versions=lock.versions(), is_complete=True, changes=moved(base, lock))
+
+    @property
+    def _requirements(self) -> list[str]:
+        return override(self.stack.spec.packages, self.pins)
+
+    @property
+    def _is_preinstalled(self) -> bool:
+        """Whether the packages are those of an environment that exists already, and none is installed by us."""
+        return self.uses_base_image_as_is or self.site.runtime_spec.is_current_interpreter
+
+    @property
+    def _environment_name(self) -> str:
+        return str(self.site.base_image) if self.uses_base_image_as_is else "this interpreter"
+
+    @property
+    def _may_replace_torch(self) -> bool:
+        """Whether a base image that nobody has looked into yet might bring a torch of its own."""
+        return self.site.in_containers and self.installed is None and not self.pinned_torch
+
+    @property
+    def _replaced_torch(self) -> str | None:
+        """The version of torch in the lock, if the base image's own torch is used in its place."""
+        return self.lock.versions().get("torch") if self.lock and self.installed and self.installed.kept else None

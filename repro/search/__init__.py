@@ -1,1 +1,1 @@
-"""Bisect and shrink: pure searches over an injected probe, and the probe that runs a case."""
+"""`repro bisect` and `repro shrink`. Each is a pure search over a probe, which runs one version of a case."""

@@ -1,4 +1,4 @@
-"""A case with every key spelt out for each variant, so that it can be edited; and its way back to a file."""
+"""Spells out every key of a case for each variant, so that a search can edit it, and writes such a case to a file."""
 
 import shutil
 from copy import deepcopy
@@ -11,153 +11,163 @@ from repro.case.invariants import Claim
 from repro.case.load import load_case
 from repro.case.schema import Executor
 from repro.case.source import copies_folder
+from repro.case.variant import TIE_EMBEDDINGS
 from repro.case.write import case_text
-from repro.models.litgpt.config import TIE
 from repro.protocol.io import write_text
-from repro.protocol.job import OptimizerConfig
+from repro.protocol.job import FORMAT, OptimizerConfig
+from repro.registry.checks import COMPLETES
+from repro.results.finding import Finding
 from repro.results.reader import LaunchRecords
 from repro.results.run_spec import UNLIMITED
 from repro.run.plan import Plan, VariantPlan
-from repro.utils.schema import FORMAT
 from repro.verdict.judge import Verdict
 from repro.verdict.status import candidates
 
 ExpandedCase = dict[str, Any]
-_MERGED = ("config", "cpu_config", "env", "flags")
-_ALWAYS_SPELT = ("model_name", "n_layers", "block_size")
-"""As `model` and in `config`."""
+"""The data of a case file in which no variant inherits anything."""
+
+_MERGED_KEYS = ("config", "cpu_config", "env", "flags")
+"""The keys whose mappings a variant merges with the case's. Any other key replaces the case's value."""
+_FLAGS_STATED_ELSEWHERE = ("model_name", "n_layers", "block_size")
+"""These are written as `model`, and under `config`."""
 
 
-def flattened(plan: Plan, verdict: Verdict) -> tuple[ExpandedCase, list[VariantPlan]]:
-    """Only the cell, the variants and the invariants that the first violation needs."""
-    case, main = plan.loaded.case, [each for each in verdict.findings if each.role == "main"]
-    claims = case.bug.claims if case.bug else [Claim(check=each.check) for each in main if each.result == "violated"]
-
-    def meeting(claim: Claim) -> list[Any]:
-        found = candidates(claim, main) if case.bug else [each for each in main if each.check == claim.check]
-        return [
-            e for e in found if e.result == "violated" and (claim.says or "").casefold() in e.summary.casefold()
-        ] or [each for each in found if each.result == "violated"]
-
-    cell = meeting(claims[0])[0].cell
-    met = {claim: first for claim in claims if (first := next((e for e in meeting(claim) if e.cell == cell), None))}
-    invariants = [each for each in case.invariants if each.check in {claim.check for claim in met}]
-    planned = [each for each in plan.variants if each.variant.cell == cell]
-    names = {each.variant for each in met.values()}
-    if any(each.compares for each in invariants):
-        names |= {each.variant.name for each in planned[: 1 + (names == {planned[0].variant.name})]}
-    planned = [each for each in planned if each.variant.name in names]
+def expand_case(plan: Plan, verdict: Verdict) -> tuple[ExpandedCase, list[VariantPlan]]:
+    """Return the case with only the cell, variants and invariants that its first claim needs, and those variants."""
+    case, met = plan.loaded.case, _met_claims(plan, verdict)
+    invariants = [invariant for invariant in case.invariants if invariant.check in {claim.check for claim in met}]
+    cell = [planned for planned in plan.variants if planned.variant.cell == next(iter(met.values())).cell]
+    names, reference = {finding.variant for finding in met.values()}, cell[0].variant.name
+    if any(invariant.compares for invariant in invariants):  # A comparison needs the reference and one other variant.
+        names |= {planned.variant.name for planned in cell[: 2 if names == {reference} else 1]}
+    variants = [planned for planned in cell if planned.variant.name in names]
     bug = case.bug.model_dump(exclude_defaults=True) if case.bug else {}
     bug["violates"] = [
-        claim.model_dump(exclude_none=True, exclude={"cell"}) | ({"variant": found.variant} if planned[1:] else {})
-        for claim, found in met.items()
-        if not (claim.check == "completes" and "error" in bug)
+        claim.model_dump(exclude_none=True, exclude={"cell"}) | ({"variant": finding.variant} if variants[1:] else {})
+        for claim, finding in met.items()
+        if not (claim.spec is COMPLETES and "error" in bug)
     ]
     bug["shows_at"] = [] if plan.scale_spec.is_as_reported or "only_at" in bug else [plan.scale]
-    flat = {
+    expanded = {
         "format": FORMAT,
         **case.model_dump(include={"title", "issue", "start", "batches", "timeout"}, exclude_defaults=True),
         "date": plan.loaded.day,
-        **_stated_gpu(plan),
-        "variants": {each.variant.name: _spelt_out(each, plan) for each in planned},
+        **_gpu_keys(plan),
+        "variants": {planned.variant.name: _expand_variant(planned, plan) for planned in variants},
         "invariants": [
-            each.model_dump(exclude_none=True) | ({} if each.max is None else {"max": f"{int(each.max)} B"})
-            for each in invariants
+            invariant.model_dump(exclude_none=True)
+            | ({} if invariant.max is None else {"max": f"{int(invariant.max)} B"})
+            for invariant in invariants
         ],
-        "bug": {key: value for key, value in bug.items() if value},
+        "bug": _without_empty(bug),
     }
-    return flat, planned
+    return expanded, variants
 
 
-def _stated_gpu(plan: Plan) -> ExpandedCase:
+def _met_claims(plan: Plan, verdict: Verdict) -> dict[Claim, Finding]:
+    """Return the claims that are met in the same cell as the first one, each with a finding that meets it.
+
+    A case without a bug claims whatever was violated.
+    """
+    bug, findings = plan.loaded.case.bug, [finding for finding in verdict.findings if finding.role == "main"]
+    violated = [finding for finding in findings if finding.result == "violated"]
+
+    def meeting(claim: Claim) -> list[Finding]:
+        eligible = candidates(claim, findings) if bug else findings
+        same_check = [finding for finding in violated if finding in eligible and finding.check == claim.check]
+        return [finding for finding in same_check if _matches(claim, finding)] or same_check
+
+    claims = bug.claims if bug else [Claim(check=finding.check) for finding in violated]
+    cell = meeting(claims[0])[0].cell
+    in_cell = {claim: [finding for finding in meeting(claim) if finding.cell == cell] for claim in claims}
+    return {claim: met[0] for claim, met in in_cell.items() if met}
+
+
+def _matches(claim: Claim, finding: Finding) -> bool:
+    return (claim.says or "").casefold() in finding.summary.casefold()
+
+
+def _gpu_keys(plan: Plan) -> dict[str, Any]:
     case = plan.loaded.case
     if plan.options.gpu:
         return {"gpu": plan.options.gpu}
-    size = {"gpu_memory": f"{int(case.gpu_memory)} B"} if case.gpu_memory else {}
-    return case.model_dump(include={"gpu"}, exclude_none=True) | size
+    return _without_empty({"gpu": case.gpu, "gpu_memory": case.gpu_memory and f"{int(case.gpu_memory)} B"})
 
 
-def _spelt_out(planned: VariantPlan, plan: Plan) -> ExpandedCase:
-    variant, source = planned.variant, planned.variant.source
-    flags = variant.layers.flags().stated()
-    sized = planned.launches[0].model if plan.runs_on_cpu_only else None
-    sources = {"litgpt": {"model": source.name}, "workload": {"workload": source.name}}
+def _expand_variant(planned: VariantPlan, plan: Plan) -> dict[str, Any]:
+    """Return every key of one variant. On CPU ranks, its `config` has the sizes that really ran."""
+    variant, source, flags = planned.variant, planned.variant.source, planned.variant.overrides.flags()
+    downscaled = planned.launches[0].model if plan.runs_on_cpu_only else None
+    config, stack = downscaled.overrides if downscaled else variant.config, variant.stack
+    model = {"file": source.name, "args": source.arguments} if source.family.trains_itself else source.name
+    changed_flags = [name for name in flags.changed(*Flags.model_fields) if name not in _FLAGS_STATED_ELSEWHERE]
     return deepcopy(
         {
-            "stack": variant.stack.name
-            if variant.stack.name != "inline"
-            else variant.stack.spec.model_dump(exclude_defaults=True),
+            "stack": stack.spec.model_dump(exclude_defaults=True) if stack.name == "inline" else stack.name,
             "pins": planned.resolved_stack.pins,
             "nodes": variant.nodes,
             "gpus_per_node": variant.gpus_per_node,
-            **sources.get(source.kind, {"script": {"file": source.name, "args": source.arguments}}),
-            "files": [each for each in source.files if each != source.name],
-            "config": (sized.overrides if sized else variant.config) | ({TIE: True} if variant.tie_embeddings else {}),
+            source.family.case_key: model,
+            "files": [name for name in source.files if name != source.name],
+            "config": config | ({TIE_EMBEDDINGS: True} if variant.tie_embeddings else {}),
             "cpu_config": variant.cpu_config,
-            "dtype": None if (source.kind, variant.dtype) == ("litgpt", "bfloat16") else variant.dtype,
+            "dtype": None if variant.dtype == source.family.default_dtype else variant.dtype,
             "optimizer": None if variant.optimizer == OptimizerConfig() else asdict(variant.optimizer),
-            "flags": {
-                name: flags[name]
-                for name, field in Flags.model_fields.items()
-                if flags.get(name, field.default) != field.default and name not in _ALWAYS_SPELT
-            },
-            "executors": next((each.executors for _, each in reversed(variant.layers.setups) if each.executors), None),
+            "flags": {name: getattr(flags, name) for name in changed_flags},
+            "executors": variant.overrides.last("executors"),
             "depths": variant.depths,
             "env": variant.env,
         }
     )
 
 
-def spell_out_executors(flat: ExpandedCase, planned: list[VariantPlan], records: Path) -> None:
+def spell_out_executors(case: ExpandedCase, variants: list[VariantPlan], records: Path) -> None:
     """Name the executors that each variant ran with. An executor cannot be left out while `default` brings it back."""
-    for variant, launch in ((item.variant, launch) for item in planned for launch in item.launches):
-        for name in (launch.name, UNLIMITED):
-            trained = LaunchRecords(variant.name, records / variant.label / name).passes["main"]
-            given = trained.summaries[0].executors_given if trained.finished else []
-            if given and set(given) <= set(get_args(Executor)):
-                flat["variants"][variant.name]["executors"] = given
+    for planned in variants:
+        variant = planned.variant
+        for name in (*(launch.name for launch in planned.launches), UNLIMITED):
+            main_pass = LaunchRecords(variant.name, records / variant.label / name).passes["main"]
+            executors = main_pass.summaries[0].executors_given if main_pass.finished else []
+            if executors and set(executors) <= set(get_args(Executor)):
+                case["variants"][variant.name]["executors"] = executors
 
 
-def factored(flat: ExpandedCase) -> ExpandedCase:
-    """With what all variants share said once."""
-    variants = {
-        name: {key: value for key, value in each.items() if value} for name, each in deepcopy(flat["variants"]).items()
-    }
-    first, shared = deepcopy(next(iter(variants.values()))), {}
-    for key, value in first.items():
-        if key in _MERGED:
-            common = {
-                k: v for k, v in value.items() if all((k, v) in e.get(key, {}).items() for e in variants.values())
-            }
-            shared[key] = common
-            for each in variants.values():
-                each[key] = {k: v for k, v in each.get(key, {}).items() if k not in common}
-        elif key == "stack" or all(each.get(key) == value for each in variants.values()):
-            shared[key] = value
-            for each in (each for each in variants.values() if each[key] == value):
-                del each[key]
-    own = {name: {key: value for key, value in each.items() if value} for name, each in variants.items()}
-    keys = list(flat)
-    head, tail = (
-        {key: flat[key] for key in part}
-        for part in (keys[: keys.index("variants")], keys[keys.index("variants") + 1 :])
-    )
-    return head | {key: value for key, value in shared.items() if value} | {"variants": own} | tail
-
-
-def write_flat(flat: ExpandedCase, planned: list[VariantPlan], path: Path, comments: list[str]) -> None:
-    """With its files and locks beside it."""
-    for each in planned:
-        for name, text in each.variant.source.files.items():
+def write_expanded(case: ExpandedCase, variants: list[VariantPlan], path: Path, comments: list[str]) -> None:
+    """Write the case to `path`, with its files and the locks of its inline stacks beside it."""
+    for planned in variants:
+        for name, text in planned.variant.source.files.items():
             write_text(copies_folder(path) / name, text)
-    write_text(path, case_text(factored(flat), comments))
-    originals = {each.variant.name: each.variant.stack for each in planned}
-    for variant in (each for each in load_case(path).variants if each.stack.name == "inline"):
-        ours, theirs = variant.stack, originals[variant.name]
+    write_text(path, case_text(_with_shared_keys_hoisted(case), comments))
+    original_stacks = {planned.variant.name: planned.variant.stack for planned in variants}
+    for variant in (variant for variant in load_case(path).variants if variant.stack.name == "inline"):
+        new, old = variant.stack, original_stacks[variant.name]
         for source, target in (
-            (theirs.lock_path, ours.lock_path),
-            (theirs.for_gpus().lock_path, ours.for_gpus().lock_path),
-            (theirs.catalogue_path, ours.catalogue_path),
+            (old.lock_path, new.lock_path),
+            (old.for_gpus().lock_path, new.for_gpus().lock_path),
+            (old.catalogue_path, new.catalogue_path),
         ):
             if source.exists():
                 shutil.copyfile(source, target)
+
+
+def _with_shared_keys_hoisted(case: ExpandedCase) -> dict[str, Any]:
+    """Return the case with whatever all its variants share stated once, just above `variants`."""
+    variants = {name: _without_empty(variant) for name, variant in deepcopy(case["variants"]).items()}
+    shared = {}
+    for key, value in deepcopy(next(iter(variants.values()))).items():
+        if key in _MERGED_KEYS:
+            mappings = [variant.get(key, {}) for variant in variants.values()]
+            shared[key] = dict(pair for pair in value.items() if all(pair in mapping.items() for mapping in mappings))
+            for variant, mapping in zip(variants.values(), mappings, strict=True):
+                variant[key] = {name: setting for name, setting in mapping.items() if name not in shared[key]}
+        elif key == "stack" or all(variant.get(key) == value for variant in variants.values()):  # A case needs a stack.
+            shared[key] = value
+            for variant in (variant for variant in variants.values() if variant[key] == value):
+                del variant[key]
+    head = {key: case[key] for key in list(case)[: list(case).index("variants")]}
+    own_keys = {name: _without_empty(variant) for name, variant in variants.items()}
+    return head | _without_empty(shared) | case | {"variants": own_keys}
+
+
+def _without_empty(mapping: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in mapping.items() if value}

@@ -1,7 +1,4 @@
-"""Runs a plan, or takes its earlier run from the cache, and says whether the bug showed.
-
-Cuts a plan on the virtual GPU down to what a search needs, since a search runs it many times.
-"""
+"""Runs a plan, or takes an earlier run of it from the cache, and says whether the bug showed."""
 
 import os
 import re
@@ -10,13 +7,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
+from typing import Literal
 
 from repro.case.invariants import Bug
-from repro.results.failures import Failure
+from repro.registry.checks import CHECKS
 from repro.results.finding import Finding
 from repro.run import folder as layout
-from repro.run.plan import Plan, make_plan
-from repro.search.outcome import Outcome
+from repro.run.plan import Plan
+from repro.run.planner import make_plan
 from repro.stack.interpreter import source_files
 from repro.stack.lock import committed_lock, digest
 from repro.stack.uv import Progress
@@ -25,15 +23,22 @@ from repro.utils.cache import file_lock, held_part, used
 from repro.utils.text import label, listing
 from repro.verdict.judge import Verdict, judge
 
-_OF_THE_TERMINAL = re.compile(
+ProbeOutcome = Literal["shows", "passes", "differs", "unknown"]
+"""The bug shows; or every invariant holds; or the case fails in another way; or it could not be run or decided."""
+
+FEW_LAYERS = 2
+
+_TERMINAL_VARIABLES = re.compile(
     r"_|(OLD)?PWD|SHLVL|COLUMNS|LINES|DISPLAY|STY|WINDOW.*|.*(TERM|TMUX|SSH_|SESSION|VSCODE).*"
 )
-"""Variables that change from one shell to the next. Any other may steer a rank."""
+"""Variables that change from one shell to the next. Any other might steer a rank, and is part of the cache key."""
 
 
 @dataclass(frozen=True)
 class ProbeResult:
-    outcome: Outcome
+    """What came of one probe."""
+
+    outcome: ProbeOutcome
     reason: str
     folder: Path | None = None
     cached: bool = False
@@ -42,48 +47,52 @@ class ProbeResult:
 
 @dataclass
 class Prober:
-    """The first run in which the bug shows sets the signature. Any later one must have the same."""
+    """Probes the plans of one search. The first run that shows the bug sets a signature for the later ones."""
 
     run: Callable[[Plan, Path], object]
+    """Runs a plan into a folder."""
     progress: Progress
     fresh: bool = False
+    """Ignore the runs that earlier searches left in the cache."""
     trusts_passes: bool = True
-    """A search sees the bug show at this scale, or else finds nothing. So it need not doubt that it could."""
+    """Accept a pass despite caveats such as a missing `shows_at`: the search itself confirms the bug at this scale."""
     signatures: dict[int | None, tuple[str, ...]] = field(default_factory=dict)
-    """By the limit on layers, since the excess of a few layers may be another one than that of the whole model."""
-    _done: set[Path] = field(default_factory=set)
+    """The signature for each limit on layers, since a few layers may have another excess than the whole model."""
+    _probed: set[Path] = field(default_factory=set)
 
     def __call__(self, plan: Plan, image_id: str = "") -> ProbeResult:
+        """Probe one plan. `image_id` tells apart the images that one name has stood for."""
         if plan.skip_reason:
             return ProbeResult("unknown", plan.skip_reason)
-        fresh = self.fresh or plan.site.runtime == "current"  # A package there may change and keep its version.
-        folder = held_part("probes") / _key(plan, image_id)
+        # In the current interpreter, a package may change and keep its version.
+        fresh = self.fresh or plan.site.runtime_spec.is_current_interpreter
+        folder = held_part("probes") / _cache_key(plan, image_id)
         with file_lock(folder.with_suffix(".lock"), partial(self.progress, "Waiting for another search's probe")):
-            usable = (folder / layout.VERDICT).exists() and (folder in self._done or not fresh)
-            verdict = self._verdict(folder) if usable else None
-            # What could not be decided may have been the machine's fault, or the network's.
-            cached = verdict is not None and (verdict.status != "inconclusive" or folder in self._done)
+            is_usable = (folder / layout.VERDICT).exists() and (folder in self._probed or not fresh)
+            verdict = self._judge(folder) if is_usable else None
+            # An earlier search's inconclusive run is repeated, since the machine or the network may have caused it.
+            cached = verdict is not None and (verdict.status != "inconclusive" or folder in self._probed)
             if verdict is None or not cached:
                 shutil.rmtree(folder, ignore_errors=True)
                 self.run(plan, layout.claim_folder(folder, plan.loaded.name))
-                verdict = self._verdict(folder)
-        self._done.add(folder)
+                verdict = self._judge(folder)
+        self._probed.add(folder)
         used(folder)
-        outcome, reason = self._read(verdict, plan.loaded.case.bug, plan.options.layers)
-        if outcome == "passes" and (doubts := layout.read_run(folder).question.doubts):
-            reason += f", but {listing(doubts)}"
+        outcome, reason = self._outcome(verdict, plan.loaded.case.bug, plan.options.layers)
+        if outcome == "passes" and (caveats := layout.read_run(folder).question.doubts):
+            reason += f", but {listing(caveats)}"
         return ProbeResult(outcome, reason, folder, cached, verdict)
 
-    def _verdict(self, folder: Path) -> Verdict:
-        question = layout.read_run(folder).question
-        return judge(replace(question, doubts=[]) if self.trusts_passes else question, folder / layout.RECORDS)
+    def _judge(self, folder: Path) -> Verdict:
+        spec = layout.read_run(folder).question
+        return judge(replace(spec, doubts=[]) if self.trusts_passes else spec, folder / layout.RECORDS)
 
-    def _read(self, verdict: Verdict, bug: Bug | None, layers: int | None) -> tuple[Outcome, str]:
+    def _outcome(self, verdict: Verdict, bug: Bug | None, layers: int | None) -> tuple[ProbeOutcome, str]:
         if verdict.status == "not_reproduced":
             return "passes", verdict.reason
         if verdict.status == "inconclusive":
-            undecided = (each.summary for each in verdict.findings if each.result == "inconclusive")
-            return "unknown", next(undecided, verdict.reason)
+            summaries = (finding.summary for finding in verdict.findings if finding.result == "inconclusive")
+            return "unknown", next(summaries, verdict.reason)
         cause = verdict.cause.summary if verdict.cause else verdict.reason
         if bug and verdict.status != "reproduced":
             return "differs", f"{verdict.reason}. {cause}"
@@ -92,59 +101,51 @@ class Prober:
 
 
 def signature_of(verdict: Verdict, bug: Bug | None) -> tuple[str, ...]:
-    """What tells one failure from another, beyond all that `bug` says."""
-    violated = [each for each in verdict.findings if each.role == "main" and each.result == "violated"]
-    failures = [verdict.failures[each.label] for each in violated if each.label in verdict.failures]
-    failures = [failure for failure in failures if not _is_past_a_ceiling(failure, violated)]
-    errors = {re.sub(r"0x\w+|\d+|/\S+", "", f"{each.kind} {each.message}".splitlines()[0]) for each in failures}
-    checks = set() if bug else {each.check for each in violated}
+    """Return what tells this failure from another that meets the same claims: its cause, errors and excess memory."""
+    violated = [finding for finding in verdict.findings if finding.role == "main" and finding.result == "violated"]
+    past_a_ceiling = [finding for finding in violated if "gpu_memory" in CHECKS[finding.check].needs]
+    failures = [verdict.failures[finding.label] for finding in violated if finding.label in verdict.failures]
+    if past_a_ceiling:  # A smaller model with the same excess no longer runs out of memory.
+        failures = [failure for failure in failures if failure.kind != "device_oom"]
+    first_lines = (f"{failure.kind} {failure.message}".splitlines()[0] for failure in failures)
+    errors = set() if bug and bug.error else {re.sub(r"0x\w+|\d+|/\S+", "", line) for line in first_lines}
+    checks = set() if bug else {finding.check for finding in violated}
     kind = verdict.cause.kind if verdict.cause else ""
-    return kind, *sorted(checks), *sorted(() if bug and bug.error else errors), *_largest_excess(verdict, violated)
+    return kind, *sorted(checks), *sorted(errors), *_largest_excess(verdict, past_a_ceiling)
 
 
-def _is_past_a_ceiling(failure: Failure, violated: list[Finding]) -> bool:
-    """A smaller model with the same excess no longer runs out of memory."""
-    return failure.kind == "device_oom" and any(finding.check == "peak_memory" for finding in violated)
-
-
-def _largest_excess(verdict: Verdict, violated: list[Finding]) -> list[str]:
-    """Without its fusers Thunder is past any ratio, but with other tensors than those of the bug."""
-    labels = {finding.label for finding in violated if finding.check == "peak_memory"}
+def _largest_excess(verdict: Verdict, past_a_ceiling: list[Finding]) -> list[str]:
+    """Name the tensors that make up most of the excess. Thunder without its fusers has one too, of other tensors."""
+    labels = {finding.label for finding in past_a_ceiling}
     rows = [row for row in verdict.memory if label(row.cell, row.variant) in labels and row.gap and row.tensors]
     return [f"{row.tensors[0].dtype} of {row.tensors[0].executor}" for row in rows[:1]]
 
 
-def _key(plan: Plan, image_id: str) -> str:
-    """Of all that a run's records depend on."""
-    resolved_stack = [
-        (committed_lock(each.resolved_stack.stack), each.resolved_stack.versions) for each in plan.variants
-    ]
+def _cache_key(plan: Plan, image_id: str) -> str:
+    """Return a digest of everything that a run's records depend on."""
+    resolved = [planned.resolved_stack for planned in plan.variants]
+    stacks = [(stack.stack.spec, committed_lock(stack.stack), stack.versions) for stack in resolved]
     options = replace(plan.options, case="", source=None, jobs=1, scale=plan.scale)
-    stacks = [each.resolved_stack.stack.spec for each in plan.variants]
-    parts = (plan.loaded.name, plan.loaded.document.data, plan.loaded.files, options, plan.site, stacks, resolved_stack)
-    inherited = sorted(each for each in os.environ.items() if not _OF_THE_TERMINAL.fullmatch(each[0]))
-    return digest(*map(repr, parts), repr(inherited), str(plan.machine.gpu_bytes), image_id, _our_code())
+    parts = (plan.loaded.name, plan.loaded.document.data, plan.loaded.files, options, plan.site, stacks)
+    variables = sorted((name, value) for name, value in os.environ.items() if not _TERMINAL_VARIABLES.fullmatch(name))
+    return digest(*map(repr, parts), repr(variables), str(plan.machine.gpu_bytes), image_id, _source_digest())
 
 
 @cache
-def _our_code() -> str:
-    return digest(*(each.read_text(encoding="utf-8") for each in source_files(paths.PACKAGE)))
-
-
-FEW_LAYERS = 2
+def _source_digest() -> str:
+    return digest(*(path.read_text(encoding="utf-8") for path in source_files(paths.PACKAGE)))
 
 
 def quicker(plan: Plan, layers: int | None = None) -> Plan:
-    """Return the plan with only the variants that the report's claims need, and with at most `layers` layers."""
+    """Return a plan on the virtual GPU with only the variants that the claims need, and at most `layers` layers."""
     options = replace(plan.options, claimed_only=plan.scale_spec.has_virtual_gpu, layers=layers)
     return plan if options == plan.options else make_plan(options, plan.machine)
 
 
 def has_layers_to_spare(plan: Plan) -> bool:
-    """Return whether the excess may show on fewer layers. One that is judged by a GPU's size cannot."""
+    """Return whether the bug may show on a few layers. An excess that is a ratio can; one over a GPU's size cannot."""
     case = plan.loaded.case
     ratios = {invariant.check for invariant in case.invariants if invariant.max_ratio is not None}
-    claimed = {claim.check for claim in case.bug.claims} if case.bug else plan.jobs.checks
-    models = [planned.model for planned in plan.variants]
-    is_deep = all(model and model.full["n_layer"] > FEW_LAYERS for model in models)
+    claimed = {claim.check for claim in (case.bug.claims if case.bug else case.invariants)}
+    is_deep = all(planned.model and planned.model.depth > FEW_LAYERS for planned in plan.variants)
     return plan.scale_spec.has_virtual_gpu and is_deep and claimed <= ratios

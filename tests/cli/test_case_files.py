@@ -21,7 +21,7 @@ from tests.support import WORKLOAD, repro, write_case, write_workload_case
         ({"workload": "latin.py"}, "is not UTF-8"),
         ({"workload": "large.py"}, "limit of 1 MiB"),
         ({"workload": "case.yaml"}, "a workload is a .py file"),
-        ({"model": "Llama-3-8B"}, "'model' and 'workload' exclude each other"),
+        ({"model": "Llama-3-8B"}, "'model' and 'workload' exclude row other"),
         ({"config": {"n_layer": 1}}, "'config' does not apply to a workload"),
         ({"flags": {"micro_batch_size": 2}}, "'micro_batch_size' does not apply to a workload"),
         ({"files": ["other/bug.py"]}, "two files are named bug.py"),
@@ -77,7 +77,7 @@ def test_all_skips_what_this_machine_cannot_decide_and_says_why():
 
     assert result.returncode == 3
     assert result.stdout.count("CPU ranks cannot decide this") == 2
-    assert [each["status"] for each in json.loads(Path("out/summary.json").read_text())["cases"]] == ["skipped"] * 2
+    assert [row["status"] for row in json.loads(Path("out/summary.json").read_text())["cases"]] == ["skipped"] * 2
 
 
 @pytest.mark.parametrize("cases", [["thunder-866", "absent"], ["thunder-866", "thunder-866.yaml"]])

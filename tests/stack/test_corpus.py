@@ -8,6 +8,7 @@ import pytest
 from tests.support import ROOT, repro, run
 
 pytestmark = pytest.mark.stack
+FEWER_RANKS = {"thunder-1092": ["--ranks-per-node", 2]}  # The test of its fix runs all eight.
 FIXED = ["pytorch-162338", "pytorch-181761", "thunder-1092", "thunder-2543"]
 
 
@@ -23,11 +24,11 @@ FIXED = ["pytorch-162338", "pytorch-181761", "thunder-1092", "thunder-2543"]
     ],
 )
 def test_each_is_reproduced_with_its_cause(case, kind, words):
-    code, verdict = run(case, *["--ranks-per-node", 2] * (case == "thunder-1092"))  # Its fix has all eight.
+    code, verdict = run(case, *FEWER_RANKS.get(case, []))
 
     assert (code, verdict["status"], verdict["cause"]["kind"]) == (0, "reproduced", kind)
     assert words in verdict["cause"]["summary"]
-    assert len({each["variant"] for each in verdict["findings"] if each["result"] == "violated"}) == 1
+    assert len({finding["variant"] for finding in verdict["findings"] if finding["result"] == "violated"}) == 1
 
 
 def test_every_known_fix_makes_its_bug_go():
@@ -35,6 +36,6 @@ def test_every_known_fix_makes_its_bug_go():
     result = repro("all", *cases, "--fixed", "--out", "out")
 
     cases = json.loads(Path("out/summary.json").read_text())["cases"]
-    ran = {each["case"]: each["status"] for each in cases if each["status"] != "skipped"}
+    ran = {row["case"]: row["status"] for row in cases if row["status"] != "skipped"}
     assert ran == dict.fromkeys(FIXED, "not_reproduced")
     assert (result.returncode, "4 as expected" in result.stdout) == (0, True)

@@ -10,7 +10,7 @@ import pytest
 from repro.launch.launchers.local import launch_local
 from repro.results.reader import LaunchRecords
 from repro.run.options import RunOptions
-from repro.run.plan import make_plan
+from repro.run.planner import make_plan
 from tests.support import NEWEST, OLDEST, write_case
 from tests.synthetic import LAPTOP
 
@@ -22,10 +22,10 @@ def test_one_process_trains_as_rank_0_of_sixteen(stack, mode):
     flags = {"distributed_mode": mode, "max_iters": 3}
     case = write_case(stack=stack, flags=flags, gpus_per_node=16, variants={"only": {}}, invariants=["memory_growth"])
     (planned,) = make_plan(RunOptions(str(case)), LAPTOP).variants
-    planned.resolved_stack.install(print)
+    stack = planned.resolved_stack.installed_in_venv(print)
     job = replace(planned.launches[0].job, backend="fake")
 
-    launch_local(job, Path("out"), planned.resolved_stack.interpreter, {}, 600, print, threading.Event())
+    launch_local(job, Path("out"), stack.interpreter, {}, 600, print, threading.Event())
 
     assert json.loads(Path("out/rank-0/outcome.json").read_text())["error"] is None
     assert [len(ranks) for ranks in LaunchRecords("only", Path("out")).passes["main"].steps] == [1, 1, 1]

@@ -33,37 +33,37 @@ def searched(*arguments):
 )
 def test_a_fix_is_found_between_two_weekly_builds_on_one_torch(case, ends, before, after):
     arguments = ["bisect", case, "--package", "lightning-thunder", "--from", ends[0], "--to", ends[1], "--jobs", 2]
-    arguments += ["--ranks-per-node", 2] * (case == "thunder-1092")
+    arguments += ["--ranks-per-node", 2] if case == "thunder-1092" else []
 
-    code, found = searched(*arguments)
+    code, result = searched(*arguments)
 
-    assert (code, found["kind"], found["before"], found["after"]) == (0, "fix", before, after)
-    assert found["after_date"].replace("-", "") == after[-8:] and f"`{after}`" in found["text"]
-    locks = [each.read_text() for probe in found["probes"] for each in Path(probe["folder"]).rglob("lock.txt")]
+    assert (code, result["kind"], result["before"], result["after"]) == (0, "fix", before, after)
+    assert result["after_date"].replace("-", "") == after[-8:] and f"`{after}`" in result["text"]
+    locks = [lock.read_text() for probe in result["probes"] for lock in Path(probe["folder"]).rglob("lock.txt")]
     assert len({line for lock in locks for line in lock.splitlines() if line.startswith("torch==")}) == 1
     again = json.loads(repro(*arguments, "--json").stdout)
-    assert (again["after"], {each["cached"] for each in again["probes"]}) == (after, {True})
+    assert (again["after"], {probe["cached"] for probe in again["probes"]}) == (after, {True})
 
 
 def test_a_planted_crash_shrinks_to_the_rank_and_the_step_that_it_needs():
     keys = {"variants": {"only": {"env": planted("crash")}}, "invariants": [], "gpus_per_node": 3}
     case = write_case(bug={"error": "ZeroDivisionError", "shows_at": ["cpu"]}, config={"block_size": 2}, **keys)
 
-    code, found = searched("shrink", case)
+    code, result = searched("shrink", case)
 
-    shrunk = yaml.safe_load(Path(found["file"]).read_text())
-    assert (code, found["finished"], shrunk["gpus_per_node"], shrunk["flags"]["max_iters"]) == (0, True, 2, 2)
-    assert {"ranks", "steps"} <= {each["name"] for each in found["necessary"]}
-    assert run(found["file"])[1]["status"] == "reproduced"
+    shrunk = yaml.safe_load(Path(result["file"]).read_text())
+    assert (code, result["finished"], shrunk["gpus_per_node"], shrunk["flags"]["max_iters"]) == (0, True, 2, 2)
+    assert {"ranks", "steps"} <= {setting["name"] for setting in result["necessary"]}
+    assert run(result["file"])[1]["status"] == "reproduced"
 
 
 @pytest.mark.long
 def test_a_crash_shrinks_to_one_layer_on_two_ranks_that_do_not_divide_the_vocabulary():
-    code, found = searched("shrink", "thunder-1092", "--ranks-per-node", 2, "--budget", 1100)
+    code, result = searched("shrink", "thunder-1092", "--ranks-per-node", 2, "--budget", 1100)
 
-    case = yaml.safe_load(Path(found["file"]).read_text())
-    assert (code, found["finished"], case["gpus_per_node"], case["config"]["n_layer"]) == (0, True, 2, 1)
-    necessary = {each["name"] for each in found["necessary"]}
+    case = yaml.safe_load(Path(result["file"]).read_text())
+    assert (code, result["finished"], case["gpus_per_node"], case["config"]["n_layer"]) == (0, True, 2, 1)
+    necessary = {setting["name"] for setting in result["necessary"]}
     assert necessary >= {"ranks", "indivisible vocabulary", "flags.compile", "flags.distributed_mode"}
     assert "shard_mode" not in case["flags"]
-    assert run(found["file"])[1]["status"] == "reproduced"
+    assert run(result["file"])[1]["status"] == "reproduced"

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from repro.case.schema import case_json_schema
 from repro.report.plan import plan_data
 from repro.run.options import RunOptions
-from repro.run.plan import make_plan
+from repro.run.planner import make_plan
 from repro.utils.errors import BadInput
 from tests.support import ROOT
 from tests.synthetic import LAPTOP

@@ -28,13 +28,13 @@ DOCS = ROOT / "docs"
         ("cases.md", [*Case.model_fields, *Bug.model_fields, *Claim.model_fields, *OptimizerChoice.model_fields]),
         ("flags.md", Flags.model_fields),
         ("stacks.md", StackSpec.model_fields),
-        ("sites.md", [key for each in (Site, Host, CommandOptions, Deadlines) for key in each.model_fields]),
+        ("sites.md", [key for schema in (Site, Host, CommandOptions, Deadlines) for key in schema.model_fields]),
         ("checks.md", [*CHECKS, *get_args(Kind), *Invariant.model_fields.keys() - {"check"}]),
         (
             "searches.md",
-            [key for each in (Bisected, Probed, Smallest, RequiredSetting) for key in each.__dataclass_fields__],
+            [key for record in (Bisected, Probed, Smallest, RequiredSetting) for key in record.__dataclass_fields__],
         ),
-        ("run-folder.md", [key for each in (Verdict, Finding, Cause) for key in each.__dataclass_fields__]),
+        ("run-folder.md", [key for record in (Verdict, Finding, Cause) for key in record.__dataclass_fields__]),
     ],
 )
 def test_the_reference_names_every_key(page, names):
@@ -69,16 +69,16 @@ def test_the_case_reference_has_the_schemas_keys_and_defaults_and_no_others(head
 
 
 def test_every_command_is_in_the_manual_and_every_page_in_the_readme():
-    commands = {name for name, each in get_command(app).commands.items() if not each.hidden}
+    commands = {name for name, command in get_command(app).commands.items() if not command.hidden}
     assert set(re.findall(r"`repro ([a-z]+)", (DOCS / "commands.md").read_text())) == commands
-    assert [each.name for each in DOCS.iterdir() if f"(docs/{each.name})" not in (ROOT / "README.md").read_text()] == []
+    assert [page.name for page in DOCS.iterdir() if f"(docs/{page.name})" not in (ROOT / "README.md").read_text()] == []
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(DOCS.iterdir())], ids=lambda each: each.name)
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(DOCS.iterdir())], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / file if file else page
         assert target.exists(), file
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w-]", "", each.lower().replace(" ", "-")) for each in headings]
+            assert anchor in [re.sub(r"[^\w-]", "", heading.lower().replace(" ", "-")) for heading in headings]

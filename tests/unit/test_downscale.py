@@ -1,7 +1,6 @@
 import pytest
 
-from repro.models.litgpt.catalogue import Catalogue
-from repro.models.litgpt.config import with_derived_sizes
+from repro.models.litgpt.catalogue import Catalogue, with_derived_sizes
 from repro.models.litgpt.downscale import downscale
 from repro.utils import paths
 from tests.support import NEWEST
@@ -15,7 +14,7 @@ def traits(config, ranks):
     rows = [config["n_embd"], (heads + 2 * groups) * size, config["intermediate_size"], config["padded_vocab_size"]]
     window = config.get("sliding_window_size")
     return {
-        "divides": [each % ranks == 0 for each in [*rows, config.get("moe_intermediate_size") or 0]],
+        "divides": [length % ranks == 0 for length in [*rows, config.get("moe_intermediate_size") or 0]],
         "attention": (groups == heads, groups == 1),
         "experts": (config["n_expert"], config["n_expert_per_token"]),
         "window": bool(window and window < config["block_size"]),
@@ -56,8 +55,8 @@ def test_llama_3():
 
 
 def test_an_odd_vocabulary_and_a_tie_survive():
-    found = model(config={"padded_vocab_size": 32001, "tie_embeddings": True})
-    assert (found.config["padded_vocab_size"], found.tie_embeddings, found.on_meta) == (257, True, False)
+    job_model = model(config={"padded_vocab_size": 32001, "tie_embeddings": True})
+    assert (job_model.config["padded_vocab_size"], job_model.tie_embeddings, job_model.on_meta) == (257, True, False)
 
 
 def test_a_case_overrides_the_rule():
@@ -65,6 +64,6 @@ def test_a_case_overrides_the_rule():
     assert (config["n_layer"], config["block_size"], config["rope_indices"]) == (5, 128, [1, 0, 1, 0, 1])
 
 
-def test_a_difference_that_shrinking_erases_is_a_doubt():
+def test_a_difference_that_shrinking_erases_is_a_caveat():
     plan = prepare(variants={"first": {}, "second": {"flags": {"block_size": 2048}, "config": {"norm_eps": 0.1}}})
-    assert plan.question().doubts == ["shrinking erased a difference between the variants' models"]
+    assert plan.run_spec().doubts == ["shrinking erased a difference between the variants' models"]

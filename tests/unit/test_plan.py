@@ -1,21 +1,13 @@
-import json
 import os
-import threading
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
-from repro.launch.launchers import local
 from repro.launch.machine import Machine, this_machine
-from repro.protocol import records
-from repro.protocol.io import write_json
-from repro.run import scheduler
-from repro.run.concurrency import at_once
 from repro.run.options import RunOptions
-from repro.run.plan import make_plan
-from repro.stack.interpreter import Interpreter
-from tests.support import NEWEST, write_case
+from repro.run.planner import make_plan
+from repro.run.prepare import check_site
+from tests.support import NEWEST, write_case, write_site
 from tests.synthetic import GPUS, LAPTOP, ONE_GPU, prepare
 
 MEMORY = {"check": "peak_memory", "max_ratio": 1.1}
@@ -43,8 +35,8 @@ def test_the_largest_scale_is_the_default(machine, nodes, scale, backend):
 
 
 def test_memory_and_values_get_a_launch_each():
-    found = jobs(prepare(machine=ONE_GPU, gpus_per_node=8, flags=FSDP, invariants=["loss", MEMORY]))
-    memory, values = found["memory"], found["values"]
+    by_name = jobs(prepare(machine=ONE_GPU, gpus_per_node=8, flags=FSDP, invariants=["loss", MEMORY]))
+    memory, values = by_name["memory"], by_name["values"]
     assert (memory.backend, memory.processes, memory.model.config, memory.measuring.explain) == ("fake", 1, {}, True)
     assert (values.backend, values.processes, values.measuring) == ("gloo", 8, None)
     assert (values.model.config["n_embd"], values.model.config["head_size"]) == (1024, 128)
@@ -63,13 +55,17 @@ def test_a_variant_overrides_its_cell_and_a_cell_the_case():
     matrix = {"short": {"flags": {"block_size": 64, "seed": 1}}, "long": {"variants": ["second"]}}
     variants = {"first": {"flags": {"seed": 2}}, "second": {"flags": {"block_size": None}}}
     plan = prepare(flags={"block_size": 128}, matrix=matrix, variants=variants)
-    found = [(each.label, each.config, each.resolved_flags.training.seed) for each in plan.loaded.variants]
-    assert found == [("short/first", {"block_size": 64}, 2), ("short/second", {}, 1), ("long/second", {}, 1337)]
+    resolved = [
+        (variant.label, variant.config, variant.resolved_flags.training.seed) for variant in plan.loaded.variants
+    ]
+    assert resolved == [("short/first", {"block_size": 64}, 2), ("short/second", {}, 1), ("long/second", {}, 1337)]
 
 
 def test_nvfuser_is_installed_only_for_gpus():
-    versions = [prepare(machine=each, stack=NEWEST).variants[0].resolved_stack.versions for each in (LAPTOP, ONE_GPU)]
-    assert ["nvfuser-cu128-torch210" in each for each in versions] == [False, True]
+    versions = [
+        prepare(machine=machine, stack=NEWEST).variants[0].resolved_stack.versions for machine in (LAPTOP, ONE_GPU)
+    ]
+    assert ["nvfuser-cu128-torch210" in packages for packages in versions] == [False, True]
 
 
 @pytest.mark.parametrize(
@@ -86,78 +82,16 @@ def test_gpus_are_counted_as_cuda_would(visible, gpus, free, tmp_path, monkeypat
     assert (machine.gpus, machine.gpu_bytes) == (gpus, free * 2**20)
 
 
-def test_out_of_memory_beside_a_neighbour_is_tried_alone_and_then_at_three_depths(monkeypatch):
-    calls, together = [], threading.Barrier(2, timeout=60)
+def test_a_stage_returns_a_new_plan_and_leaves_the_old_one():
+    plan = make_plan(RunOptions(str(write_case()), site=write_site(runtime="docker")), LAPTOP)
 
-    def launch(job, folder, *_):
-        calls.append("/".join(folder.parts[-2:]))
-        if folder.name == "memory" and calls.count(calls[-1]) == 1:
-            together.wait()
-        write_json(folder / records.JOB, job)
-        write_json(folder / records.LAUNCH, records.LaunchRecord("exited", code=1))
-        if folder.parts[-2:] == ("second", "memory"):
-            write_json(folder / "rank-0" / records.OUTCOME, records.Outcome(1, "OutOfMemoryError: CUDA out of memory"))
-        else:
-            write_json(folder / "rank-0/main" / records.SUMMARY, {})
+    checked = check_site(plan, print)
 
-    monkeypatch.setattr(local, "launch_local", launch)
-    plan = make_plan(RunOptions(str(write_case(flags=FSDP, invariants=[MEMORY])), jobs=2), ONE_GPU)
-    plan.variants[0].resolved_stack.interpreter = Interpreter(Path("python"), isolated=True)
-
-    scheduler.Queue(plan, Path("records"), SimpleNamespace(say=print, status=print)).run()
-
-    assert calls[2:] == ["second/memory", *(f"second/memory-{layers}-layers" for layers in (2, 3, 4))]
+    assert (plan.skip_reason, "does not answer" in checked.skip_reason) == (None, True)
 
 
-@pytest.mark.parametrize(
-    ("keys", "launches"),
-    [
-        ({}, 2),
-        ({"options": {"jobs": 1}}, 1),
-        ({"timeout": 60}, 1),
-        ({"cpu_config": {"n_embd": 2048}}, 1),
-        ({"invariants": ["loss", "memory_growth"]}, 1),
-        ({"machine": Machine(0, 10**11, spare_bytes=2 * 10**9)}, 1),
-        ({"machine": ONE_GPU}, 1),
-    ],
-)
-def test_only_light_launches_run_side_by_side_unasked(keys, launches):
-    assert at_once(prepare(**keys)) == launches
+def test_a_plan_gives_the_reason_of_the_variant_that_cannot_run_and_not_of_its_reference():
+    plan = prepare(variants={"first": {}, "second": {"flags": {"distributed_mode": "fsdp2"}}})
 
-
-def test_a_workload_runs_alone_unasked():
-    assert at_once(make_plan(RunOptions("pytorch-162338"), LAPTOP)) == 1
-
-
-@pytest.mark.parametrize(
-    ("ended", "passes", "tries"),
-    [("exited", [], [1, 0]), ("exited", ["main"], [1, 0]), ("node_failed", [], [1])],
-    ids=["at once", "in calibration", "with its node"],
-)
-def test_a_kill_for_memory_beside_a_neighbour_is_tried_alone(ended, passes, tries, monkeypatch):
-    running, neighbours, together = set(), [], threading.Barrier(2, timeout=60)
-
-    def launch(job, folder, *_):
-        running.add(name := folder.parent.name)
-        first_try = len(neighbours) < 2
-        if first_try:
-            together.wait()
-        neighbours.append((name, len(running) - 1))
-        if first_try:
-            together.wait()
-        write_json(folder / records.JOB, job)
-        killed = records.LaunchRecord(ended, code=-9, oom_kills=1)
-        write_json(folder / records.LAUNCH, records.LaunchRecord("exited", code=0) if name == "first" else killed)
-        for rank in range(job.ranks):
-            for each in ["main"] if name == "first" else passes:
-                write_json(records.rank_folder(folder, rank) / each / records.SUMMARY, {})
-        running.remove(name)
-
-    monkeypatch.setattr(local, "launch_local", launch)
-    plan = make_plan(RunOptions(str(write_case(invariants=["weight_shapes"]))), LAPTOP)
-    plan.variants[0].resolved_stack.interpreter = Interpreter(Path("python"), isolated=True)
-
-    scheduler.Queue(plan, Path("records"), SimpleNamespace(say=print, status=print)).run()
-
-    assert [count for name, count in neighbours if name == "second"] == tries
-    assert json.loads(Path("records/second/values", records.LAUNCH).read_text())["ended"] == ended
+    assert plan.variants[0].skip_reason == "not run, since second cannot run"
+    assert plan.skip_reason.startswith("FSDP2 does not run on the CPU")

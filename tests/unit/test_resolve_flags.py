@@ -6,7 +6,7 @@ from repro.case.flags import Flags
 from repro.case.resolve_flags import resolve_flags
 
 
-def meaning(day="2024-07-24", nodes=1, same_batches=False, **flags):
+def resolved_on(day="2024-07-24", nodes=1, same_batches=False, **flags):
     flags = Flags.model_validate({"distributed_mode": "fsdp"} | flags)
     return resolve_flags(flags, date.fromisoformat(day), nodes, 8, same_batches, tied=False)
 
@@ -25,8 +25,8 @@ def meaning(day="2024-07-24", nodes=1, same_batches=False, **flags):
     ],
 )
 def test_compile_means_what_it_meant_that_day(day, text, compiler, sharding, after_compile):
-    found = meaning(day, compile=text)
-    assert (found.compiler.kind, found.sharding.kind, found.sharding.after_compile) == (
+    resolved = resolved_on(day, compile=text)
+    assert (resolved.compiler.kind, resolved.sharding.kind, resolved.sharding.after_compile) == (
         compiler,
         sharding,
         after_compile,
@@ -43,13 +43,13 @@ def test_compile_means_what_it_meant_that_day(day, text, compiler, sharding, aft
     ],
 )
 def test_executors(day, text, executors):
-    assert meaning(day, compile=text).compiler.executors == executors
+    assert resolved_on(day, compile=text).compiler.executors == executors
 
 
 def test_defaults_that_changed():
-    assert [meaning(day).sharding.bucketing for day in ("2024-10-30", "2024-10-31")] == ["none", "block"]
-    fsdp2 = [meaning(day, distributed_mode="fsdp2").sharding for day in ("2024-09-25", "2024-09-26")]
-    assert [each.shard_outer_modules for each in fsdp2] == [False, True]
+    assert [resolved_on(day).sharding.bucketing for day in ("2024-10-30", "2024-10-31")] == ["none", "block"]
+    fsdp2 = [resolved_on(day, distributed_mode="fsdp2").sharding for day in ("2024-09-25", "2024-09-26")]
+    assert [sharding.shard_outer_modules for sharding in fsdp2] == [False, True]
 
 
 @pytest.mark.parametrize(
@@ -63,14 +63,14 @@ def test_defaults_that_changed():
     ],
 )
 def test_what_the_benchmark_passes_over_is_said(flags, note):
-    (found,) = meaning(**flags).notes
-    assert note in found
+    (only_note,) = resolved_on(**flags).notes
+    assert note in only_note
 
 
 def test_thunder_checkpoints_only_from_its_date():
     days = ("2024-09-19", "2024-10-30", "2025-06-01")
-    found = [meaning(day, compile="thunder", checkpoint_activations=True) for day in days]
-    assert [(each.training.checkpoint_activations, each.compiler.recompute_saved) for each in found] == [
+    resolved = [resolved_on(day, compile="thunder", checkpoint_activations=True) for day in days]
+    assert [(flags.training.checkpoint_activations, flags.compiler.recompute_saved) for flags in resolved] == [
         (False, False),
         (True, True),
         (True, False),
@@ -78,15 +78,15 @@ def test_thunder_checkpoints_only_from_its_date():
 
 
 def test_accumulation_and_batches():
-    sharded = meaning(micro_batch_size=2, global_batch_size=64)
-    alone = meaning(micro_batch_size=2, global_batch_size=64, distributed_mode="none")
+    sharded = resolved_on(micro_batch_size=2, global_batch_size=64)
+    alone = resolved_on(micro_batch_size=2, global_batch_size=64, distributed_mode="none")
     assert (sharded.ranks, sharded.training.accumulation, sharded.training.distinct_samples) == (8, 4, 64)
     assert (alone.ranks, alone.training.accumulation, alone.training.distinct_samples) == (1, 32, 64)
-    assert meaning(global_batch_size=64, same_batches=True).training.distinct_samples == 8
+    assert resolved_on(global_batch_size=64, same_batches=True).training.distinct_samples == 8
 
 
 def test_hybrid_fsdp1_shards_within_a_node_by_default():
-    assert meaning(nodes=2, shard_mode="hybrid_zero3").sharding.group_size == 8
+    assert resolved_on(nodes=2, shard_mode="hybrid_zero3").sharding.group_size == 8
 
 
 @pytest.mark.parametrize(
@@ -100,4 +100,4 @@ def test_hybrid_fsdp1_shards_within_a_node_by_default():
     ],
 )
 def test_where_the_model_is_built(day, flags, on_meta):
-    assert meaning(day, **flags).on_meta == on_meta
+    assert resolved_on(day, **flags).on_meta == on_meta

@@ -3,10 +3,11 @@
 import math
 from itertools import islice
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from repro.search.bisect import bisect
+from repro.search.bisect import Boundary, bisect, bisect_on_few_layers
 from repro.search.minimize import shrink
 
 OUTCOMES = st.sampled_from(["shows", "passes", "differs", "unknown"])
@@ -15,37 +16,47 @@ UNTELLING = ("differs", "unknown")
 
 def bisected(history):
     asked = []
-    found = bisect(len(history), lambda build: asked.append(build) or history[build])
+    boundary = bisect(len(history), lambda build: asked.append(build) or history[build])
     assert asked[:2] == [0, len(history) - 1] and len(set(asked)) == len(asked)
-    return found, asked
+    return boundary, asked
 
 
 @given(st.integers(1, 500), st.integers(1, 500), st.booleans())
-def test_one_change_is_found_in_logarithmic_time(old, new, fixed):
+def test_one_change_is_found_in_logarithmic_time(old_count, new_count, fixed):
     before, after = ("shows", "passes") if fixed else ("passes", "shows")
 
-    found, asked = bisected([before] * old + [after] * new)
+    boundary, asked = bisected([before] * old_count + [after] * new_count)
 
-    assert (found.kind, found.before, found.after) == ("fix" if fixed else "break", old - 1, old)
-    assert len(asked) <= 2 + math.ceil(math.log2(old + new - 1))
+    assert (boundary.kind, boundary.before, boundary.after) == ("fix" if fixed else "break", old_count - 1, old_count)
+    assert len(asked) <= 2 + math.ceil(math.log2(old_count + new_count - 1))
 
 
 @given(st.lists(OUTCOMES, min_size=2, max_size=40))
 def test_whatever_the_history_the_answer_is_true_of_it(history):
-    found, asked = bisected(history)
+    boundary, asked = bisected(history)
 
     if history[0] in UNTELLING or history[-1] in UNTELLING:
-        assert (found.kind, len(asked)) == ("undecided", 2)
+        assert (boundary.kind, len(asked)) == ("undecided", 2)
     elif history[0] == history[-1]:
-        assert (found.kind, len(asked)) == ("no_change", 2)
+        assert (boundary.kind, len(asked)) == ("no_change", 2)
     else:
-        assert (history[found.before], history[found.after]) == (history[0], history[-1])
-        assert all(history[each] in UNTELLING and each in asked for each in range(found.before + 1, found.after))
+        assert (history[boundary.before], history[boundary.after]) == (history[0], history[-1])
+        assert all(
+            history[build] in UNTELLING and build in asked for build in range(boundary.before + 1, boundary.after)
+        )
 
 
 def test_a_row_of_broken_builds_in_the_middle_is_stepped_round():
-    found, asked = bisected(["passes"] * 10 + ["shows"] * 30 + ["unknown"] * 20 + ["shows"] * 40)
-    assert (found.before, found.after, len(asked) < 12) == (9, 10, True)
+    boundary, asked = bisected(["passes"] * 10 + ["shows"] * 30 + ["unknown"] * 20 + ["shows"] * 40)
+    assert (boundary.before, boundary.after, len(asked) < 12) == (9, 10, True)
+
+
+@pytest.mark.parametrize(("first_fixed_in_full", "confirmed"), [(5, True), (7, False), (3, False)])
+def test_a_boundary_on_few_layers_counts_only_if_the_whole_model_has_it_too(first_fixed_in_full, confirmed):
+    def outcome_of(build, layers):
+        return "passes" if build >= (5 if layers else first_fixed_in_full) else "shows"
+
+    assert bisect_on_few_layers(10, outcome_of) == (Boundary("fix", 4, 5) if confirmed else None)
 
 
 STARTS = st.dictionaries(st.sampled_from("abcd"), st.integers(0, 9))
@@ -55,7 +66,7 @@ STARTS = st.dictionaries(st.sampled_from("abcd"), st.integers(0, 9))
 def test_independent_thresholds_are_met_exactly(start, data):
     least = {name: data.draw(st.integers(0, most)) for name, most in start.items()}
 
-    *_, best = shrink(start, lambda point: "shows" if all(point[each] >= least[each] for each in least) else "passes")
+    *_, best = shrink(start, lambda point: "shows" if all(point[name] >= least[name] for name in least) else "passes")
 
     assert (best.point, best.refused) == (least, {name: "passes" for name, choice in least.items() if choice})
 

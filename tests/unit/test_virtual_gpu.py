@@ -1,24 +1,19 @@
 """Planning for the virtual GPU, and judging its records. tests/stack has the live tests."""
 
 import json
-import shutil
-import sys
 from pathlib import Path
 from typing import get_args
 
 import pytest
 
 from repro.analysis.memory_breakdown import sentence_about, surplus
-from repro.cli.arguments import ScaleName
 from repro.protocol import records
 from repro.protocol.io import write_json
 from repro.protocol.virtual_gpu import GPUS, GpuName
-from repro.registry.scales import SCALES
 from repro.run.options import RunOptions
-from repro.run.plan import make_plan
-from repro.run.scheduler import Queue
+from repro.run.planner import make_plan
 from repro.search.probe import has_layers_to_spare, quicker
-from tests.support import finding, repro, run
+from tests.support import finding
 from tests.synthetic import LAPTOP, ONE_GPU, prepare, verdict_of
 
 RATIO = {"check": "peak_memory", "max_ratio": 1.1}
@@ -26,8 +21,7 @@ OUT_OF_MEMORY = {"error": "CUDA out of memory", "shows_at": ["virtual-gpu"]}
 H100_BYTES = GPUS["H100"].memory_bytes
 
 
-def test_every_name_has_its_row():
-    assert list(SCALES) == [name.value for name in ScaleName]
+def test_every_gpu_has_its_row():
     assert list(GPUS) == list(get_args(GpuName))
 
 
@@ -58,56 +52,19 @@ def test_memory_is_measured_at_full_size_and_values_as_at_scale_cpu():
 @pytest.mark.parametrize(("check", "is_doubted"), [("loss", False), ("peak_memory", True), ("memory_growth", True)])
 def test_shows_at_cpu_counts_only_for_what_cpu_ranks_run(check, is_doubted):
     plan = prepare(invariants=["loss", "memory_growth", RATIO], bug={"violates": [check], "shows_at": ["cpu"]})
-    assert (plan.scale, bool(plan.question().doubts)) == ("virtual-gpu", is_doubted)
+    assert (plan.scale, bool(plan.run_spec().doubts)) == ("virtual-gpu", is_doubted)
 
 
-def test_the_launches_of_the_claims_come_first_and_are_all_that_a_search_runs():
+def test_a_search_runs_only_the_variants_of_the_claims():
     plan = make_plan(RunOptions("thunder-1176"), LAPTOP)
     claimed = [f"stablecode-{length}/fsdp2-{name}" for length in ("8k", "16k") for name in ("inductor", "thunder")]
 
-    first, _ = Queue(plan, Path(), None)._planned()
     shallow = quicker(plan, 2)
 
-    assert [planned.variant.label for planned, _ in first] == claimed
     assert [planned.variant.label for planned in shallow.variants] == claimed
     assert {planned.launches[0].job.model.config["n_layer"] for planned in shallow.variants} == {2}
     assert has_layers_to_spare(plan)
     assert not has_layers_to_spare(prepare(flags={}, invariants=["completes"], bug=OUT_OF_MEMORY))
-
-
-def test_a_missing_compiler_is_inconclusive_with_the_command_that_supplies_it(tmp_path):
-    (tmp_path / "bin").mkdir()
-    (tmp_path / "bin" / "dnf").symlink_to(shutil.which("true"))
-    bare = {"PATH": str(tmp_path / "bin"), "CC": "", "REPRO_CACHE_DIR": "cache"}
-
-    code, verdict = run("thunder-1176", **bare)
-    offer = json.loads(repro("doctor", "--json", **bare).stdout)["scales"]["virtual-gpu"]
-
-    assert (code, verdict["status"], Path("cache").exists()) == (3, "inconclusive", False)
-    remedy = "needs a C compiler, and none was found; run `sudo dnf install gcc"
-    assert remedy in verdict["findings"][0]["summary"]
-    assert (offer["available"], remedy in offer["detail"]) == (False, True)
-
-
-@pytest.mark.skipif(sys.version_info[:2] == (3, 10), reason="this interpreter is the one that the stack needs")
-def test_a_missing_python_is_inconclusive_with_the_command_that_supplies_it(tmp_path):
-    (tmp_path / "bin").mkdir()
-    for program in ("gcc", "nm"):
-        (tmp_path / "bin" / program).symlink_to(shutil.which("true"))
-    bare = {"PATH": str(tmp_path / "bin"), "CC": "", "REPRO_CACHE_DIR": "cache", "UV_PYTHON_DOWNLOADS": "never"}
-    bare["UV_PYTHON_INSTALL_DIR"] = str(tmp_path / "pythons")
-
-    code, verdict = run("thunder-1176", **bare)
-    offer = json.loads(repro("doctor", "--json", **bare).stdout)["scales"]["virtual-gpu"]
-
-    remedy = "Python 3.10; run `uv python install 3.10`"
-    assert (code, remedy in verdict["findings"][0]["summary"]) == (3, True)
-    assert f"stack 2024-11 lacks {remedy}" in offer["detail"]
-
-
-def test_an_unknown_gpu_is_refused_with_the_known_ones():
-    result = repro("show", "thunder-1176", "--gpu", "B200")
-    assert (result.returncode, "unknown GPU 'B200'; the virtual GPUs are H100, H200" in result.stderr) == (2, True)
 
 
 def write_measured(folder, job, peak):

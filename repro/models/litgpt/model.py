@@ -1,74 +1,127 @@
-"""A variant's model, checked against LitGPT's catalogue, at full size or shrunk."""
+"""A LitGPT model on the host: its config is checked against LitGPT's catalogue, downscaled and estimated."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 from repro.case.variant import Variant
-from repro.models.litgpt.catalogue import Catalogue
-from repro.models.litgpt.config import ConfigError, check_overrides, with_derived_sizes
-from repro.models.litgpt.downscale import CPU, TargetSizes, downscale
+from repro.models.base import SizedModel
+from repro.models.litgpt.catalogue import ConfigError, cache_path, known_catalogue, with_derived_sizes
+from repro.models.litgpt.downscale import CPU_SIZES, TargetSizes, downscale, first_layers, reduced_sizes
+from repro.protocol.io import write_text
+from repro.utils.errors import CannotRun
+
+_GPU_FACTORS = (1, 2, 4, 8, 16, 32, 64)
+"""How many times narrower and shorter a two-layer model is made, in turn, until its ranks fit on one GPU."""
+
+_SIZE_NAMES = {
+    "n_layer": "layers",
+    "n_embd": "width",
+    "n_head": "heads",
+    "n_query_groups": "query groups",
+    "intermediate_size": "MLP",
+    "moe_intermediate_size": "expert MLP",
+    "padded_vocab_size": "vocabulary",
+    "block_size": "sequence",
+    "sliding_window_size": "window",
+}
 
 
 @dataclass(frozen=True)
-class SizedModel:
-    name: str
-    named: dict[str, Any]
-    """LitGPT's config of that name."""
-    overrides: dict[str, Any]
-    """What the worker lays over it."""
-    full: dict[str, Any]
-    """The whole config as the case means it."""
+class LitGptModel(SizedModel):
+    """One of LitGPT's named configs with overrides. `SizedModel` documents the methods."""
+
+    named_config: dict[str, Any]
+
+    @classmethod
+    def load(cls, variant: Variant, versions: dict[str, str]) -> "LitGptModel | None":
+        catalogue = known_catalogue(variant.stack, versions.get("litgpt"))
+        if catalogue is None:
+            return None
+        try:
+            name = catalogue.find(variant.source.name)
+        except ValueError as error:
+            raise variant.overrides.error(str(error), ("model",), ("flags", "model_name")) from None
+        with _as_error_in(variant, "cpu_config"):
+            catalogue.check_overrides(variant.cpu_config)
+        with _as_error_in(variant, "config"):
+            catalogue.check_overrides(variant.config)
+            named_config = catalogue.config(name)
+            config = named_config | variant.config
+            if "vocab_size" in variant.config and config["padded_vocab_size"] is not None:
+                message = f"vocab_size has no effect in {name}; did you mean 'padded_vocab_size'?"
+                raise ConfigError(message, "vocab_size")
+            return cls(name, variant.config, with_derived_sizes(config), named_config)
+
+    @classmethod
+    def learn_sizes(cls, versions: dict[str, str], ask_worker: Callable[[str], str]) -> None:
+        try:
+            write_text(cache_path(versions["litgpt"]), ask_worker("catalogue"))
+        except CannotRun as error:
+            raise CannotRun(f"LitGPT {versions['litgpt']} cannot be imported in this stack: {error}") from None
 
     @property
     def sized(self) -> dict[str, Any]:
-        """The whole config as it will run."""
-        return with_derived_sizes(self.named | self.overrides)
+        return with_derived_sizes(self.named_config | self.overrides)
 
-    def lost_differences(self, other: "SizedModel") -> bool:
-        """Whether the two differ at full size in a way that they no longer do."""
-        ours, theirs = self.sized, other.sized
-        return any(self.full[key] != other.full[key] and ours[key] == theirs[key] for key in self.full.keys() & theirs)
+    @property
+    def depth(self) -> int:
+        return int(self.full["n_layer"])
 
-    def changed(self, **overrides: Any) -> "SizedModel":
-        return replace(self, overrides=self.overrides | overrides)
+    @property
+    def has_experts(self) -> bool:
+        return bool(self.full.get("n_expert"))
 
+    def with_depth(self, layers: int) -> "LitGptModel":
+        return replace(self, overrides=self.overrides | first_layers(self.full, layers))
 
-def full_model(variant: Variant, catalogue: Catalogue) -> SizedModel:
-    try:
-        name = catalogue.find(variant.model)
-    except ValueError as error:
-        raise variant.layers.error(str(error), ("model",), ("flags", "model_name")) from None
-    with _blaming(variant, "cpu_config"):
-        check_overrides(variant.cpu_config, catalogue.defaults)
-    with _blaming(variant, "config"):
-        check_overrides(variant.config, catalogue.defaults)
-        named = catalogue.config(name)
-        if "vocab_size" in variant.config and (named | variant.config)["padded_vocab_size"] is not None:
-            raise ConfigError(f"vocab_size has no effect in {name}; did you mean 'padded_vocab_size'?", "vocab_size")
-        return SizedModel(name, named, variant.config, with_derived_sizes(named | variant.config))
+    def for_cpu(self, variant: Variant, divisors: set[int]) -> "LitGptModel":
+        return self._downscaled(variant, divisors, CPU_SIZES, variant.cpu_config)
 
+    def gpu_sizes(self, variant: Variant, divisors: set[int]) -> Iterator["LitGptModel"]:
+        for factor in _GPU_FACTORS:
+            yield self._downscaled(variant, divisors, reduced_sizes(self.full, factor), {})
 
-def shrunk_model(model: SizedModel, variant: Variant, divisors: set[int], target: TargetSizes) -> SizedModel:
-    """The rule's sizes, then on the CPU the case's; what depends on a size that the case states follows it."""
-    full, stated = model.full, variant.cpu_config if target == CPU else {}
-    small = downscale(full, divisors, target)
-    if stated.keys() & {"n_embd", "n_head"} and full["n_embd"] == full["n_head"] * full["head_size"]:
-        small["head_size"] = None
-    if "n_head" in stated and full["n_query_groups"] == full["n_head"]:
-        small["n_query_groups"] = None
-    layers = stated.get("n_layer", small["n_layer"])
-    patterns = {key: (value * layers)[:layers] for key, value in small.items() if isinstance(value, list)}
-    shrunk = model.changed(**small | patterns | stated)
-    with _blaming(variant, "cpu_config"):
-        with_derived_sizes(shrunk.named | shrunk.overrides)
-    return shrunk
+    def estimate(self, variant: Variant) -> tuple[int, int]:
+        config = self.sized
+        width, layers, vocabulary = config["n_embd"], config["n_layer"], config["padded_vocab_size"]
+        hidden = config.get("moe_intermediate_size") or config["intermediate_size"]
+        attention = (2 * config["n_head"] + 2 * config["n_query_groups"]) * config["head_size"]
+        parameters = width * (2 * vocabulary + layers * (attention + 3 * hidden * max(1, config["n_expert"])))
+        per_token = layers * (20 * width + 8 * hidden * max(1, config["n_expert_per_token"])) + 8 * vocabulary
+        if config.get("attention_logit_softcapping"):  # There is no fused kernel, so the attention scores are kept.
+            per_token += 4 * layers * config["n_head"] * config["block_size"]
+        tokens = variant.resolved_flags.training.micro_batch_size * config["block_size"]
+        # The five copies are the weights, the gradients, AdamW's two moments and a communication bucket.
+        return parameters, (4 if variant.dtype == "float32" else 2) * (5 * parameters + tokens * per_token)
+
+    def size_changes(self) -> list[str]:
+        full, sized = self.full, self.sized
+        changed_keys = [key for key in _SIZE_NAMES if full.get(key) != sized.get(key)]
+        return [f"{_SIZE_NAMES[key]} {full[key]} -> {sized[key]}" for key in changed_keys]
+
+    def _downscaled(
+        self, variant: Variant, divisors: set[int], target: TargetSizes, stated: dict[str, Any]
+    ) -> "LitGptModel":
+        """Apply the downscaling rule, and then the sizes that the case states. Sizes derived from those follow them."""
+        full, small = self.full, downscale(self.full, divisors, target)
+        if stated.keys() & {"n_embd", "n_head"} and full["n_embd"] == full["n_head"] * full["head_size"]:
+            small["head_size"] = None
+        if "n_head" in stated and full["n_query_groups"] == full["n_head"]:
+            small["n_query_groups"] = None
+        layers = stated.get("n_layer", small["n_layer"])
+        patterns = {key: (value * layers)[:layers] for key, value in small.items() if isinstance(value, list)}
+        overrides = self.overrides | small | patterns | stated
+        with _as_error_in(variant, "cpu_config"):
+            with_derived_sizes(self.named_config | overrides)
+        return replace(self, overrides=overrides)
 
 
 @contextmanager
-def _blaming(variant: Variant, section: str) -> Iterator[None]:
+def _as_error_in(variant: Variant, section: str) -> Iterator[None]:
+    """Turn a ConfigError into an error at the line where the variant's `config` or `cpu_config` has that key."""
     try:
         yield
     except ConfigError as error:
-        raise variant.layers.error(str(error), *((section, key) for key in error.keys)) from None
+        raise variant.overrides.error(str(error), *((section, key) for key in error.keys)) from None
