@@ -15,7 +15,6 @@ from repro.run.prepare import check_site, install_stacks, resolve_stacks, save_c
 from repro.run.scheduler import Display, Scheduler
 from repro.utils.errors import BadInput
 
-INTERRUPTED, sparing_the_verdict = 130, warn_if_reports_fail
 PREPARATION = (check_site, resolve_stacks, install_stacks, size_models)
 """The stages before the launches, in order. Each takes a plan and returns a new one."""
 

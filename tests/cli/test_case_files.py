@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from repro.cli.arguments import ScaleName, plan_from
+from repro.cli.options import plan_from
+from repro.run.options import RunOptions
 from repro.utils.errors import BadInput
 from tests.support import WORKLOAD, repro, write_case, write_workload_case
 
@@ -46,7 +47,7 @@ def test_bad_input_names_its_line_and_its_cause(keys, words):
         Path(name).write_bytes(data)
 
     with pytest.raises(BadInput, match=r"^case\.yaml:\d+: ") as error:
-        plan_from(str(write_workload_case(**keys)), ScaleName.cpu)
+        plan_from(RunOptions(str(write_workload_case(**keys)), "cpu"))
 
     assert words in str(error.value)
 
@@ -67,7 +68,7 @@ def test_a_scripts_arguments_stay_as_they_were_typed():
         " script: {file: train.py, args: [--lr, 1e-3, 010, 1.10, true, $HOME]}}"
     )
 
-    job = plan_from("case.yaml", ScaleName.cpu).variants[0].launches[0].job
+    job = plan_from(RunOptions("case.yaml", "cpu")).variants[0].launches[0].job
 
     assert (job.ranks, job.model.arguments) == (3, ["--lr", "1e-3", "010", "1.10", "true", "$HOME"])
 

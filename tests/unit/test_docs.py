@@ -13,7 +13,7 @@ from repro.launch.site import CommandOptions, Deadlines, Host, Site
 from repro.registry.checks import CHECKS
 from repro.results.failures import Kind
 from repro.results.finding import Cause, Finding
-from repro.search.builds import Bisected, Probed
+from repro.search.bisect import Bisected, Probed
 from repro.search.minimize import RequiredSetting, Smallest
 from repro.stack.spec import StackSpec
 from repro.verdict.judge import Verdict
