@@ -9,10 +9,10 @@ override SITE := $(value SITE)
 override ARGS := $(value ARGS)
 export CASE SCALE SITE ARGS
 
-.PHONY: help repro cases image test lint types setup requirements
+.PHONY: help repro cases image test-quick test test-stacks lint types setup requirements
 
 help: ## List the targets
-	@sed -n 's/^\([a-z]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "  make %-13s %s\n", $$1, $$2}'
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "  make %-13s %s\n", $$1, $$2}'
 
 repro: $(READY) ## Run a case: CASE=NAME_OR_FILE [SCALE=cpu] [SITE=FILE] [ARGS="--pin ..."]
 	@$(NOX) -s run
@@ -23,8 +23,14 @@ cases: $(READY) ## Run every case that this machine can decide: [SCALE=cpu] [SIT
 image: $(READY) ## Build a case's image: CASE=NAME_OR_FILE [SITE=FILE] [ARGS="--push REF"]
 	@$(NOX) -s build
 
-test: $(READY) ## Run the tests, real ranks included. ARGS go to pytest: ARGS="-m 'not stack'"
+test-quick: $(READY) ## Run the tests that need no torch, browser or daemon, in under a minute
+	@$(NOX) -s quick_tests
+
+test: $(READY) ## Run the tests, with real ranks on two stacks. ARGS choose others: ARGS="tests/cli -k bundle"
 	@$(NOX) -s tests
+
+test-stacks: $(READY) ## Run the tests that `make test` leaves out: further stacks, Docker and Slurm
+	@$(NOX) -s stack_tests
 
 lint: $(READY) ## Check style (ruff), the layering of packages (import-linter) and the workflows (actionlint)
 	@$(NOX) -s lint workflows

@@ -9,28 +9,32 @@ import nox
 
 ROOT = Path(__file__).parent
 CASES = sorted(path.stem for path in (ROOT / "cases").glob("*.yaml"))
+PYTEST = ["pytest", "--numprocesses=2", "--dist=loadgroup"]
+NEEDS_MORE_DISK = "further_stack or cluster"
 
 nox.options.default_venv_backend = "none"
 nox.options.sessions = ["lint", "workflows", "types", "tests"]
 
 
 def tool(session: nox.Session, name: str, *arguments: str) -> None:
+    """Run a program from .venv. nox may have been started without make, so .venv is first brought up to date."""
     session.run("make", "--quiet", "--no-print-directory", "setup", external=True, log=False, stderr=None)
     # After Ctrl-C, `repro` needs a moment to end its ranks, containers and jobs.
     session.run(f".venv/bin/{name}", *arguments, external=True, stderr=None, interrupt_timeout=120)
 
 
 def extra(session: nox.Session) -> list[str]:
-    """Arguments after `--`, or else those that make was given as ARGS."""
+    """Return the arguments after `--`, or else those that make was given as ARGS."""
     return session.posargs or shlex.split(os.environ.get("ARGS", ""))
 
 
 def options(*variables: str) -> list[str]:
-    """Variables of make, as options."""
+    """Return those of make's variables that are set, as command line options."""
     return [f"--{name.lower()}={os.environ[name]}" for name in variables if os.environ.get(name)]
 
 
 def with_case(session: nox.Session, command: str, case: str | None, *variables: str) -> None:
+    """Run a command of `repro` on a case, passing on the named variables of make."""
     if not case:
         session.error(f"set CASE to a file or to one of: {', '.join(CASES)}")
     tool(session, "repro", command, case, *options(*variables), *extra(session))
@@ -69,9 +73,21 @@ def build(session: nox.Session) -> None:
 
 
 @nox.session
+def quick_tests(session: nox.Session) -> None:
+    """Run the tests that need no torch, browser or daemon."""
+    tool(session, *PYTEST, "tests/unit", *extra(session))
+
+
+@nox.session
 def tests(session: nox.Session) -> None:
-    """Run the tests."""
-    tool(session, "pytest", "--numprocesses=2", "--dist=loadgroup", *extra(session))
+    """Run the tests that fit in 15 GB of disk, or those that the arguments choose."""
+    tool(session, *PYTEST, *(extra(session) or ["-m", f"not ({NEEDS_MORE_DISK})"]))
+
+
+@nox.session
+def stack_tests(session: nox.Session) -> None:
+    """Run the tests on further stacks, and on Docker and Slurm."""
+    tool(session, *PYTEST, "-m", NEEDS_MORE_DISK, *extra(session))
 
 
 @nox.session

@@ -15,14 +15,14 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [lint, workflows, types, tests]
+        session: [lint, workflows, types, tests, stack_tests]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
       - name: Make room for the torch releases and their images, and install the daemons
-        if: matrix.session == 'tests'
+        if: endsWith(matrix.session, 'tests')
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /usr/local/.ghcup && sudo .ci/install
       - run: make setup
       - run: sudo --preserve-env env "PATH=$PATH" .venv/bin/nox -s ${{ matrix.session }} # The daemons need root.

@@ -22,7 +22,7 @@ from tests.support import WORKLOAD, repro, write_case, write_workload_case
         ({"workload": "latin.py"}, "is not UTF-8"),
         ({"workload": "large.py"}, "limit of 1 MiB"),
         ({"workload": "case.yaml"}, "a workload is a .py file"),
-        ({"model": "Llama-3-8B"}, "'model' and 'workload' exclude row other"),
+        ({"model": "Llama-3-8B"}, "'model' and 'workload' exclude each other"),
         ({"config": {"n_layer": 1}}, "'config' does not apply to a workload"),
         ({"flags": {"micro_batch_size": 2}}, "'micro_batch_size' does not apply to a workload"),
         ({"files": ["other/bug.py"]}, "two files are named bug.py"),

@@ -9,16 +9,19 @@ from tests.support import ROOT, repro, run
 
 pytestmark = pytest.mark.stack
 FEWER_RANKS = {"thunder-1092": ["--ranks-per-node", 2]}  # The test of its fix runs all eight.
+FURTHER = pytest.mark.further_stack
 FIXED = ["pytorch-162338", "pytorch-181761", "thunder-1092", "thunder-2543"]
 
 
 @pytest.mark.parametrize(
     ("case", "kind", "words"),
     [
-        ("pytorch-162338", "gradients", "every gradient is 2.0 times that of ddp: the rank count"),
-        ("pytorch-181761", "memory", "In fsdp2, rank 0 gains"),
+        pytest.param(
+            "pytorch-162338", "gradients", "every gradient is 2.0 times that of ddp: the rank count", marks=FURTHER
+        ),
+        pytest.param("pytorch-181761", "memory", "In fsdp2, rank 0 gains", marks=FURTHER),
         ("thunder-1092", "error", "TypeError: unhashable type: 'slice'"),
-        ("thunder-2543", "gradients", "In thunder, at step 1, the gradient of linear."),
+        pytest.param("thunder-2543", "gradients", "In thunder, at step 1, the gradient of linear.", marks=FURTHER),
         ("thunder-895", "export", "size mismatch for lm_head.weight: (128, 64), not (256, 64)"),
         ("thunder-tied-state-dict", "export", "transformer.wte.weight, which is tied to lm_head.weight"),
     ],
@@ -31,6 +34,7 @@ def test_each_is_reproduced_with_its_cause(case, kind, words):
     assert len({finding["variant"] for finding in verdict["findings"] if finding["result"] == "violated"}) == 1
 
 
+@pytest.mark.further_stack
 def test_every_known_fix_makes_its_bug_go():
     cases = [case.stem for case in (ROOT / "cases").glob("*.yaml") if case.stem != "thunder-1176"]  # Its test is long.
     result = repro("all", *cases, "--fixed", "--out", "out")

@@ -21,7 +21,13 @@ def searched(*arguments):
 @pytest.mark.parametrize(
     ("case", "ends", "before", "after"),
     [
-        ("thunder-2543", ["0.2.5", "0.2.6"], "0.2.6.dev20251012", "0.2.6.dev20251019"),
+        pytest.param(
+            "thunder-2543",
+            ["0.2.5", "0.2.6"],
+            "0.2.6.dev20251012",
+            "0.2.6.dev20251019",
+            marks=pytest.mark.further_stack,
+        ),
         pytest.param(
             "thunder-1092",
             ["0.2.0.dev20240825", "0.2.0.dev20240908"],
