@@ -14,7 +14,8 @@ from repro.report.formats import warn_if_reports_fail, write_suite_reports
 from repro.report.summary import CaseRow, SuiteResult, SuiteSummary
 from repro.run.folder import RUN, SUMMARY, claim_folder, judge_folder, with_details
 from repro.run.options import RunOptions
-from repro.run.plan import Plan, make_plan
+from repro.run.plan import Plan
+from repro.run.planner import make_plan
 from repro.utils.errors import BadInput, CannotRun
 
 

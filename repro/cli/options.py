@@ -107,7 +107,7 @@ def _run_options(parsed: dict[str, Any]) -> RunOptions:
 def plan_from(options: RunOptions) -> "Plan":
     """Return the plan for this machine, after building any pin that names a checkout and opening any bundle."""
     from repro.launch.machine import this_machine
-    from repro.run.plan import make_plan
+    from repro.run.planner import make_plan
 
     if options.pins:
         options = replace(options, pins=_build_local_pins(options.pins))

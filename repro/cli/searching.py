@@ -14,7 +14,6 @@ from repro.run.options import RunOptions
 from repro.utils.errors import BadInput, CannotRun
 
 if TYPE_CHECKING:
-    from repro.run.plan import Plan
     from repro.search.probe import Prober
 
 _SKIP_COMMIT = 125
@@ -130,18 +129,10 @@ def _unused_case_path(out: Path | None, name: str) -> Path:
 
 
 def _prober(fresh: bool, trusts_passes: bool = True) -> "Prober":
+    from repro.pipeline import run_case
     from repro.search.probe import Prober
 
-    return Prober(_run, _say, fresh, trusts_passes)
-
-
-def _run(plan: "Plan", folder: Path) -> None:
-    from repro.pipeline import run_case
-
-    try:
-        run_case(plan, folder)
-    except typer.Exit:
-        raise KeyboardInterrupt from None
+    return Prober(run_case, _say, fresh, trusts_passes)
 
 
 def _say(text: str) -> None:

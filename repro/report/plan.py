@@ -11,7 +11,7 @@ from repro.run.plan import Plan
 
 def plan_data(plan: Plan) -> dict[str, Any]:
     """Return the plan as the data that `repro show --json` prints."""
-    description, spec, case = describe(plan), plan.question(), plan.loaded.case
+    description, spec, case = describe(plan), plan.run_spec(), plan.loaded.case
     variants = {
         planned.variant.label: {
             "stack": planned.resolved_stack.stack.name,

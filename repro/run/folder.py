@@ -113,12 +113,11 @@ def write_run_file(folder: Path, spec: RunSpec, description: Description, option
     write_text(folder / RUN, TypeAdapter(RunFile).dump_json(run, indent=2).decode() + "\n")
 
 
-def judge_folder(folder: Path, detailed: bool = False) -> RunResult:
+def judge_folder(folder: Path) -> RunResult:
     """Judge the records of a run folder afresh, and write nothing."""
     run = read_run(folder)
     verdict, cells = examine(run.question, folder / RECORDS)
-    result = RunResult(folder, run.description, verdict, run.options, cells)
-    return with_details(result) if detailed else result
+    return RunResult(folder, run.description, verdict, run.options, cells)
 
 
 def with_details(result: RunResult) -> RunResult:

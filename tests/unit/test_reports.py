@@ -4,10 +4,10 @@ import json
 import re
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
-import typer
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -73,16 +73,24 @@ def test_junit_is_all_green_only_where_a_pass_is_the_expected_answer(bug, outcom
     assert set(tests.values()) == {None}
 
 
-def test_all_cases_cut_short_are_not_reported_as_a_pass(monkeypatch):
-    passed = make_run(second=Training())
+def replace_training(monkeypatch, runs):
+    """Make a case's run copy the folder that `runs` has for its name, and interrupt the run of any other case."""
 
-    def first_only(plan, folder, display):
-        if plan.loaded.name != "a":
+    def copy_run(plan, folder):
+        if plan.loaded.name not in runs:
             raise KeyboardInterrupt
-        shutil.copytree(passed, folder, dirs_exist_ok=True)
+        shutil.copytree(runs[plan.loaded.name], folder, dirs_exist_ok=True)
 
-    monkeypatch.setattr("repro.run.prepare.execute", first_only)
-    with pytest.raises((KeyboardInterrupt, typer.Exit)):
+    monkeypatch.setattr("repro.pipeline.PREPARATION", ())
+    monkeypatch.setattr(
+        "repro.pipeline.Scheduler", lambda plan, folder, display: SimpleNamespace(run=lambda: copy_run(plan, folder))
+    )
+
+
+def test_all_cases_cut_short_are_not_reported_as_a_pass(monkeypatch):
+    replace_training(monkeypatch, {"a": make_run(second=Training())})
+
+    with pytest.raises(KeyboardInterrupt):
         run_all([RunOptions(str(write_case(f"{name}.yaml"))) for name in "abc"], Path("out"))
 
     assert shown(Path("out/report.md").read_text())[0] == "1 as expected, 2 undecided."
@@ -90,10 +98,7 @@ def test_all_cases_cut_short_are_not_reported_as_a_pass(monkeypatch):
 
 
 def test_a_fault_in_the_charts_figures_leaves_the_verdict(monkeypatch, capsys):
-    made = make_run(second=Training())
-    monkeypatch.setattr(
-        "repro.run.prepare.execute", lambda plan, folder, _: shutil.copytree(made, folder, dirs_exist_ok=True)
-    )
+    replace_training(monkeypatch, {"a": make_run(second=Training())})
     monkeypatch.setattr("repro.run.folder.details_of", lambda cells: 1 / 0)
 
     suite = run_all([RunOptions(str(write_case("a.yaml")))], Path("out"))
@@ -108,3 +113,15 @@ def test_a_matrix_names_every_variant_that_is_violated():
         write_pass(Path("records", cell, "first/values"), Training(), "main", 2)
         write_pass(Path("records", cell, "second/values"), Training(losses=[5.5, 9, 9]), "main", 2)
     assert any(line.startswith("a/second, b/second: at step 2") for line in shown(report(keep_run(plan), "markdown")))
+
+
+def test_a_suite_with_fixed_applies_each_fix_and_skips_a_case_that_has_none(monkeypatch):
+    replace_training(monkeypatch, {})
+    cases = [write_case("none.yaml"), write_case("b.yaml", bug={"violates": ["loss"], "fixed_in": ["litgpt==0.4.11"]})]
+
+    with pytest.raises(KeyboardInterrupt):
+        run_all([RunOptions(str(case), fixed=True) for case in cases], Path("out"))
+
+    rows = json.loads(Path("out/summary.json").read_text())["cases"]
+    assert ([row["status"] for row in rows], rows[0]["reason"]) == (["skipped", "inconclusive"], "it has no fixed_in")
+    assert json.loads(Path("out/b/run.json").read_text())["options"]["fixed"]
