@@ -17,6 +17,6 @@ invariants:
   - check: gradients
   - check: loss
 bug:
-  violates: [{check: gradients, says: the rank count}]
+  violates: [{check: gradients, code: scaled_by_rank_count}]
   only_at: [cpu]  # NCCL averages.
   fixed_in: [torch==2.9.1]

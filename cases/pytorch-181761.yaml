@@ -17,6 +17,6 @@ variants:
 invariants:
   - check: memory_growth
 bug:
-  violates: [{check: memory_growth, says: Python objects}]
+  violates: [{check: memory_growth, code: python_objects}]
   shows_at: [cpu]
   fixed_in: [torch==2.13.0]

@@ -15,6 +15,6 @@ invariants:
   - check: finite
   - check: gradients
 bug:
-  violates: [{check: finite, says: the gradient of}]
+  violates: [{check: finite, code: nonfinite_gradient}]
   shows_at: [cpu]
   fixed_in: [lightning-thunder==0.2.6]

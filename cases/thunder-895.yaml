@@ -14,5 +14,5 @@ variants:
 invariants:
   - check: reload
 bug:
-  violates: [{check: reload, says: size mismatch}]
+  violates: [{check: reload, code: shape_mismatch}]
   shows_at: [cpu]

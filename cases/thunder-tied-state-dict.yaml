@@ -11,5 +11,5 @@ variants:
 invariants:
   - check: reload
 bug:
-  violates: [{check: reload, says: "Missing key transformer.wte.weight"}]
+  violates: [{check: reload, code: missing_keys, tensor: transformer.wte.weight}]
   shows_at: [cpu]

@@ -1,4 +1,9 @@
-"""The reference's own rounding error, measured against its repetition in a higher precision."""
+"""How much error rounding explains: fixed bounds by dtype, and the reference's own error where it was measured.
+
+To calibrate a run, the worker repeats the reference's training as a plain model in a higher precision, which is called
+the precise run here. The distance between the two is the reference's rounding error, and a variant may differ from the
+reference by a multiple of that. docs/tolerances.md has the measurements behind the constants.
+"""
 
 import math
 from collections.abc import Iterable
@@ -6,8 +11,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 from statistics import median
+from typing import Literal
 
-from repro.analysis.precision import BOUNDS, MULTIPLE, coarsest
 from repro.protocol import records
 from repro.protocol.job import Role, precise_pass
 from repro.results.failures import first_failure
@@ -15,159 +20,217 @@ from repro.results.finding import Inconclusive
 from repro.results.reader import PassRecords
 from repro.results.tensors import epsilon, norm
 
-_FEW = 32
-"""The error of a tensor with fewer elements, and its length, may both be small by chance."""
-_KINK = 0.125
-"""The most that crossed kinks are taken to explain."""
-_FAINT = 0.01
-"""As a share of a typical gradient."""
+Quantity = Literal["loss", "gradients", "weights"]
+"""What is compared within a tolerance."""
+
+MULTIPLE = 4
+"""A variant may differ from the reference by this many times the reference's own error."""
+_FEW_ELEMENTS = 32
+"""In a tensor with fewer elements than this, both the error and the L2 norm may be small by chance."""
+_MAX_RELU_ERROR = 0.125
+"""The upper bound on the relative gradient error that is attributed to ReLU inputs changing sign."""
+_NEGLIGIBLE = 0.01
+"""A gradient whose elements are below this share of a typical gradient's may consist of rounding error alone."""
 
 
 @dataclass(frozen=True)
-class Error:
-    """Of one tensor at one step."""
+class Bounds:
+    """The bounds on the relative error of one quantity in one dtype."""
+
+    floor: float
+    """The least that the reference's error is taken to be, because the measured error may be small by luck."""
+    cap: float
+    """The largest error that rounding explains."""
+    default: float
+    """The limit for a run without a calibration."""
+
+
+BOUNDS: dict[str, dict[Quantity, Bounds]] = {
+    "bfloat16": {
+        "gradients": Bounds(2**-8, 0.2, 0.05),
+        "loss": Bounds(1e-4, 0.02, 2e-3),
+        "weights": Bounds(0.02, 0.2, 0.1),
+    },
+    "float16": {
+        "gradients": Bounds(2**-10, 0.05, 0.02),
+        "loss": Bounds(3e-5, 5e-3, 1e-3),
+        "weights": Bounds(0.01, 0.2, 0.1),
+    },
+    "float32": {
+        "gradients": Bounds(2e-6, 1e-3, 1e-4),
+        "loss": Bounds(5e-7, 1e-4, 1e-5),
+        "weights": Bounds(1e-4, 0.01, 1e-3),
+    },
+}
+"""The bounds by dtype, from the least precise to the most."""
+
+
+def coarsest(device: str, *dtypes: str | None) -> str:
+    """Return the key of `BOUNDS` for the least precise of the dtypes.
+
+    On a GPU, float32 matrices are multiplied in TF32, which has as many significant bits as float16.
+    """
+    dtype = next((dtype for dtype in BOUNDS if dtype in dtypes), "float32")
+    return "float16" if dtype == "float32" and device != "cpu" else dtype
+
+
+def ratio(distance: float, scale: float) -> float:
+    """Return `distance / scale`. With a scale of 0, return 0 for no distance and infinity for any other."""
+    return distance / scale if scale else (math.inf if distance else 0.0)
+
+
+@dataclass(frozen=True)
+class RoundingError:
+    """The reference's error in one tensor at one step."""
 
     scale: float
-    """The length that the others are shares of."""
-    own: float
-    likely: float
-    """The largest of its own so far, of the median tensor's and of the floor, but no more than the cap."""
+    """The L2 norm that the two errors are relative to."""
+    measured: float
+    """The relative distance between the reference and the precise run."""
+    assumed: float
+    """The error that limits rest on: the largest of this tensor's so far, the median tensor's and the floor, capped."""
 
 
 class NoiseFloor:
+    """The reference's rounding error for each tensor and step, measured against the precise run.
+
+    `steps` is the number of steps for which both runs have a history.
+    """
+
     def __init__(self, reference: PassRecords, precise: PassRecords, record: records.CalibrationRecord) -> None:
         self.reference, self.precise, self.record = reference, precise, record
         self.precision = coarsest(reference.job.device, reference.dtype, record.autocast)
         self.bounds = BOUNDS[self.precision]
         self.steps = min(reference.history.steps, precise.history.steps)
-        self._kinks = _largest_so_far(record.kinks.get(self.precision, []))
-        self._errors: dict[records.Stage, list[dict[str, Error]]] = {}
+        self._relu_shares = _running_max(record.kinks.get(self.precision, []))
+        self._errors: dict[records.Stage, list[dict[str, RoundingError]]] = {}
 
-    def kink(self, step: int) -> float:
-        """The error of a gradient, should every ReLU input that is within rounding of 0 have crossed it so far."""
-        return min(_KINK, math.sqrt(self._kinks[min(step, len(self._kinks) - 1)]))
+    def relu_error(self, step: int) -> float:
+        """Return a gradient's relative error if every ReLU input within rounding of 0 has changed sign by this step."""
+        return min(_MAX_RELU_ERROR, math.sqrt(self._relu_shares[min(step, len(self._relu_shares) - 1)]))
 
-    def cap(self, check: str, step: int) -> float:
-        return max(self.bounds[check].cap, MULTIPLE * self.kink(step) * (check != "loss"))
+    def cap(self, quantity: Literal["gradients", "weights"], step: int) -> float:
+        """Return the largest relative error that rounding explains at a step, allowing for ReLU boundaries."""
+        return max(self.bounds[quantity].cap, MULTIPLE * self.relu_error(step))
 
-    def errors(self, stage: records.Stage, step: int) -> dict[str, Error]:
+    def errors(self, stage: records.Stage, step: int) -> dict[str, RoundingError]:
+        """Return the error of each tensor at one stage of a step, or nothing if the history ends before it."""
         if stage not in self._errors:
-            self._errors[stage] = self._series(stage)
+            self._errors[stage] = self._errors_by_step(stage)
         return self._errors[stage][step - 1] if step <= self.steps else {}
 
-    def _series(self, stage: records.Stage) -> list[dict[str, Error]]:
-        check, series = "weights" if stage == "update" else "gradients", []
+    def _errors_by_step(self, stage: records.Stage) -> list[dict[str, RoundingError]]:
+        quantity: Literal["gradients", "weights"] = "weights" if stage == "update" else "gradients"
+        by_step = []
         scales: dict[str, float] = {}
         largest: dict[str, float] = {}
         for step in range(1, self.steps + 1):
-            own = {}
+            measured = {}
             for name, scale in self._scales(stage, step).items():
                 scales[name] = max(scale, scales.get(name, 0.0))
-                ours, exact = (each.history.row(step, stage, name) for each in (self.reference, self.precise))
-                own[name] = _share(ours.distance(exact), scales[name])
-                largest[name] = max(own[name], largest.get(name, 0.0))
-            usual = median(largest.values()) if largest else 0.0
-            least, cap = (
-                max(self.bounds[check].floor, usual, self.kink(step) * (stage != "forward")),
-                self.cap(check, step),
-            )
-            series.append({name: Error(scales[name], own[name], min(cap, max(largest[name], least))) for name in own})
-        return series
+                row, exact = (side.history.row(step, stage, name) for side in (self.reference, self.precise))
+                measured[name] = ratio(row.distance(exact), scales[name])
+                largest[name] = max(measured[name], largest.get(name, 0.0))
+            relu_error = 0.0 if stage == "forward" else self.relu_error(step)
+            floor = max(self.bounds[quantity].floor, median(largest.values() or [0.0]), relu_error)
+            assumed = {name: min(self.cap(quantity, step), max(largest[name], floor)) for name in measured}
+            by_step.append({name: RoundingError(scales[name], measured[name], assumed[name]) for name in measured})
+        return by_step
 
     def _scales(self, stage: records.Stage, step: int) -> dict[str, float]:
+        """Return the L2 norm that each tensor's error is relative to. For a weight, it is that of its update so far.
+
+        A gradient that has few elements, or is only rounding error, is measured against the size of the others.
+        """
         history = self.precise.history
         rows = {name: row for name, row in history.at(step, stage).items() if row.finite}
         if stage == "update":
             return {name: row.distance(history.row(0, stage, name)) for name, row in rows.items()}
-        scales = {name: row.length for name, row in rows.items()}
+        scales = {name: row.norm for name, row in rows.items()}
         if stage == "forward" or not rows:
             return scales
-        typical, whole = self._typical(step), math.hypot(*scales.values())
+        typical, total_norm = self._typical_element(step), math.hypot(*scales.values())
         for name, row in rows.items():
-            if name in self.all_rounding or row.entry.elements < _FEW:
+            if name in self.noise_only or row.entry.elements < _FEW_ELEMENTS:
                 scales[name] = max(scales[name], typical * math.sqrt(row.entry.elements))
-            if row.entry.elements < _FEW:
-                scales[name] = max(scales[name], whole / 10)
+            if row.entry.elements < _FEW_ELEMENTS:
+                scales[name] = max(scales[name], total_norm / 10)
         return scales
 
-    def _typical(self, step: int) -> float:
-        """The size of a gradient's element."""
+    def _typical_element(self, step: int) -> float:
+        """Return the median over all gradients of the root mean square of their elements."""
         rows = self.precise.history.at(step, "gradients").values()
-        sizes = [row.length / math.sqrt(row.entry.elements) for row in rows if row.finite and row.length]
-        return median(sizes) if sizes else 0.0
+        return median([row.norm / math.sqrt(row.entry.elements) for row in rows if row.finite and row.norm] or [0.0])
 
     @cached_property
-    def all_rounding(self) -> set[str]:
-        """The parameters whose true gradient is next to nothing, such as a key's bias."""
-        found, cap = set(), self.bounds["gradients"].cap
+    def noise_only(self) -> set[str]:
+        """The parameters whose true gradient is next to nothing, such as the bias of an attention key."""
+        names, cap = set(), self.bounds["gradients"].cap
         for step in range(1, self.steps + 1):
-            faint = _FAINT * self._typical(step)
+            negligible = _NEGLIGIBLE * self._typical_element(step)
             for name, exact in self.precise.history.at(step, "gradients").items():
-                ours = self.reference.history.row(step, "gradients", name)
-                small = max(exact.length, ours.length * _FAINT) < faint * math.sqrt(exact.entry.elements)
-                if small and ours.distance(exact) > cap / MULTIPLE * exact.length:
-                    found.add(name)
-        return found
+                row = self.reference.history.row(step, "gradients", name)
+                is_small = max(exact.norm, row.norm * _NEGLIGIBLE) < negligible * math.sqrt(exact.entry.elements)
+                if is_small and row.distance(exact) > cap / MULTIPLE * exact.norm:
+                    names.add(name)
+        return names
 
     @cached_property
-    def sensitivity(self) -> float:
-        """How far the loss moves if every weight is off by a random share of itself, over that share."""
+    def loss_sensitivity(self) -> float:
+        """The change in the loss per unit of random relative error in every weight, to first order."""
         start, gradients = self.precise.snapshot("start"), self.precise.snapshot("gradients")
-        parts = [
-            norm(start[name].replicas[0] * each.replicas[0]) * math.sqrt(each.first.stride)
-            for name, each in gradients.items()
-            if name in start and each.finite()
+        by_tensor = [
+            norm(start[name].replicas[0] * gradient.replicas[0]) * math.sqrt(gradient.first.stride)
+            for name, gradient in gradients.items()
+            if name in start and gradient.finite()
         ]
-        return math.hypot(*parts)
+        return math.hypot(*by_tensor)
 
     @cached_property
     def loss_errors(self) -> list[float]:
-        both = zip(self.reference.losses, self.precise.losses, strict=True)
-        return [abs(ours - exact) if math.isfinite(ours - exact) else math.inf for ours, exact in both]
+        """The absolute error of the reference's loss at each step, which is infinite if a loss is not finite."""
+        losses = zip(self.reference.losses, self.precise.losses, strict=True)
+        return [abs(loss - exact) if math.isfinite(loss - exact) else math.inf for loss, exact in losses]
 
     @cached_property
     def _loss_errors_so_far(self) -> list[float]:
-        return _largest_so_far(self.loss_errors)
+        return _running_max(self.loss_errors)
 
     def largest_loss_error(self, steps: int, cap: float) -> float:
-        """Of those in the first `steps` steps that are no more than `cap`."""
+        """Return the largest error of the loss in the first `steps` steps, leaving out any above `cap`."""
         largest = self._loss_errors_so_far[min(steps, len(self.loss_errors))]
-        return largest if largest <= cap else max(each for each in [0.0, *self.loss_errors[:steps]] if each <= cap)
+        return largest if largest <= cap else max(error for error in [0.0, *self.loss_errors[:steps]] if error <= cap)
 
     @cached_property
-    def _loss_sizes(self) -> list[float]:
-        sizes = ([abs(rank.loss) for rank in step if math.isfinite(rank.loss)] for step in self.precise.steps)
-        return _largest_so_far(max(each, default=0.0) for each in sizes)
+    def _largest_losses_so_far(self) -> list[float]:
+        by_step = ([abs(rank.loss) for rank in step if math.isfinite(rank.loss)] for step in self.precise.steps)
+        return _running_max(max(losses, default=0.0) for losses in by_step)
 
     def loss_bounds(self, step: int) -> tuple[float, float]:
-        """The floor and the cap of the loss's error."""
-        size, bounds = self._loss_sizes[min(step, len(self.precise.steps))], self.bounds["loss"]
-        rounded = epsilon(self.reference.summaries[0].loss_dtype) * size / 2
-        floor = max(bounds.floor * size, rounded, self.bounds["gradients"].floor * self.sensitivity)
+        """Return the floor and the cap of the loss's absolute error at a step."""
+        size, bounds = self._largest_losses_so_far[min(step, len(self.precise.steps))], self.bounds["loss"]
+        rounding_of_loss = epsilon(self.reference.summaries[0].loss_dtype) * size / 2
+        floor = max(bounds.floor * size, rounding_of_loss, self.bounds["gradients"].floor * self.loss_sensitivity)
         return floor, max(bounds.cap * size, MULTIPLE * floor)
 
 
-def _largest_so_far(values: Iterable[float]) -> list[float]:
-    """By how many of them have been seen."""
+def _running_max(values: Iterable[float]) -> list[float]:
+    """Return a list whose element `n` is the largest of the first `n` values, beginning with 0."""
     return list(accumulate(values, max, initial=0.0))
 
 
-def _share(distance: float, scale: float) -> float:
-    return distance / scale if scale else (math.inf if distance else 0.0)
-
-
-def noise_floor_of(reference: PassRecords, role: Role) -> NoiseFloor | str:
-    """Or why the run has none."""
-    launched, precise = reference.launched, reference.launched.passes[precise_pass(role)]
+def read_noise_floor(reference: PassRecords, role: Role) -> NoiseFloor | str:
+    """Return the calibration of one pass of the reference, or the reason why it is unavailable."""
+    launch, precise = reference.parent, reference.parent.passes[precise_pass(role)]
     if not reference.job.calibrate_up_to:
         return "this run was not calibrated"
     path = reference.folders[0].parent / precise.role / records.CALIBRATION
-    if not path.exists() and (launched.launch.ended, launched.launch.code) != ("exited", 0):
-        raise Inconclusive(f"the calibration of {reference.name} did not finish: {first_failure(launched).summary}")
-    record = launched.read(records.CalibrationRecord, path)
+    if not path.exists() and not launch.exited_cleanly:
+        raise Inconclusive(f"the calibration of {reference.name} did not finish: {first_failure(launch).summary}")
+    record = launch.read(records.CalibrationRecord, path)
     if record.dtype is None:
         return record.reason
-    samples = [[[rank.samples for rank in step] for step in each.steps] for each in (reference, precise)]
-    if samples[0] != samples[1]:
+    batches = [[[rank.samples for rank in step] for step in side.steps] for side in (reference, precise)]
+    if batches[0] != batches[1]:
         return "the batches were not the same a second time"
     return NoiseFloor(reference, precise, record)

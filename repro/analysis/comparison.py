@@ -1,133 +1,203 @@
-"""A variant beside the reference, and what differs between them before any tolerance applies."""
+"""A variant's training beside the reference's: what differs exactly, and which tolerance applies to the rest."""
 
+import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
-from repro.analysis.calibration import NoiseFloor
-from repro.analysis.precision import coarsest
+from repro.analysis.calibration import BOUNDS, MULTIPLE, NoiseFloor, Quantity, coarsest
+from repro.case.invariants import Invariant
 from repro.protocol.records import Snapshot, Stage
-from repro.results.finding import Inconclusive
-from repro.results.history import in_order
+from repro.results.finding import LIMIT_NAMES, CheckResult, Inconclusive, LimitSource
+from repro.results.history import in_execution_order
 from repro.results.reader import PassRecords
 from repro.results.tensors import MARGIN, FullTensor, epsilon, spacing
 
 
 @dataclass(frozen=True)
+class Tolerance:
+    """The limit on an error. As text, it is the name of its source, such as "calibrated limit"."""
+
+    rtol: float
+    atol: float
+    source: LimitSource
+    by_tensor: dict[str, float] = field(default_factory=dict)
+    """Relative limits that replace `rtol` for the tensors that they name."""
+
+    def rtol_of(self, name: str) -> float:
+        """Return the relative limit for one tensor."""
+        return self.by_tensor.get(name, self.rtol)
+
+    def __str__(self) -> str:
+        return LIMIT_NAMES[self.source]
+
+
+@dataclass(frozen=True)
 class Comparison:
+    """Two passes that should have computed the same values."""
+
     reference: PassRecords
     variant: PassRecords
+    calibration: Callable[[], NoiseFloor | str]
+    """Returns the noise floor of the cell's reference, or the reason why it has none. Only some checks need it."""
     has_experts: bool = False
-    calibration: Callable[[], NoiseFloor | str] = lambda: "this run was not calibrated"
-    """That of the cell's reference, or why there is none."""
+
+    @property
+    def sides(self) -> tuple[PassRecords, PassRecords]:
+        """The variant and the reference, in that order. Other code calls what they hold `actual` and `expected`."""
+        return self.variant, self.reference
 
     @cached_property
-    def yardstick(self) -> NoiseFloor | None:
-        found = self.calibration()
-        alike = self.reference.dtype == self.variant.dtype
-        return (
-            found if isinstance(found, NoiseFloor) and alike and self.variant.dtype == found.reference.dtype else None
-        )
+    def noise_floor(self) -> NoiseFloor | None:
+        """The calibration, if there is one and both sides have the dtype that it was measured in."""
+        calibration, dtypes = self.calibration(), {self.reference.dtype, self.variant.dtype}
+        return calibration if isinstance(calibration, NoiseFloor) and dtypes == {calibration.reference.dtype} else None
 
     @property
     def precision(self) -> str:
-        if self.yardstick:
-            return self.yardstick.precision
-        found = self.calibration()
-        autocast = None if isinstance(found, str) else found.record.autocast
+        """The key of `BOUNDS` that applies."""
+        if self.noise_floor:
+            return self.noise_floor.precision
+        calibration = self.calibration()
+        autocast = None if isinstance(calibration, str) else calibration.record.autocast
         return coarsest("cpu", self.reference.dtype, self.variant.dtype, autocast)
 
     @property
     def routes(self) -> bool:
-        """Rounding can make it pick otherwise, which changes far more than rounding does."""
-        found = self.calibration()
-        return self.has_experts or (isinstance(found, NoiseFloor) and found.record.routes)
+        """Whether the model makes discrete choices, as an MoE router does, which can amplify rounding without bound."""
+        calibration = self.calibration()
+        return self.has_experts or (isinstance(calibration, NoiseFloor) and calibration.record.routes)
 
     @property
     def steps_compared(self) -> int:
-        """How many have a history on both sides."""
+        """The number of steps that the histories of both sides, and that of the calibration, cover."""
         steps = min(self.reference.history.steps, self.variant.history.steps)
-        return min(steps, self.yardstick.steps) if self.yardstick else steps
+        return min(steps, self.noise_floor.steps) if self.noise_floor else steps
 
-    def in_order(self, names: Iterable[str], stage: Stage) -> list[str]:
-        found = self.calibration()
-        if isinstance(found, str):
-            return in_order(names, stage, [self.reference.history, self.variant.history])
-        sides = (self.reference, self.variant, found.precise)
-        return in_order(names, stage, (each.history for each in sides), found.record.order)
+    def in_execution_order(self, names: Iterable[str], stage: Stage) -> list[str]:
+        """Sort parameter names in the order in which that stage reaches them."""
+        calibration = self.calibration()
+        if isinstance(calibration, str):
+            return in_execution_order(names, stage, [self.reference.history, self.variant.history])
+        histories = (side.history for side in (self.reference, self.variant, calibration.precise))
+        return in_execution_order(names, stage, histories, calibration.record.order)
 
     @cached_property
     def shape_problems(self) -> list[str]:
-        """Ways in which the variant's logical tensors are not the reference's."""
+        """A phrase for each full tensor that only one side has, that has another shape, or whose shards do not fit."""
         problems: dict[str, str] = {}
         snapshots: tuple[Snapshot, ...] = ("start", "end")
         for snapshot in snapshots:
-            ours, theirs = self.variant.snapshot(snapshot), self.reference.snapshot(snapshot)
-            if not ours or not theirs:
+            actual, expected = self.variant.snapshot(snapshot), self.reference.snapshot(snapshot)
+            if not actual or not expected:
                 raise Inconclusive("the records hold no weights")
-            for name in theirs | ours:
-                if problem := self._shape_problem(ours.get(name), theirs.get(name)):
+            for name in expected | actual:
+                if problem := self._shape_problem(actual.get(name), expected.get(name)):
                     problems.setdefault(name, f"{name} {problem}")
         return list(problems.values())
 
-    def _shape_problem(self, ours: FullTensor | None, theirs: FullTensor | None) -> str | None:
-        if ours is None or theirs is None:
-            return f"exists only in {(self.reference if ours is None else self.variant).name}"
-        if ours.first.shape != theirs.first.shape:
-            return f"is {ours.first.shape}, and {theirs.first.shape} in {self.reference.name}"
-        return ours.defect or (theirs.defect and f"{theirs.defect} in {self.reference.name}")
+    def _shape_problem(self, actual: FullTensor | None, expected: FullTensor | None) -> str | None:
+        if actual is None or expected is None:
+            return f"exists only in {(self.reference if actual is None else self.variant).name}"
+        if actual.first.shape != expected.first.shape:
+            return f"is {actual.first.shape}, and {expected.first.shape} in {self.reference.name}"
+        return actual.defect or (expected.defect and f"{expected.defect} in {self.reference.name}")
 
     @property
-    def basis(self) -> str:
-        """What the comparison rests on, where that is not every element."""
+    def sampling_note(self) -> str:
+        """The end of a summary that says what was compared, or nothing if every element was."""
         tensors = self.reference.snapshot("end").values()
         if any(tensor.sketched for tensor in tensors):
             return "; from samples and sketches"
-        return "; from a sample of the elements" * any(tensor.first.stride > 1 for tensor in tensors)
+        return "; from a sample of the elements" if any(tensor.first.stride > 1 for tensor in tensors) else ""
 
     def require_same_shapes(self) -> None:
+        """Raise `Inconclusive` unless both sides have the same full tensors."""
         if self.shape_problems:
             raise Inconclusive(f"the tensors cannot be compared: {self.shape_problems[0]}")
 
     def require_same_steps(self) -> None:
-        ours, theirs = self.variant.job.training.steps, self.reference.job.training.steps
-        if ours != theirs:
-            raise Inconclusive(f"{self.variant.name} trained for {ours} steps and {self.reference.name} for {theirs}")
+        """Raise `Inconclusive` unless both sides trained for the same number of steps."""
+        steps, wanted = self.variant.job.training.steps, self.reference.job.training.steps
+        if steps != wanted:
+            raise Inconclusive(f"{self.variant.name} trained for {steps} steps and {self.reference.name} for {wanted}")
 
-    def different(self, snapshot: Snapshot) -> list[str]:
-        """The tensors that are not equal. Across two dtypes, the coarser one's rounding is no difference."""
-        ours, theirs = self.variant.snapshot(snapshot), self.reference.snapshot(snapshot)
-        return [name for name in theirs if name in ours and not equal(ours[name], theirs[name])]
+    def unequal_tensors(self, snapshot: Snapshot) -> list[str]:
+        """Return the names of the tensors in a snapshot that both sides have, and that are not `equal`."""
+        actual, expected = self.variant.snapshot(snapshot), self.reference.snapshot(snapshot)
+        return [name for name in expected if name in actual and not equal(actual[name], expected[name])]
 
     @cached_property
     def first_step_with_other_data(self) -> int | None:
-        for ours, theirs in zip(self.variant.steps, self.reference.steps, strict=False):
-            samples = [sorted(sample for rank in step for sample in rank.samples) for step in (ours, theirs)]
-            if samples[0] != samples[1]:
-                return ours[0].step
+        """The first step whose global batch differs between the sides, whichever ranks the samples went to."""
+        for steps in zip(self.variant.steps, self.reference.steps, strict=False):
+            actual, expected = (sorted(sample for rank in step for sample in rank.samples) for step in steps)
+            if actual != expected:
+                return steps[0][0].step
         return None
 
     @cached_property
     def began_alike(self) -> bool:
-        """One model, one start and the same batches: any difference arose in training."""
-        return not (self.shape_problems or self.different("start") or self.first_step_with_other_data)
+        """Whether the sides had the same tensors, initial weights and batches, so that training made any difference."""
+        return not (self.shape_problems or self.unequal_tensors("start") or self.first_step_with_other_data)
+
+    def tolerance(self, quantity: Quantity, invariant: Invariant | None = None) -> Tolerance:
+        """Return the tolerance that the invariant states, or else the default one.
+
+        If there is a calibration, the source says so. The caller then derives its limits from `noise_floor`.
+        """
+        if invariant and invariant.states_tolerance:
+            return Tolerance(invariant.rtol or 0.0, invariant.atol or 0.0, "case")
+        source: LimitSource = "calibration" if self.noise_floor else "default"
+        return Tolerance(BOUNDS[self.precision][quantity].default, 0.0, source)
+
+    def unless_limit_is_unproven(self, result: CheckResult, quantity: Quantity) -> CheckResult:
+        """Return the result, but make a violation inconclusive if healthy runs are not known to stay under its limit.
+
+        A limit that the case states is always trusted. So is any limit if a value is not finite, or if the runs did
+        not begin alike.
+        """
+        if result.result != "violated" or result.limit_from == "case" or result.value is None or not self.began_alike:
+            return result
+        job, calibrated = self.reference.job, result.limit_from == "calibration"
+        both_eager = all(side.job.compiler.kind == "eager" for side in self.sides)
+        draws_alike = both_eager and self.reference.dtype == self.variant.dtype
+        defaults_were_measured = job.device == "cpu" and job.model.family.has_measured_tolerances
+        widest_rtol = MULTIPLE * BOUNDS[coarsest(job.device, self.precision)][quantity].cap
+        widest_limit = widest_rtol / BOUNDS[self.precision][quantity].default * (result.limit or math.inf)
+        default_is_tight = (quantity, self.precision) == ("weights", "bfloat16")
+        if self.routes and not (calibrated and self.precision == "float32"):
+            reason = "rounding alone can send a token to another expert, or change any other discrete choice"
+        elif any(summary.draws_random for summary in self.reference.summaries) and not draws_alike:
+            reason = "the model draws random numbers, which another compiler or dtype need not draw alike"
+        elif not (calibrated or defaults_were_measured or result.value > widest_limit):
+            reason = "the default limits were measured with LitGPT on CPU ranks"
+        elif not calibrated and default_is_tight and result.value < 2 * (result.limit or 0):
+            reason = "healthy runs have come close to this default limit"
+        else:
+            return result
+        return replace(result, result="inconclusive", summary=f"{result.summary}; but {reason}: state rtol to decide")
 
 
-def equal(ours: FullTensor, theirs: FullTensor) -> bool:
-    if ours.first.shape != theirs.first.shape:
+def equal(actual: FullTensor, expected: FullTensor) -> bool:
+    """Return whether every replica of both tensors has the same values.
+
+    If the two differ in dtype, values that differ only by the rounding of the less precise one count as the same.
+    """
+    if actual.first.shape != expected.first.shape:
         return False
-    wanted, dtypes = theirs.replicas[0], {ours.first.dtype, theirs.first.dtype}
-    if ours.sketched and theirs.sketched:
-        first, rest = theirs.sketched[0], [*ours.sketched, *theirs.sketched[1:]]
+    wanted, dtypes = expected.replicas[0], {actual.first.dtype, expected.first.dtype}
+    if actual.sketched and expected.sketched:
+        first, others = expected.sketched[0], [*actual.sketched, *expected.sketched[1:]]
         if len(dtypes) == 1:
-            return all(each.totals.checksum == first.totals.checksum for each in rest)
-        if not all(each.distance(first) <= MARGIN * epsilon(*dtypes) * first.length for each in rest):
+            return all(other.totals.checksum == first.totals.checksum for other in others)
+        if not all(other.distance(first) <= MARGIN * epsilon(*dtypes) * first.length for other in others):
             return False
-    if ours.first.stride != theirs.first.stride:
-        raise Inconclusive(f"the records hold different samples of {ours.first.name}")
+    if actual.first.stride != expected.first.stride:
+        raise Inconclusive(f"the records hold different samples of {actual.first.name}")
     slack = spacing(wanted, *dtypes) if len(dtypes) > 1 else 0.0
-    with np.errstate(invalid="ignore"):  # A mask has infinities.
-        copies = [*ours.replicas, *theirs.replicas[1:]]
-        return all(np.all((copy == wanted) | (np.abs(copy - wanted) <= slack)) for copy in copies)
+    with np.errstate(invalid="ignore"):  # An attention mask holds infinities, whose difference is NaN.
+        replicas = [*actual.replicas, *expected.replicas[1:]]
+        return all(np.all((replica == wanted) | (np.abs(replica - wanted) <= slack)) for replica in replicas)

@@ -1,9 +1,6 @@
-"""Where the memory went at a variant's peak, and what makes up its gap to the reference.
+"""Where the memory went at a variant's peak, by kind, module and tensor, and what makes up its gap to the reference."""
 
-The tensors that a variant holds at its peak, and those of them that its reference does not hold.
-"""
-
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -16,135 +13,142 @@ from repro.results.variant_records import VariantRecords, depth
 from repro.utils.text import gigabytes, listing
 
 _Sizes = Counter[tuple[MemoryKind, str | None]]
+"""Bytes by kind and module."""
 _Key = TypeVar("_Key")
-_WORTH_NAMING = 0.05
+_KINDS_WORTH_NAMING = 0.05
+"""A sentence names the kinds of memory that make up more than this share of the whole."""
+_TENSORS_WORTH_NAMING = 0.01
+"""A sentence names no group of tensors that makes up less than this share of the whole."""
+_ENOUGH = 0.9
+"""A sentence names tensors until they make up this share of the whole."""
+_MOST_IN_A_SENTENCE = 4
 
 
 @dataclass(frozen=True)
-class Gap:
+class MemoryGap:
+    """The difference between a variant's peak and the reference's, in bytes."""
+
     size: int
+    """The whole difference, which is negative if the variant needs less."""
     attributed: float
-    """The share of it that has a kind."""
+    """The share of the difference whose kind is known."""
     by_kind: dict[MemoryKind, int]
+    """The difference by kind, largest first. A kind that narrows the gap is negative."""
     by_module: list[MemoryShare]
-    """Both with the largest contribution first. One that narrows the gap is negative."""
+    """The difference by kind and module, in the same way."""
 
 
-def shares_at(peak: Peak, subject: VariantRecords) -> list[MemoryShare]:
-    """They add up to the peak: what the traced step does not account for is unattributed."""
-    sizes = _at_peak(peak, subject, lambda breakdown: _as_sizes(breakdown.shares))
-    sizes["unattributed", None] += peak.figure - sum(sizes.values())
+def shares_at(peak: Peak, variant: VariantRecords) -> list[MemoryShare]:
+    """Split a peak by kind and module. What the traced step does not account for is unattributed."""
+    sizes = _at_peak(peak, variant, lambda breakdown: _as_sizes(breakdown.shares))
+    sizes["unattributed", None] += peak.value - sum(sizes.values())
     return _as_shares(sizes)
 
 
-def tensors_at(peak: Peak, subject: VariantRecords) -> list[TensorGroup]:
-    return grouped(_at_peak(peak, subject, lambda breakdown: counted(breakdown.tensors)))
+def tensors_at(peak: Peak, variant: VariantRecords) -> list[TensorGroup]:
+    """Return the tensors that are alive at a peak, with the largest group first."""
+    return _grouped(_at_peak(peak, variant, lambda breakdown: _counted(breakdown.tensors)))
 
 
 def _at_peak(
-    peak: Peak, subject: VariantRecords, amounts: Callable[[records.Breakdown], Counter[_Key]]
+    peak: Peak, variant: VariantRecords, amounts: Callable[[records.Breakdown], Counter[_Key]]
 ) -> Counter[_Key]:
-    """Return the amounts in the traced step of the launch that gave the peak, or extrapolate them as it was."""
+    """Return the amounts in the traced step of the launch that gave the peak, extrapolated if the peak was."""
+
+    def traced(profile: PassRecords, rank: int) -> Counter[_Key]:
+        return amounts(profile.parent.read(records.Breakdown, profile.folders[rank] / records.BREAKDOWN))
+
     if peak.basis != "extrapolated":
-        return amounts(_traced(subject.unlimited.passes["main"] if peak.needed else subject.measured, peak.rank))
-    passes = sorted((launched.passes["main"] for launched in subject.shallow), key=depth)[-2:]
-    lower, upper = (amounts(_traced(trained, 0)) for trained in passes)
-    depths, layers = (depth(passes[0]), depth(passes[1])), subject.unit.layers or 0
+        return traced(variant.unlimited.main if peak.needed else variant.profile, peak.rank)
+    shallower, deeper = sorted((launch.main for launch in variant.shallow), key=depth)[-2:]
+    lower, upper = traced(shallower, 0), traced(deeper, 0)
+    depths, layers = (depth(shallower), depth(deeper)), variant.ref.layers or 0
     return Counter({key: round(along_line(depths, (lower[key], upper[key]), layers)) for key in lower | upper})
 
 
 def by_kind(shares: list[MemoryShare]) -> dict[MemoryKind, int]:
+    """Add up the shares of each kind, and return the largest first."""
     sizes: Counter[MemoryKind] = Counter()
     for share in shares:
         sizes[share.kind] += share.size
     return dict(sizes.most_common())
 
 
-def gap_between(ours: list[MemoryShare], theirs: list[MemoryShare]) -> Gap:
-    sizes = _as_sizes(ours)
-    sizes.subtract(_as_sizes(theirs))
+def gap_between(variant: list[MemoryShare], reference: list[MemoryShare]) -> MemoryGap:
+    """Subtract the reference's shares from the variant's."""
+    sizes = _as_sizes(variant)
+    sizes.subtract(_as_sizes(reference))
     shares, size = _as_shares(sizes), sum(sizes.values())
     kinds = by_kind(shares)
     unexplained = abs(kinds.get("unattributed", 0))
-    return Gap(size, max(0.0, 1 - unexplained / abs(size)) if size else 1.0, kinds, shares)
+    return MemoryGap(size, max(0.0, 1 - unexplained / abs(size)) if size else 1.0, kinds, shares)
 
 
-def largest(shares: list[MemoryShare]) -> str:
-    """The kinds that matter in `shares`, each with its largest module where that is most of it."""
+def describe_shares(shares: list[MemoryShare]) -> str:
+    """Return a phrase that lists the kinds that matter, each with its largest module if that holds most of it."""
     kinds, phrases = by_kind(shares), []
     total = sum(abs(size) for size in kinds.values())
     for kind, size in kinds.items():
-        if abs(size) > _WORTH_NAMING * total:
-            modules = [each for each in shares if each.kind == kind and each.module and size / 2 < each.size <= size]
-            where = f" ({gigabytes(modules[0].size)} in {modules[0].module})" if modules else ""
+        if abs(size) > _KINDS_WORTH_NAMING * total:
+            main = [share for share in shares if share.kind == kind and share.module and size / 2 < share.size <= size]
+            where = f" ({gigabytes(main[0].size)} in {main[0].module})" if main else ""
             phrases.append(f"{kind} {gigabytes(size)}{where}")
     return listing(phrases or ["nothing"])
 
 
-def _traced(trained: PassRecords, rank: int) -> records.Breakdown:
-    return trained.launched.read(records.Breakdown, trained.folders[rank] / records.BREAKDOWN)
-
-
 def _as_sizes(shares: list[MemoryShare]) -> _Sizes:
-    return Counter({(each.kind, each.module): each.size for each in shares})
+    return Counter({(share.kind, share.module): share.size for share in shares})
 
 
 def _as_shares(sizes: _Sizes) -> list[MemoryShare]:
     return [MemoryShare(kind, module, size) for (kind, module), size in sizes.most_common() if size]
 
 
-MOST_LISTED = 8
-_MOST_IN_A_SENTENCE = 4
-_TENSORS_WORTH_NAMING = 0.01
-_ENOUGH = 0.9
-"""A sentence names tensors until they make up this share of the whole."""
-
-
-def counted(groups: list[TensorGroup]) -> Counter[TensorGroup]:
-    """Return how many there are of each single tensor."""
+def _counted(groups: list[TensorGroup]) -> Counter[TensorGroup]:
+    """Return how many there are of each single tensor, which is represented as a group of one."""
     counts: Counter[TensorGroup] = Counter()
     for group in groups:
         counts[replace(group, count=1, bytes=group.bytes // max(1, group.count))] += group.count
     return counts
 
 
-def grouped(counts: Counter[TensorGroup]) -> list[TensorGroup]:
-    """Undo `counted`, with the largest group first."""
-    groups = [replace(one, count=count, bytes=count * one.bytes) for one, count in counts.items() if count > 0]
+def _grouped(counts: Counter[TensorGroup]) -> list[TensorGroup]:
+    """Undo `_counted`, and return the largest group first."""
+    groups = [replace(tensor, count=count, bytes=count * tensor.bytes) for tensor, count in counts.items() if count > 0]
     return sorted(groups, key=lambda group: -group.bytes)
 
 
-def surplus(ours: list[TensorGroup], theirs: list[TensorGroup]) -> list[TensorGroup]:
-    """Return our tensors that have no counterpart among theirs.
+def surplus(variant: list[TensorGroup], reference: list[TensorGroup]) -> list[TensorGroup]:
+    """Return the variant's tensors that have no counterpart among the reference's.
 
     Two compilers name the origin of one tensor differently, so counterparts need only agree in kind, dtype and size.
     """
-    our_counts, their_counts = counted(ours), counted(theirs)
+    variant_counts, reference_counts = _counted(variant), _counted(reference)
     spare: Counter[tuple[MemoryKind, str | None, int]] = Counter()
-    for one, count in (their_counts - our_counts).items():
-        spare[one.kind, one.dtype, one.bytes] += count
-    alike: dict[tuple[MemoryKind, str | None, int], Counter[TensorGroup]] = {}
-    for one, count in (our_counts - their_counts).items():
-        alike.setdefault((one.kind, one.dtype, one.bytes), Counter())[one] = count
+    for tensor, count in (reference_counts - variant_counts).items():
+        spare[tensor.kind, tensor.dtype, tensor.bytes] += count
+    alike: dict[tuple[MemoryKind, str | None, int], Counter[TensorGroup]] = defaultdict(Counter)
+    for tensor, count in (variant_counts - reference_counts).items():
+        alike[tensor.kind, tensor.dtype, tensor.bytes][tensor] = count
     extra: Counter[TensorGroup] = Counter()
     for key, counts in alike.items():
-        extra.update({_one_of(list(counts)): counts.total() - spare[key]} if spare[key] else counts)
-    return grouped(extra)
+        extra.update({_any_of(list(counts)): counts.total() - spare[key]} if spare[key] else counts)
+    return _grouped(extra)
 
 
-def _one_of(candidates: list[TensorGroup]) -> TensorGroup:
-    """The records cannot tell which of several like tensors is the extra one, so it is given all of their origins."""
+def _any_of(candidates: list[TensorGroup]) -> TensorGroup:
+    """Return a tensor with the origins of all candidates, because the records cannot tell which is the extra one."""
 
     def either(names: list[str | None]) -> str | None:
         return " or ".join(dict.fromkeys(filter(None, names))) or None
 
-    shapes = {one.shape for one in candidates}
+    shapes = {tensor.shape for tensor in candidates}
     return replace(
         candidates[0],
         shape=shapes.pop() if len(shapes) == 1 else None,
-        module=either([one.module for one in candidates]),
-        made_by=either([one.made_by for one in candidates]),
-        executor=either([one.executor for one in candidates]),
+        module=either([tensor.module for tensor in candidates]),
+        made_by=either([tensor.made_by for tensor in candidates]),
+        executor=either([tensor.executor for tensor in candidates]),
     )
 
 
@@ -155,12 +159,12 @@ def sentence_about(groups: list[TensorGroup], whole_bytes: int) -> str:
     for group in known[:_MOST_IN_A_SENTENCE]:
         if sum(earlier.bytes for earlier in named) < _ENOUGH * whole_bytes:
             named.append(group)
-    return f" The largest tensors in it: {'; '.join(map(_phrase, named))}." if named else ""
+    return f" The largest tensors in it: {'; '.join(map(_describe_group, named))}." if named else ""
 
 
-def _phrase(group: TensorGroup) -> str:
+def _describe_group(group: TensorGroup) -> str:
     shape = "" if group.shape is None else f" {list(group.shape)}"
-    details = [group.kind, f"in {group.module}"] if group.module else [group.kind]
+    module = f" in {group.module}" if group.module else ""
     maker = f", made by {group.made_by}" if group.made_by else ""
     executor = f" on the executor {group.executor}" if group.executor not in (None, "eager") else ""
-    return f"{group.count} x {group.dtype}{shape} ({gigabytes(group.bytes)}, {' '.join(details)}){maker}{executor}"
+    return f"{group.count} x {group.dtype}{shape} ({gigabytes(group.bytes)}, {group.kind}{module}){maker}{executor}"

@@ -1,127 +1,172 @@
-"""Whether the reference itself stays as near to the run in a higher precision as rounding explains."""
+"""Checks the reference itself against the precise run, which is its repetition in a higher precision.
+
+Calibrated limits are multiples of the reference's error. A reference that has a bug of its own would widen them, and
+would make a correct variant look wrong. So its error must stay under a cap.
+"""
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 
-from repro.analysis.calibration import NoiseFloor
+from repro.analysis.calibration import NoiseFloor, read_noise_floor
 from repro.analysis.comparison import Comparison
-from repro.analysis.messages import of_gradients
-from repro.analysis.relative_error import figure
-from repro.analysis.step_diff import TensorDiff
-from repro.case.invariants import CheckName
-from repro.checks.weights import own_errors
-from repro.results.finding import CauseKind, CheckResult
+from repro.analysis.step_diff import TensorDiff, describe_gradients, format_error
+from repro.analysis.tensor_error import reference_weight_errors
+from repro.protocol.job import Role
+from repro.registry.checks import GRADIENTS, LOSS, WEIGHTS, WRONG_REFERENCE, CauseKind, CheckSpec
+from repro.results.finding import CheckResult
+from repro.results.variant_records import VariantRecords
 
-_SUDDEN = 10
-"""Rounding error that training amplifies grows by less than this factor in a step."""
+_SUDDEN_GROWTH = 10
+"""When training amplifies rounding error, the error grows by less than this factor in one step."""
+_CHECK_OF_STAGE: dict[CauseKind, CheckSpec] = {"forward": LOSS, "gradients": GRADIENTS, "update": WEIGHTS}
 
 
 @dataclass(frozen=True)
 class ReferenceMismatch:
-    """The first error of the reference that is past the cap."""
+    """The reference's first error that is over the cap."""
 
-    check: CheckName
+    stage: CauseKind
     step: int
-    answer: CheckResult
-    """Violated; or inconclusive, where a healthy run could have strayed as far."""
+    tensor: str | None
+    text: str
+    error: float
+    cap: float
+    is_violation: bool
+    """The error is too sudden for rounding. Otherwise a healthy run could have drifted as far."""
+
+    @property
+    def check(self) -> CheckSpec:
+        """The check under which the mismatch is reported."""
+        return _CHECK_OF_STAGE[self.stage]
+
+    @property
+    def result(self) -> CheckResult:
+        """The mismatch as a violation by the reference."""
+        value = self.error if math.isfinite(self.error) else None
+        summary = f"{self.text} (error {format_error(value)}, cap {self.cap:.2g})" if value else self.text
+        details = (self.step, self.tensor, WRONG_REFERENCE, self.stage)
+        return CheckResult("violated", summary, value, self.cap, "default", *details)
 
 
-def flaw_of(yardstick: NoiseFloor, routes: bool) -> ReferenceMismatch | None:
-    for step in range(1, yardstick.reference.job.training.steps + 1):
-        if not math.isfinite(yardstick.precise.losses[step - 1]):
-            return None  # It diverges in any precision, which is for `finite` to say.
-        if flaw := _in_loss(yardstick, step) or _in_gradients(yardstick, step):
+class ReferenceCalibration:
+    """The calibration of one pass of a cell's reference, which all comparisons with that pass share."""
+
+    def __init__(self, reference: VariantRecords, role: Role) -> None:
+        self._reference, self._role = reference, role
+
+    @cached_property
+    def _checked(self) -> tuple[NoiseFloor | str, ReferenceMismatch | None]:
+        noise_floor = read_noise_floor(self._reference.values.passes[self._role], self._role)
+        if isinstance(noise_floor, str):
+            return noise_floor, None
+        mismatch = _first_mismatch(noise_floor, self._reference.ref.has_experts or noise_floor.record.routes)
+        reason = mismatch and _why_runs_are_not_comparable(noise_floor, mismatch)
+        return (reason, None) if reason else (noise_floor, mismatch)
+
+    def noise_floor(self) -> NoiseFloor | str:
+        """Return the reference's noise floor, or the reason why it is unavailable."""
+        return self._checked[0]
+
+    def mismatch(self) -> ReferenceMismatch | None:
+        """Return the reference's first error over the cap, or None if there is none or no calibration."""
+        return self._checked[1]
+
+    def unless_reference_is_off(self, result: CheckResult) -> CheckResult:
+        """Return the result of a comparison with the reference, or an inconclusive one if the reference is unreliable.
+
+        A reference that is itself wrong decides nothing. One whose error passes the cap gradually is not reported,
+        but from that step on a finite difference from it is inconclusive.
+        """
+        mismatch, name = self.mismatch(), self._reference.name
+        if mismatch is None or result.result == "inconclusive":
+            return result
+        if mismatch.is_violation:
+            return CheckResult("inconclusive", f"the reference, {name}, is itself wrong: {mismatch.result.summary}")
+        if result.result == "held" or result.value is None or (result.step or math.inf) < mismatch.step:
+            return result
+        caveat = f"rounding alone may explain it, since {name} drifts too: {mismatch.result.summary}"
+        return replace(result, result="inconclusive", summary=f"{result.summary}; but {caveat}")
+
+
+def _first_mismatch(noise_floor: NoiseFloor, routes: bool) -> ReferenceMismatch | None:
+    """Return the first loss or gradient over its cap, or else the worst final weight that is."""
+    for step in range(1, noise_floor.reference.job.training.steps + 1):
+        if not math.isfinite(noise_floor.precise.losses[step - 1]):
+            return None  # The training diverges in any precision, which is for `finite` to report.
+        if mismatch := _in_loss(noise_floor, step) or _in_gradients(noise_floor, step):
             break
     else:
-        flaw = _in_weights(yardstick)
-    unmeasured = (routes and yardstick.precision != "float32") or yardstick.reference.job.device != "cpu"
-    return replace(flaw, answer=replace(flaw.answer, result="inconclusive")) if flaw and unmeasured else flaw
+        mismatch = _in_weights(noise_floor)
+    # The caps were measured on CPU ranks, and say nothing of a 16-bit model that makes discrete choices.
+    cap_is_unproven = (routes and noise_floor.precision != "float32") or noise_floor.reference.job.device != "cpu"
+    return replace(mismatch, is_violation=False) if mismatch and cap_is_unproven else mismatch
 
 
-def other_function(yardstick: NoiseFloor, flaw: ReferenceMismatch) -> str | None:
-    """Why the flaw may be none of the reference's, but a sign that the two runs compute different things."""
-    job, record = yardstick.reference.job, yardstick.record
-    if job.model.kind != "workload" or flaw.answer.result != "violated":
+def _why_runs_are_not_comparable(noise_floor: NoiseFloor, mismatch: ReferenceMismatch) -> str | None:
+    """Return why a mismatch may only show that a user's model computes something else in the precise run, if it may.
+
+    That is so if no wrapper, compiler or fused optimizer is there to blame, or if the plain model in its own dtype
+    already has more than half of the error at step 1.
+    """
+    job, record = noise_floor.reference.job, noise_floor.record
+    if not (job.model.family.runs_user_code and mismatch.is_violation):
         return None
-    if record.keeps_state and job.sharding.kind.endswith("ddp") and flaw.step * job.training.accumulation > 1:
+    if record.keeps_state and job.sharding.kind.endswith("ddp") and mismatch.step * job.training.accumulation > 1:
         return "DDP copies buffers between ranks, and a plain run does not"
-    plain = (job.sharding.kind, job.compiler.kind) == ("none", "eager") and job.optimizer.implementation in (
-        None,
-        "loop",
-    )
-    if flaw.step == 1 and flaw.check == "loss" and record.plain_loss is not None:
-        plain |= 2 * abs(record.plain_loss - yardstick.precise.losses[0]) > yardstick.loss_errors[0]
-    elif flaw.step == 1 and flaw.check == "gradients":
-        errors, cap = yardstick.errors("gradients", 1), yardstick.cap("gradients", 1)
-        past = {name: each.own * each.scale for name, each in errors.items() if each.own > cap}
-        plain |= all(2 * record.plain_errors.get(name, 0.0) > distance for name, distance in past.items())
-    return "the model computes something else in a higher precision" if plain else None
+    is_unwrapped = job.sharding.kind == "none" and job.compiler.kind == "eager"
+    lies_in_model = is_unwrapped and job.optimizer.implementation in (None, "loop")
+    if mismatch.step == 1 and mismatch.stage == "forward" and record.plain_loss is not None:
+        lies_in_model |= 2 * abs(record.plain_loss - noise_floor.precise.losses[0]) > noise_floor.loss_errors[0]
+    elif mismatch.step == 1 and mismatch.stage == "gradients":
+        errors, cap = noise_floor.errors("gradients", 1), mismatch.cap
+        distances = {name: error.measured * error.scale for name, error in errors.items() if error.measured > cap}
+        lies_in_model |= all(2 * record.plain_errors.get(name, 0.0) > distance for name, distance in distances.items())
+    return "the model computes something else in a higher precision" if lies_in_model else None
 
 
-def _flaw(
-    check: CheckName, step: int, text: str, error: float, cap: float, sudden: bool, tensor: str | None
-) -> ReferenceMismatch:
-    kinds: dict[str, CauseKind] = {"loss": "forward", "gradients": "gradients", "weights": "update"}
-    value = error if math.isfinite(error) else None
-    summary = text + (f" (error {figure(value)}, cap {cap:.2g})" if value else "")
-    answer = CheckResult(
-        "violated" if sudden else "inconclusive", summary, value, cap, "default", step, tensor, kinds[check]
-    )
-    return ReferenceMismatch(check, step, answer)
-
-
-def _calm_before(yardstick: NoiseFloor, step: int) -> float:
-    """The largest error of any gradient before `step`, as a share of the cap; infinite where that is not known."""
-    if step - 1 > yardstick.steps:
+def _share_of_cap_before(noise_floor: NoiseFloor, step: int) -> float:
+    """Return the largest error of any gradient before a step as a share of the cap, or infinity if it is unknown."""
+    if step - 1 > noise_floor.steps:
         return math.inf
-    errors = (each.own for earlier in range(1, step) for each in yardstick.errors("gradients", earlier).values())
-    return max(errors, default=0.0) / yardstick.bounds["gradients"].cap
+    errors = (error for earlier in range(1, step) for error in noise_floor.errors("gradients", earlier).values())
+    return max((error.measured for error in errors), default=0.0) / noise_floor.bounds["gradients"].cap
 
 
-def _in_loss(yardstick: NoiseFloor, step: int) -> ReferenceMismatch | None:
-    error, (_, cap) = yardstick.loss_errors[step - 1], yardstick.loss_bounds(step)
+def _in_loss(noise_floor: NoiseFloor, step: int) -> ReferenceMismatch | None:
+    """Return the mismatch of the loss at one step, if it is over the cap."""
+    error, (_, cap) = noise_floor.loss_errors[step - 1], noise_floor.loss_bounds(step)
     if error <= cap:
         return None
-    ours, exact = yardstick.reference.losses[step - 1], yardstick.precise.losses[step - 1]
-    text = f"at step {step} it is {ours:.6g}, and {exact:.6g} in {yardstick.precise.name}"
-    before = max(_calm_before(yardstick, step), max(yardstick.loss_errors[: step - 1], default=0.0) / cap if cap else 0)
-    return _flaw("loss", step, text, error, cap, error > _SUDDEN * before * cap, None)
+    loss, exact = noise_floor.reference.losses[step - 1], noise_floor.precise.losses[step - 1]
+    text = f"at step {step} it is {loss:.6g}, and {exact:.6g} in {noise_floor.precise.name}"
+    earlier_share = max(noise_floor.loss_errors[: step - 1], default=0.0) / cap if cap else 0
+    is_sudden = error > _SUDDEN_GROWTH * max(_share_of_cap_before(noise_floor, step), earlier_share) * cap
+    return ReferenceMismatch("forward", step, None, text, error, cap, is_sudden)
 
 
-def _in_gradients(yardstick: NoiseFloor, step: int) -> ReferenceMismatch | None:
-    errors, cap = yardstick.errors("gradients", step), yardstick.cap("gradients", step)
-    if all(each.own <= cap for each in errors.values()):
+def _in_gradients(noise_floor: NoiseFloor, step: int) -> ReferenceMismatch | None:
+    """Return the mismatch of the first gradient of one step that is over the cap, if any is."""
+    errors, cap = noise_floor.errors("gradients", step), noise_floor.cap("gradients", step)
+    if all(error.measured <= cap for error in errors.values()):
         return None
-    pair = Comparison(yardstick.precise, yardstick.reference, calibration=lambda: yardstick)
-    compared = []
-    for name in pair.in_order(errors, "gradients"):
-        ours, exact = (side.history.row(step, "gradients", name) for side in (pair.variant, pair.reference))
-        compared.append(TensorDiff(name, step, ours, exact, errors[name].own, cap, errors[name].scale))
-    first, largest = next(each for each in compared if each.departs), max(each.error for each in compared)
-    sudden = largest > _SUDDEN * _calm_before(yardstick, step) * yardstick.bounds["gradients"].cap
-    return _flaw(
-        "gradients", step, f"at step {step}, {of_gradients(compared, pair)}", first.error, cap, sudden, first.name
-    )
+    comparison = Comparison(noise_floor.precise, noise_floor.reference, lambda: noise_floor)
+    diffs = []
+    for name in comparison.in_execution_order(errors, "gradients"):
+        actual, exact = (side.history.row(step, "gradients", name) for side in comparison.sides)
+        diffs.append(TensorDiff(name, step, actual, exact, errors[name].measured, cap, errors[name].scale))
+    first, largest = next(diff for diff in diffs if diff.exceeds_limit), max(diff.error for diff in diffs)
+    is_sudden = largest > _SUDDEN_GROWTH * _share_of_cap_before(noise_floor, step) * noise_floor.bounds["gradients"].cap
+    text = f"at step {step}, {describe_gradients(diffs, comparison)[1]}"
+    return ReferenceMismatch("gradients", step, first.name, text, first.error, cap, is_sudden)
 
 
-def _in_weights(yardstick: NoiseFloor) -> ReferenceMismatch | None:
-    steps, errors = yardstick.reference.job.training.steps, own_errors(yardstick)
-    name, cap = max(errors, key=lambda name: errors[name], default=None), yardstick.cap("weights", steps)
+def _in_weights(noise_floor: NoiseFloor) -> ReferenceMismatch | None:
+    """Return the mismatch of the final weight with the largest error, if that is over the cap."""
+    steps, errors = noise_floor.reference.job.training.steps, reference_weight_errors(noise_floor)
+    name, cap = max(errors, key=lambda name: errors[name], default=None), noise_floor.cap("weights", steps)
     if name is None or errors[name] <= cap:
         return None
-    sudden = errors[name] / cap > _SUDDEN * _calm_before(yardstick, steps + 1)
-    return _flaw(
-        "weights", steps, f"{name} ends apart from that of {yardstick.precise.name}", errors[name], cap, sudden, name
-    )
-
-
-def in_view_of(flaw: ReferenceMismatch | None, answer: CheckResult, reference: str) -> CheckResult:
-    """`answer` is a comparison with the reference."""
-    if flaw is None or answer.limit_from == "case" or answer.result == "inconclusive":
-        return answer
-    if flaw.answer.result == "violated":
-        return CheckResult("inconclusive", f"the reference, {reference}, is itself wrong: {flaw.answer.summary}")
-    if answer.result == "held" or answer.value is None or (answer.step or math.inf) < flaw.step:
-        return answer
-    strays = f"rounding alone may explain it, since {reference} strays too: {flaw.answer.summary}"
-    return replace(answer, result="inconclusive", summary=f"{answer.summary}; but {strays}")
+    is_sudden = errors[name] / cap > _SUDDEN_GROWTH * _share_of_cap_before(noise_floor, steps + 1)
+    text = f"{name} ends apart from that of {noise_floor.precise.name}"
+    return ReferenceMismatch("update", steps, name, text, errors[name], cap, is_sudden)

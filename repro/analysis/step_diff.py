@@ -1,92 +1,205 @@
-"""Which tensors of a step lie further from the reference's than rounding explains."""
+"""Compares the sketches of one step with the reference's, and names the pattern in a difference if it has one."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from repro.analysis.calibration import Error
+import numpy as np
+
+from repro.analysis.calibration import BOUNDS, MULTIPLE, RoundingError, ratio
 from repro.analysis.comparison import Comparison
-from repro.analysis.precision import BOUNDS, MULTIPLE
 from repro.protocol.records import Stage
 from repro.results.history import HistoryRow
-from repro.results.tensors import epsilon
+from repro.results.tensors import Values, epsilon, norm
 
 _FLIPS = 4
-"""So many elements of a tensor may take an Adam step the other way, since their gradients were near 0."""
+"""This many elements of a tensor may take an Adam step in the other direction, because their gradients were near 0."""
 
 
 @dataclass(frozen=True)
 class TensorDiff:
+    """The difference between the variant and the reference in one tensor at one step."""
+
     name: str
     step: int
-    ours: HistoryRow
-    theirs: HistoryRow
+    actual: HistoryRow
+    expected: HistoryRow
     error: float
     limit: float
     unit: float
-    """What both are shares of: the length of the reference's tensor, or for weights of its update."""
+    """What the error and the limit are relative to: the L2 norm of the reference's tensor, or of a weight's update."""
 
     @property
-    def departs(self) -> bool:
+    def exceeds_limit(self) -> bool:
+        """Whether the error is more than rounding explains."""
         return self.error > self.limit
 
 
-def compare_step(pair: Comparison, step: int, stage: Stage, forgiving: bool = True) -> list[TensorDiff]:
-    """In the order of execution. Tensors that are not finite in the reference are left out."""
-    ours, theirs = pair.variant.history, pair.reference.history
+def first_over_limit(diffs: list[TensorDiff]) -> TensorDiff | None:
+    """Return the first of the differences that exceeds its limit, if any does."""
+    return next((diff for diff in diffs if diff.exceeds_limit), None)
+
+
+def compare_step(comparison: Comparison, step: int, stage: Stage, allow_flips: bool = True) -> list[TensorDiff]:
+    """Compare every tensor at one stage of a step, in the order of execution.
+
+    Tensors that are not finite in the reference are left out. With `allow_flips`, the limit of a weight allows for a
+    few Adam steps in the other direction.
+    """
+    variant, reference, noise_floor = comparison.variant.history, comparison.reference.history, comparison.noise_floor
     if stage == "forward":
-        alike = pair.variant.job.training.micro_batch_size == pair.reference.job.training.micro_batch_size
-        names = [name for name in theirs.at(step, stage) if alike and name in ours.at(step, stage)]
+        same_batch_size = len({side.job.training.micro_batch_size for side in comparison.sides}) == 1
+        names = [name for name in reference.at(step, stage) if same_batch_size and name in variant.at(step, stage)]
     else:
-        names = pair.in_order(theirs.at(step, stage) | ours.at(step, stage), stage)
-    errors = pair.yardstick.errors(stage, step) if pair.yardstick else {}
-    bounds = BOUNDS[pair.precision]["weights" if stage == "update" else "gradients"]
-    least = 0.0 if stage == "update" else inherited(pair, step)
-    compared = []
+        names = comparison.in_execution_order(reference.at(step, stage) | variant.at(step, stage), stage)
+    errors = noise_floor.errors(stage, step) if noise_floor else {}
+    default_rtol = BOUNDS[comparison.precision]["weights" if stage == "update" else "gradients"].default
+    uncalibrated = RoundingError(scale=0.0, measured=0.0, assumed=default_rtol / MULTIPLE)
+    inherited = 0.0 if stage == "update" else inherited_error(comparison, step)
+    diffs = []
     for name in names:
-        row, wanted = ours.row(step, stage, name), theirs.row(step, stage, name)
-        if not wanted.finite:
+        actual, expected = variant.row(step, stage, name), reference.row(step, stage, name)
+        if not expected.finite or (stage == "update" and noise_floor and name in noise_floor.noise_only):
             continue
-        size = wanted.distance(theirs.row(0, stage, name)) if stage == "update" else wanted.length
-        likely, scale = (errors[name].likely, errors[name].scale) if name in errors else (bounds.default / MULTIPLE, 0)
-        scale = max(scale, size)
-        limit = MULTIPLE * max(likely, least) * scale
+        size = expected.distance(reference.row(0, stage, name)) if stage == "update" else expected.norm
+        rounding = errors.get(name, uncalibrated)
+        scale = max(rounding.scale, size)
+        limit = MULTIPLE * max(rounding.assumed, inherited) * scale
         if stage == "update":
-            if pair.yardstick and name in pair.yardstick.all_rounding:
-                continue
-            limit += _rounding_of_weights(pair, wanted, step, forgiving)
-        if stage == "gradients" and name in errors and _is_absent(pair, name, step, errors[name]):
+            limit += _rounding_of_weight(comparison, expected, step, allow_flips)
+        if stage == "gradients" and name in errors and _is_missing(actual, expected, rounding):
             limit = min(limit, size / 2)
-        distance = row.distance(wanted)
-        if stage == "forward" and row.entry.elements != wanted.entry.elements:
-            distance = math.inf
+        other_size = stage == "forward" and actual.entry.elements != expected.entry.elements
+        distance = math.inf if other_size else actual.distance(expected)
         unit = size if size > limit or not scale else scale
-        shares = [each / unit if unit else (math.inf if each else 0.0) for each in (distance, limit)]
-        compared.append(TensorDiff(name, step, row, wanted, shares[0], shares[1], unit))
-    return compared
+        diffs.append(TensorDiff(name, step, actual, expected, ratio(distance, unit), ratio(limit, unit), unit))
+    return diffs
 
 
-def _is_absent(pair: Comparison, name: str, step: int, error: Error) -> bool:
-    """However small a gradient is beside the others, it must be there if the reference has it right."""
-    ours, theirs = (side.history.row(step, "gradients", name) for side in (pair.variant, pair.reference))
-    cancelled = ours.entry.elements == 1  # One number can come to 0 by rounding.
-    return not (ours.sketch.any() or cancelled) and MULTIPLE * error.own * error.scale < theirs.length
+def _is_missing(actual: HistoryRow, expected: HistoryRow, rounding: RoundingError) -> bool:
+    """Return whether the variant lacks a gradient that the reference has right, however small it is beside others."""
+    may_cancel = actual.entry.elements == 1  # A single number can round to exactly 0.
+    return not (actual.sketch.any() or may_cancel) and MULTIPLE * rounding.measured * rounding.scale < expected.norm
 
 
-def inherited(pair: Comparison, step: int) -> float:
-    """How far the weights lay apart before the step, as a share of them: equal work on them differs by as much."""
-    ours, theirs = (
-        side.history.at(min(step - 1, pair.steps_compared), "update") for side in (pair.variant, pair.reference)
-    )
-    both = [(ours[name], row) for name, row in theirs.items() if name in ours and row.finite]
-    distance, length = math.hypot(*(a.distance(b) for a, b in both)), math.hypot(*(b.length for _, b in both))
-    ceiling = BOUNDS[pair.precision]["gradients"].cap / (1 if pair.precision == "float32" else 10)
-    return min(distance / length, ceiling) if length and step > 1 else 0.0
+def inherited_error(comparison: Comparison, step: int) -> float:
+    """Return the relative distance between the two sides' weights before a step, up to a ceiling.
+
+    The same computation on weights that far apart gives results that differ by about as much.
+    """
+    previous = min(step - 1, comparison.steps_compared)
+    actual, expected = (side.history.at(previous, "update") for side in comparison.sides)
+    names = [name for name, row in expected.items() if name in actual and row.finite]
+    distance = math.hypot(*(actual[name].distance(expected[name]) for name in names))
+    size = math.hypot(*(expected[name].norm for name in names))
+    ceiling = BOUNDS[comparison.precision]["gradients"].cap / (1 if comparison.precision == "float32" else 10)
+    return min(distance / size, ceiling) if size and step > 1 else 0.0
 
 
-def _rounding_of_weights(pair: Comparison, wanted: HistoryRow, step: int, forgiving: bool) -> float:
-    job, dtypes = pair.reference.job, (pair.reference.dtype, pair.variant.dtype)
-    stored = epsilon(*dtypes) * wanted.length
-    if dtypes[0] == dtypes[1] != "float32":  # Nearly all elements are rounded alike; a few are not.
-        stored *= min(1, math.sqrt(_FLIPS * step / max(1, wanted.entry.elements)))
-    flips = 2 * job.training.learning_rate * math.sqrt(_FLIPS) * (forgiving and job.optimizer.name != "sgd")
-    return stored + flips
+def _rounding_of_weight(comparison: Comparison, expected: HistoryRow, step: int, allow_flips: bool) -> float:
+    """Return the L2 distance that comes of storing a weight in its dtype, and of Adam steps in the other direction."""
+    job, dtypes = comparison.reference.job, (comparison.reference.dtype, comparison.variant.dtype)
+    storage = epsilon(*dtypes) * expected.norm
+    if dtypes[0] == dtypes[1] != "float32":  # In one 16-bit dtype, all but a few elements are rounded alike.
+        storage *= min(1, math.sqrt(_FLIPS * step / max(1, expected.entry.elements)))
+    can_flip = allow_flips and job.optimizer.name != "sgd"
+    return storage + (2 * job.training.learning_rate * math.sqrt(_FLIPS) if can_flip else 0.0)
+
+
+def common_factor(tensors: Iterable[tuple[Values, Values, float]]) -> float | None:
+    """Return the one factor, other than 0 or 1, by which every actual tensor is its expected one scaled, or None.
+
+    Each of `tensors` is the actual values, the expected ones and the limit on their distance. The least-squares factor
+    must bring every tensor within its limit, and must explain most of the difference.
+    """
+    nonzero = [(actual, expected, limit) for actual, expected, limit in tensors if actual.any() or expected.any()]
+    squares = sum(float(expected @ expected) for _, expected, _ in nonzero)
+    if not squares or not all(np.isfinite(actual).all() for actual, _, _ in nonzero):
+        return None
+    factor = sum(float(actual @ expected) for actual, expected, _ in nonzero) / squares
+    residuals = [(norm(actual - factor * expected), limit) for actual, expected, limit in nonzero]
+    fits = all(residual <= limit * max(1, abs(factor)) for residual, limit in residuals)
+    explains = sum(residual**2 for residual, _ in residuals) <= (factor - 1) ** 2 * squares / 4
+    return factor if fits and explains and factor not in (0, 1) else None
+
+
+def factor_of(diffs: list[TensorDiff]) -> float | None:
+    """Return the `common_factor` of the sketches in these differences."""
+    return common_factor((diff.actual.sketch, diff.expected.sketch, diff.limit * diff.unit) for diff in diffs)
+
+
+def format_error(error: float) -> str:
+    """Format a relative error with two significant digits, or from 10 on as a whole number."""
+    return f"{error:.2g}" if error < 10 else f"{error:.0f}"
+
+
+def format_factor(factor: float) -> str:
+    """Format a factor as "2.0 times" or "1.013 times", with enough digits to tell it from 0 and from 1."""
+    digits = max(1, 1 - math.floor(math.log10(min(abs(factor - 1), abs(factor)))))
+    return f"{round(factor, digits)} times"
+
+
+def on_ranks(row: HistoryRow, rank_count: int) -> str:
+    """Return a phrase such as " on rank 1" for the ranks on which a tensor is not finite, unless it is all of them."""
+    ranks = row.entry.broken_ranks
+    if not ranks or len(ranks) == rank_count:
+        return ""
+    return f" on rank {ranks[0]} and {len(ranks) - 1} more" if ranks[1:] else f" on rank {ranks[0]}"
+
+
+def describe_scaling(factor: float, comparison: Comparison) -> tuple[str, str]:
+    """Return the code and the summary for gradients that are all scaled by one factor.
+
+    If the factor or its reciprocal equals a count that gradients are averaged over, the summary names that count.
+    """
+    job, reference = comparison.variant.job, comparison.reference
+    summary = f"every gradient is {format_factor(factor)} that of {reference.name}"
+    counts = [
+        ("scaled_by_rank_count", "the rank count", job.ranks),
+        ("scaled_by_other_factor", "the number of micro-steps", job.training.accumulation),
+        ("scaled_by_other_factor", "the size of a sharding group", job.sharding.group_size),
+        ("scaled_by_rank_count", f"the rank count of {reference.name}", reference.job.ranks),
+    ]
+    for code, name, count in counts:
+        if count > 1 and math.isclose(factor, count, rel_tol=0.02):
+            return code, f"{summary}: {name}"
+        if count > 1 and math.isclose(factor, 1 / count, rel_tol=0.02):
+            return code, f"{summary}: 1 over {name}"
+    return "scaled_by_other_factor", summary
+
+
+def describe_gradients(diffs: list[TensorDiff], comparison: Comparison) -> tuple[str, str]:
+    """Return the code and the summary for the gradients of a whole step, of which at least one exceeds its limit."""
+    if factor := factor_of(diffs):
+        return describe_scaling(factor, comparison)
+    over_limit = [diff for diff in diffs if diff.exceeds_limit]
+    code, summary = _describe_gradient(over_limit[0], diffs, comparison)
+    return code, f"{summary}; {len(over_limit)} of {len(diffs)} gradients differ"
+
+
+def _describe_gradient(diff: TensorDiff, diffs: list[TensorDiff], comparison: Comparison) -> tuple[str, str]:
+    """Return the code and the summary for one wrong gradient, which is among the `diffs` of its step."""
+    name, actual, expected, reference = diff.name, diff.actual, diff.expected, comparison.reference.name
+    if not actual.finite:
+        ranks = on_ranks(actual, comparison.variant.job.ranks)
+        return "nonfinite_gradient", f"the gradient of {name} is not finite{ranks}"
+    if not actual.sketch.any() and not actual.entry.spread:
+        return "missing_gradient", f"{name} gets no gradient"
+    if not expected.sketch.any():
+        return "unexpected_gradient", f"{name} gets a gradient, and in {reference} none"
+    if actual.entry.spread > diff.limit * diff.unit:
+        summary = f"rank {actual.entry.odd_rank} holds a different gradient of {name} than rank 0"
+        return "not_averaged", f"{summary}: they were not averaged"
+    for other in diffs:
+        is_tied = other is not diff and np.array_equal(other.expected.sketch, expected.sketch)
+        if is_tied and not np.array_equal(other.actual.sketch, actual.sketch):
+            summary = f"{name} and {other.name} share one gradient in {reference}, and here do not"
+            return "broken_tie", f"{summary}: a broken tie"
+    return "gradient_mismatch", f"the gradient of {describe_tensor(diff, comparison)}"
+
+
+def describe_tensor(diff: TensorDiff, comparison: Comparison) -> str:
+    """Return a phrase that begins with the tensor's name and gives its factor, or else its relative error."""
+    if factor := factor_of([diff]):
+        return f"{diff.name} is {format_factor(factor)} that of {comparison.reference.name}"
+    return f"{diff.name} is off by {format_error(diff.error)} of its own magnitude"

@@ -1,4 +1,4 @@
-"""What a case expects to hold, and what its report claims does not."""
+"""The parts of a case that say what should hold (`invariants`) and what the report says went wrong (`bug`)."""
 
 import re
 from typing import Annotated, Any, ClassVar, Literal
@@ -16,16 +16,19 @@ from pydantic import (
     model_validator,
 )
 
-from repro.registry.checks import CHECKS, CheckSpec
+from repro.registry.checks import CHECKS, COMPLETES, CheckSpec
 from repro.registry.scales import SCALES
 from repro.stack.spec import Pins
 from repro.utils.schema import OneOf, Schema, key_error
+from repro.utils.text import suggest
 
 CheckName = Annotated[str, OneOf(CHECKS)]
 ScaleName = Annotated[str, OneOf(SCALES)]
+_Text = Annotated[str, Field(min_length=1)]
 
 
 def _check_size(value: Any) -> Any:
+    """Refuse a size without a unit, because 80 GB and 80 GiB differ by more than many limits allow."""
     if isinstance(value, str) and not re.fullmatch(r"\d+(\.\d+)? *([kmgt]i?)?b", value.strip(), re.IGNORECASE):
         raise ValueError(f"{value!r} is not a size; write it with a unit, like 80 GB or 80 GiB")
     return value
@@ -44,21 +47,22 @@ PositiveSize = Annotated[Size, AfterValidator(_check_positive)]
 
 
 class Invariant(Schema):
-    """Something that should hold for every variant."""
+    """A check that should hold for every variant, with its limits."""
 
     shorthand: ClassVar[str] = "check"
 
     check: CheckName
+    """The name of the check."""
     rtol: NonNegativeFloat | None = None
-    """The relative tolerance. Giving one of rtol and atol sets the other to 0; with neither, it is calibrated."""
+    """The relative tolerance. Giving only one of rtol and atol sets the other to 0. With neither, it is calibrated."""
     atol: NonNegativeFloat | None = None
     """The absolute tolerance."""
     max: Size | None = None
-    """The ceiling on allocated device memory; for memory_growth, on the bytes gained in a step."""
+    """The limit on allocated GPU memory. For memory_growth, it is the limit on the bytes gained in a step."""
     max_ratio: PositiveFloat | None = None
-    """The ceiling as a multiple of the reference's figure."""
+    """The limit as a multiple of the reference's peak memory or step time."""
     max_objects: NonNegativeFloat | None = None
-    """The ceiling on the Python objects gained in a step."""
+    """The limit on the number of Python objects gained in a step."""
 
     @model_validator(mode="after")
     def _check_options(self) -> "Invariant":
@@ -78,8 +82,13 @@ class Invariant(Schema):
 
     @property
     def compares(self) -> bool:
-        """It needs a reference beside the variant."""
+        """Whether it needs a reference beside the variant."""
         return self.spec.compares or self.max_ratio is not None
+
+    @property
+    def states_tolerance(self) -> bool:
+        """Whether the case gives the tolerance, so that it is neither calibrated nor a default."""
+        return self.rtol is not None or self.atol is not None
 
 
 class Claim(Schema):
@@ -88,12 +97,25 @@ class Claim(Schema):
     shorthand: ClassVar[str] = "check"
 
     check: CheckName
+    """The name of the check that is violated."""
     variant: str | None = None
-    """Left out, any variant but the reference meets the claim."""
+    """The variant that violates it. If this is left out, any variant but the reference meets the claim."""
     cell: str | None = None
-    """Left out, any cell of the matrix does."""
-    says: Annotated[str, Field(min_length=1)] | None = None
-    """Text that the finding must contain. Any other violation of the check is a different failure."""
+    """The cell of the matrix in which it is violated. If this is left out, any cell meets the claim."""
+    code: str | None = None
+    """The kind of violation, as one of the check's codes. A violation with another code is a different failure."""
+    tensor: _Text | None = None
+    """The full name of the parameter or module that the finding must be about."""
+    says: _Text | None = None
+    """Text that the finding must contain, in any letter case. Prefer `code`, which does not depend on wording."""
+
+    @model_validator(mode="after")
+    def _check_code(self) -> "Claim":
+        if self.code is not None and self.code not in self.spec.codes:
+            raise key_error(
+                "code", f"{self.check} has no code {self.code!r:.80}; {suggest(self.code, self.spec.codes)}"
+            )
+        return self
 
     @property
     def spec(self) -> CheckSpec:
@@ -102,28 +124,31 @@ class Claim(Schema):
 
 
 class Reported(Schema):
-    """A figure from the report."""
+    """A peak of GPU memory that the report states."""
 
     cell: str | None = None
+    """The cell of the matrix that it belongs to."""
     variant: str
+    """The variant that it belongs to."""
     peak_memory: Annotated[
         Annotated[Literal["OOM"], Tag("<word>")] | Annotated[PositiveSize, Tag("<size>")],
         Discriminator(lambda value: "<word>" if str(value).upper() == "OOM" else "<size>"),
         BeforeValidator(lambda value: value.upper() if str(value).upper() == "OOM" else value),
     ]
-    """A size, or OOM."""
+    """A size, or OOM if the variant ran out of memory."""
 
 
 class Bug(Schema):
     """What the report claims."""
 
     violates: list[Claim] = []
-    error: Annotated[str, Field(min_length=1)] | None = None
-    """For a crash: text that its message contains. It implies a claim on `completes`, unless `reload` is claimed."""
+    """The invariants that are violated. The bug is reproduced only if all of them are."""
+    error: _Text | None = None
+    """Text that the message of a crash contains. It implies a claim on `completes`, unless `reload` is claimed."""
     shows_at: list[ScaleName] = []
-    """Scales smaller than full that are known to show the bug. A pass at any other is inconclusive."""
+    """The scales smaller than full that are known to show the bug. A pass at any other is inconclusive."""
     only_at: list[ScaleName] = []
-    """For a bug that no other scale has, such as one of gloo: a run gets the largest of these by default."""
+    """The only scales that have the bug, as for a bug in gloo. A run gets the largest of these by default."""
     fixed_in: Pins = []
     """The pins that `--fixed` applies."""
 
@@ -135,15 +160,18 @@ class Bug(Schema):
 
     @property
     def claims_out_of_memory(self) -> bool:
-        """Of a GPU: a kill by the host's kernel is never the bug."""
+        """Whether the error is a lack of GPU memory. A kill by the host's kernel never counts as the bug."""
         return re.search(r"(?i:out ?of ?memory)|\bOOM\b", self.error or "") is not None
 
     @property
     def claims(self) -> list[Claim]:
-        checks = [claim.check for claim in self.violates]
-        if not self.error or "completes" in checks:
+        """The claims under `violates`, together with the one that `error` implies."""
+        if not self.error or any(claim.spec is COMPLETES for claim in self.violates):
             return self.violates
-        if "reload" in checks:  # A load that is refused does not end the ranks.
-            signed = {"says": self.error}
-            return [e.model_copy(update=signed) if e.check == "reload" and not e.says else e for e in self.violates]
-        return [*self.violates, Claim(check="completes")]
+        # A refused state dict does not end the ranks, so there the error is looked for in the claim's own finding.
+        if on_export := [claim for claim in self.violates if "export" in claim.spec.needs]:
+            return [
+                claim.model_copy(update={"says": claim.says or self.error}) if claim in on_export else claim
+                for claim in self.violates
+            ]
+        return [*self.violates, Claim(check=COMPLETES.name)]

@@ -1,54 +1,67 @@
-"""`completes`: every rank trains to the end, and would on the reporter's card."""
+"""The check `completes`: every rank trains to the end, and would do so on the reporter's GPU."""
 
 from contextlib import suppress
 from dataclasses import replace
 
+from repro.analysis.context import CheckContext
 from repro.analysis.peak import peak_of, uncounted_bytes
 from repro.case.invariants import Bug
 from repro.protocol import records
 from repro.results.failures import Failure, first_failure
-from repro.results.finding import CheckResult, Inconclusive, Result
+from repro.results.finding import CheckResult, Inconclusive, Result, attempt, earlier_wording
 from repro.results.reader import LaunchRecords
+from repro.results.run_spec import MEMORY
 from repro.results.variant_records import VariantRecords, depth
 from repro.utils.text import count, gigabytes, listing
 
 
+def completes(context: CheckContext) -> CheckResult:
+    """Check that every planned launch finished, and that the peak of memory fits on the reporter's GPU."""
+    result = attempt(_judge_launches, context.variant, context.run.bug)
+    if result.failure and result.failure.lacks_gpu_memory:
+        result = context.unless_setup_differs(result, context.run.other_gpu)
+    other_launch_failed = result.failure and result.failure.launch not in (None, MEMORY)
+    return result if other_launch_failed else context.with_virtual_gpu_note(result)
+
+
 def matches_signature(failure: Failure, bug: Bug | None) -> bool:
+    """Return whether a failure has the error that the report quotes."""
     if bug is None or bug.error is None:
         return False
     if bug.claims_out_of_memory:
-        return failure.kind in ("device_oom", "would_not_fit")
-    # The traceback's own lines have qualified names and chained causes; its indented ones are only source.
-    trace = failure.stacks.get(failure.rank or 0, "") if failure.kind == "crash" else ""
-    lines = [failure.summary, failure.message, *(line for line in trace.splitlines() if not line.startswith(" "))]
-    return bug.error in "\n".join(lines)
+        return failure.lacks_gpu_memory
+    # A traceback's unindented lines have qualified names and chained causes. Its indented lines are only source code.
+    traceback = failure.stacks.get(failure.rank or 0, "") if failure.kind == "crash" else ""
+    text = "\n".join([failure.summary, failure.message, *(line for line in traceback.splitlines() if line[:1] != " ")])
+    return bug.error in text or bug.error in earlier_wording(text)
 
 
-def completes(subject: VariantRecords, bug: Bug | None) -> tuple[CheckResult, Failure | None]:
-    for launched in subject.planned:
-        if not launched.passes["main"].finished:
-            failure = replace(first_failure(launched), launch=launched.folder.name)
-            result, caveat = _blame(failure, launched, subject, bug)
-            return CheckResult(result, failure.summary + caveat), failure
-    finished = _finished(subject.planned, subject)
-    if subject.card is None or not subject.is_measured or subject.measured.job.device == "cpu":
-        return CheckResult("held", finished), None
-    peak, card = peak_of(subject), f"the reporter's card of {gigabytes(subject.card)}"
-    if peak.lowest > subject.card:
-        message = f"it would run out of memory on {card}: it needs {peak}"
-        return CheckResult("violated", message), Failure("would_not_fit", message)
-    if peak.highest + uncounted_bytes(subject) > subject.card:
-        return CheckResult("inconclusive", f"{finished}, but {peak} is too near {card} to tell"), None
-    return CheckResult("held", finished), None
+def _judge_launches(variant: VariantRecords, bug: Bug | None) -> CheckResult:
+    """Judge the first launch that did not finish. If all did, compare the peak of memory with the reporter's GPU."""
+    for launch in variant.planned:
+        if not launch.main.finished:
+            failure = replace(first_failure(launch), launch=launch.folder.name)
+            result, remark = _blame(failure, launch, variant, bug)
+            return CheckResult(result, failure.summary + remark, code=failure.kind, failure=failure)
+    finished = _describe_finished(variant)
+    if variant.gpu_memory is None or not variant.is_profiled or variant.profile.job.device == "cpu":
+        return CheckResult("held", finished)
+    peak, gpu = peak_of(variant), f"the reporter's GPU of {gigabytes(variant.gpu_memory)}"
+    if peak.lowest > variant.gpu_memory:
+        failure = Failure("would_not_fit", f"it would run out of memory on {gpu}: it needs {peak}")
+        return CheckResult("violated", failure.message, code=failure.kind, failure=failure)
+    if peak.highest + uncounted_bytes(variant) > variant.gpu_memory:
+        return CheckResult("inconclusive", f"{finished}, but {peak} is too near {gpu} to tell")
+    return CheckResult("held", finished)
 
 
-def _blame(failure: Failure, launched: LaunchRecords, subject: VariantRecords, bug: Bug | None) -> tuple[Result, str]:
-    """Whether the failure counts against the variant; if it might seem to and does not, why."""
+def _blame(failure: Failure, launch: LaunchRecords, variant: VariantRecords, bug: Bug | None) -> tuple[Result, str]:
+    """Return whether a failure counts against the variant, and a remark to add where that needs explaining."""
     if failure.kind == "device_oom":
-        return _blame_for_memory(failure, launched, subject)
+        return _blame_for_memory(failure, launch, variant)
     matches = matches_signature(failure, bug)
-    if failure.is_defect and launched.job.rank_0_only and not matches:
-        stand_in = "the virtual GPU" if launched.job.virtual_gpu else "fake collectives"
+    if failure.is_defect and launch.job.rank_0_only and not matches:
+        stand_in = "the virtual GPU" if launch.job.virtual_gpu else "fake collectives"
         return "inconclusive", f"; {stand_in} may be to blame"
     if failure.phase == "script" and failure.message.startswith("ImportError") and not matches:
         return "inconclusive", "; the script may be for other versions"
@@ -56,46 +69,50 @@ def _blame(failure: Failure, launched: LaunchRecords, subject: VariantRecords, b
     return "violated" if counts else "inconclusive", ""
 
 
-def _blame_for_memory(failure: Failure, launched: LaunchRecords, subject: VariantRecords) -> tuple[Result, str]:
-    card = subject.card
-    if launched.job.model.kind == "script":
-        return "inconclusive", "; a script's share of the card is not measured"
-    if launched.job.measuring is None or failure.phase == "record":
+def _blame_for_memory(failure: Failure, launch: LaunchRecords, variant: VariantRecords) -> tuple[Result, str]:
+    """Do the same for running out of GPU memory, which counts only if it would have happened to the reporter too."""
+    gpu_memory = variant.gpu_memory
+    if launch.job.model.family.trains_itself:
+        return "inconclusive", "; the GPU memory of a script is not measured"
+    if launch.job.measuring is None or failure.phase == "record":
         return "inconclusive", "; taking records needs more memory than training does"
-    if card is None:
+    if gpu_memory is None:
         return "inconclusive", "; state the reporter's gpu_memory to decide whether it should fit"
-    if launched.job.rank_0_only and subject.unit.has_experts:
-        return "inconclusive", "; fake collectives spoil the routing of experts"
-    if launched.job.virtual_gpu:
-        return _blame_for_virtual_memory(failure, subject, card)
-    environment = launched.read(records.RankEnvironment, launched.rank_folders[failure.rank or 0] / records.ENVIRONMENT)
-    room = (environment.device_bytes or 0) - max(0, (environment.device_bytes_taken or 0) - records.CONTEXT_BYTES)
-    if room >= 0.99 * card:
+    if launch.job.rank_0_only and variant.ref.has_experts:
+        return "inconclusive", "; fake collectives corrupt the routing of an MoE model"
+    if launch.job.virtual_gpu:
+        return _blame_for_virtual_memory(failure, variant, gpu_memory)
+    environment = launch.read(records.RankEnvironment, launch.rank_folders[failure.rank or 0] / records.ENVIRONMENT)
+    taken_by_others = max(0, (environment.device_bytes_taken or 0) - records.CONTEXT_BYTES)
+    available = (environment.device_bytes or 0) - taken_by_others
+    if available >= 0.99 * gpu_memory:
         return "violated", ""
-    smaller = f"; only {gigabytes(room)} were to be had here, and the reporter had {gigabytes(card)}"
+    remark = f"; only {gigabytes(available)} of GPU memory was available here"
+    remark += f", and the reporter had {gigabytes(gpu_memory)}"
     with suppress(Inconclusive):
-        peak = peak_of(subject)
-        if peak.lowest > card or peak.highest <= card:
-            return "violated" if peak.lowest > card else "held", f"{smaller}, where it needs {peak}"
-    return "inconclusive", smaller
+        peak = peak_of(variant)
+        if peak.lowest > gpu_memory or peak.highest <= gpu_memory:
+            return "violated" if peak.lowest > gpu_memory else "held", f"{remark}, where it needs {peak}"
+    return "inconclusive", remark
 
 
-def _blame_for_virtual_memory(failure: Failure, subject: VariantRecords, card: int) -> tuple[Result, str]:
-    """What the virtual GPU sets aside for the CUDA context is an estimate, so the result must not hang on it."""
-    peak = peak_of(subject)
-    need = f"; with no limit it needs {gigabytes(peak.needed)}" if peak.needed else ""
-    if max(peak.lowest, peak.allocated + (failure.cached_bytes or 0)) > card:
-        return "violated", need
-    return "inconclusive", f"{need}; that is too near the GPU's {gigabytes(card)} to tell"
+def _blame_for_virtual_memory(failure: Failure, variant: VariantRecords, gpu_memory: int) -> tuple[Result, str]:
+    """Do the same on a virtual GPU. What that sets aside for the CUDA context is an estimate, and must not decide."""
+    peak = peak_of(variant)
+    remark = f"; with no limit it needs {gigabytes(peak.needed)}" if peak.needed else ""
+    if max(peak.lowest, peak.allocated + (failure.cached_bytes or 0)) > gpu_memory:
+        return "violated", remark
+    return "inconclusive", f"{remark}; that is too near the GPU's {gigabytes(gpu_memory)} to tell"
 
 
-def _finished(launches: list[LaunchRecords], subject: VariantRecords) -> str:
-    trained = launches[0].passes["main"]
-    who = count(len(trained.summaries), "rank")
-    if trained.job.model.kind == "script":
-        return f"{who} ran {trained.job.model.name} to its end"
-    if trained.job.rank_0_only:
-        who = f"a stand-in for rank 0 of {trained.job.ranks}"
-    depths = sorted(depth(each.passes["main"]) for each in launches if each in subject.shallow)
-    at = f", at {listing(map(str, depths))} layers" if depths and launches[0] in subject.shallow else ""
-    return f"{who} finished {count(len(trained.steps), 'step')}{at}"
+def _describe_finished(variant: VariantRecords) -> str:
+    """Return the summary for a variant whose launches all finished, from the first of them."""
+    first = variant.planned[0]
+    who = count(len(first.main.summaries), "rank")
+    if first.job.model.family.trains_itself:
+        return f"{who} ran {first.job.model.name} to its end"
+    if first.job.rank_0_only:
+        who = f"a stand-in for rank 0 of {first.job.ranks}"
+    depths = sorted(depth(launch.main) for launch in variant.planned if launch in variant.shallow)
+    at_depths = f", at {listing(map(str, depths))} layers" if first in variant.shallow else ""
+    return f"{who} finished {count(len(first.main.steps), 'step')}{at_depths}"

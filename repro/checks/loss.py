@@ -1,45 +1,26 @@
-"""`loss`: the loss of the global batch agrees at every step."""
+"""The check `loss`: at every step, the loss of the global batch is the reference's."""
 
 import math
 
-from repro.analysis.comparison import Comparison
-from repro.analysis.precision import MULTIPLE
-from repro.analysis.step_diff import inherited
-from repro.analysis.tolerance import Tolerance, tolerance, within_its_reach
-from repro.case.invariants import Invariant
-from repro.results.finding import CheckResult, Inconclusive
+from repro.analysis.context import CheckContext
+from repro.analysis.divergence import compare_losses, loss_limit
+from repro.results.finding import CheckResult, Finding
 
 
-def loss(pair: Comparison, invariant: Invariant) -> CheckResult:
-    pair.require_same_steps()
-    answer = compare_losses(pair, tolerance(pair, invariant), len(pair.variant.losses))
-    return within_its_reach(answer, pair, "loss")
+def loss(context: CheckContext) -> CheckResult:
+    """Compare the loss of every step with the reference's."""
+    comparison = context.comparison
+    comparison.require_same_steps()
+    result = compare_losses(comparison, comparison.tolerance("loss", context.invariant), len(comparison.variant.losses))
+    return comparison.unless_limit_is_unproven(result, "loss")
 
 
-def compare_losses(pair: Comparison, limits: Tolerance, steps: int) -> CheckResult:
-    """Of the first `steps` steps: the first over its limit, or else the one that is nearest to it."""
-    nearest = (0.0, 0.0, 0.0)
-    for step, (ours, theirs) in enumerate(zip(pair.variant.losses[:steps], pair.reference.losses, strict=False), 1):
-        if not math.isfinite(theirs):
-            raise Inconclusive(f"the loss of the reference, {pair.reference.name}, is {theirs} at step {step}")
-        both = f"at step {step} it is {ours:.6g}, and {theirs:.6g} in {pair.reference.name}"
-        if not math.isfinite(ours):
-            return CheckResult("violated", both, step=step)
-        difference, limit = abs(ours - theirs), loss_limit(pair, limits, step, theirs)
-        if difference > limit:
-            summary = f"{both}: {difference:.2g} apart ({limits} {limit:.2g})"
-            return CheckResult("violated", summary, difference, limit, limits.source, step)
-        nearest = max(nearest, (difference / limit if limit else 0.0, difference, limit))
-    _, difference, limit = nearest
-    summary = f"all {steps} steps agree, to {difference:.2g} at worst ({limits} {limit:.2g})"
-    return CheckResult("held", summary, difference, limit, limits.source)
-
-
-def loss_limit(pair: Comparison, limits: Tolerance, step: int, theirs: float) -> float:
-    yardstick = pair.yardstick if limits.source == "calibration" else None
-    if yardstick is None:
-        return limits.atol + limits.rtol * abs(theirs)
-    floor, cap = yardstick.loss_bounds(step)
-    # One number's error is often small by chance, so the next steps count too.
-    own = yardstick.largest_loss_error(step + 3, cap)
-    return MULTIPLE * min(cap, max(own, floor, inherited(pair, step) * yardstick.sensitivity))
+def curve(context: CheckContext, finding: Finding) -> dict[int, tuple[float, float]]:
+    """Return the difference between the losses, and its limit, at each step at which the reference's is finite."""
+    comparison = context.comparison
+    tolerance = comparison.tolerance("loss", context.invariant)
+    return {
+        step: (abs(actual - expected), loss_limit(comparison, tolerance, step))
+        for step, (actual, expected) in enumerate(zip(*(side.losses for side in comparison.sides), strict=True), 1)
+        if math.isfinite(expected)
+    }

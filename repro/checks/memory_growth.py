@@ -1,60 +1,54 @@
-"""`memory_growth`: once warm, a step leaves no more behind than it found."""
+"""The check `memory_growth`: after warm-up, a step leaves no more memory or Python objects alive than it found."""
 
 from collections.abc import Sequence
 
-from repro.case.invariants import Invariant
+from repro.analysis.context import CheckContext
 from repro.protocol import records
-from repro.results.finding import LIMIT, CheckResult, Inconclusive, LimitSource
-from repro.results.variant_records import VariantRecords
+from repro.results.finding import LIMIT_NAMES, CheckResult, Inconclusive, LimitSource
 
-_HOST_BYTES = 1_000_000
-"""The C allocator's heaps creep by less than this in a healthy step."""
-_OBJECTS = 0.5
+_DEFAULT_HOST_BYTES = 1_000_000
+"""The C allocator's heaps grow by less than this in a healthy step."""
+_DEFAULT_OBJECTS = 0.5
 
 
-def memory_growth(reference: VariantRecords, variant: VariantRecords, invariant: Invariant) -> CheckResult:
-    trained = variant.measured
-    ranks = [trained.launched.read_lines(records.GrowthSample, folder / records.GROWTH) for folder in trained.folders]
-    steps = trained.job.measuring.growth_steps if trained.job.measuring else None
-    if any(len(each) != steps for each in ranks):
-        raise trained.launched.damaged(trained.folders[0] / records.GROWTH)
-    if trained.job.training.dynamic_lengths and trained.job.compiler.kind != "eager":
+def memory_growth(context: CheckContext) -> CheckResult:
+    """Compare the steady gain of a step in GPU memory, host memory and Python objects with its limit, in that order."""
+    profile, invariant = context.variant.profile, context.invariant
+    by_rank = [profile.parent.read_lines(records.GrowthSample, folder / records.GROWTH) for folder in profile.folders]
+    job = profile.job
+    steps = job.measuring.growth_steps if job.measuring else None
+    if any(len(samples) != steps for samples in by_rank):
+        raise profile.parent.damaged(profile.folders[0] / records.GROWTH)
+    if job.training.dynamic_lengths and job.compiler.kind != "eager":
         raise Inconclusive("a compiler rightly keeps a program for each new sequence length: leave `dynamic` off")
-    limits = {
-        "device_bytes": invariant.max or 0,
-        "host_bytes": _HOST_BYTES if invariant.max is None else invariant.max,
-        "objects": _OBJECTS if invariant.max_objects is None else invariant.max_objects,
-    }
     phrases = []
-    for field, limit in limits.items():
-        series = [[getattr(sample, field) for sample in each] for each in ranks]
-        if series[0][0] is None:
+    for code, field, stated_limit, default_limit in (
+        ("device_memory", "device_bytes", invariant.max, 0),
+        ("host_memory", "host_bytes", invariant.max, _DEFAULT_HOST_BYTES),
+        ("python_objects", "objects", invariant.max_objects, _DEFAULT_OBJECTS),
+    ):
+        if getattr(by_rank[0][0], field) is None:
             continue
-        gain, rank = max((steady_gain(each), -rank) for rank, each in enumerate(series))
-        phrase = _phrase(field, gain)
+        gains = [_steady_gain([getattr(sample, field) for sample in samples]) for samples in by_rank]
+        gain, limit = max(gains), default_limit if stated_limit is None else stated_limit
         if gain > limit:
-            source: LimitSource = (
-                "default" if (invariant.max_objects if field == "objects" else invariant.max) is None else "case"
-            )
-            summary = f"rank {-rank} gains {phrase} a step ({LIMIT[source]} {_phrase(field, limit)})"
-            return CheckResult("violated", summary, gain, limit, source)
-        phrases.append(phrase)
-    shrunk = (
-        trained.job.device == "cpu" and trained.job.model.kind == "litgpt"
-    ) or trained.launched is not variant.memory
-    smaller = " of a smaller model" * shrunk
-    return CheckResult(
-        "held", f"over {steps} steps{smaller}, the steady gain of a step is at most {', '.join(phrases)}"
-    )
+            source: LimitSource = "default" if stated_limit is None else "case"
+            figures = f"{_describe(field, gain)} a step ({LIMIT_NAMES[source]} {_describe(field, limit)})"
+            return CheckResult("violated", f"rank {gains.index(gain)} gains {figures}", gain, limit, source, code=code)
+        phrases.append(_describe(field, gain))
+    is_downscaled = (job.device == "cpu" and job.model.family.sizing) or profile.parent is not context.variant.memory
+    model = " of a smaller model" if is_downscaled else ""
+    return CheckResult("held", f"over {steps} steps{model}, the steady gain of a step is at most {', '.join(phrases)}")
 
 
-def steady_gain(samples: Sequence[int]) -> float:
-    """The smallest slope of the three thirds: a cache that fills, or a single jump, is no leak."""
+def _steady_gain(samples: Sequence[int]) -> float:
+    """Return the smallest slope among the thirds of a series, so that a cache that fills or one jump is no leak."""
     span = (len(samples) - 1) // 3
-    return max(0.0, min((samples[-1 - n * span] - samples[-1 - (n + 1) * span]) / span for n in range(3)))
+    ends = [samples[-1 - third * span] for third in range(4)]
+    return max(0.0, min((ends[third] - ends[third + 1]) / span for third in range(3)))
 
 
-def _phrase(field: str, amount: float) -> str:
+def _describe(field: str, amount: float) -> str:
     if field == "objects":
         return f"{amount:.3g} Python objects"
     return f"{amount / 1e6:.3g} MB on the {field.removesuffix('_bytes')}"

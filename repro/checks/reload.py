@@ -1,62 +1,65 @@
-"""`reload`: the exported state loads strictly into a plain model, which then has the trained weights."""
+"""The check `reload`: the exported state loads strictly into a plain model, which then has the trained weights."""
 
 import re
 from dataclasses import replace
 
 from repro.analysis.comparison import equal
+from repro.analysis.context import CheckContext
 from repro.protocol import records
-from repro.results.failures import first_failure, kind_of
+from repro.results.failures import classify_error, first_failure
 from repro.results.finding import CheckResult, Inconclusive
 from repro.results.reader import PassRecords
 
 
-def reload(trained: PassRecords) -> CheckResult:
-    launched, path = trained.launched, trained.folders[0] / records.RELOAD
-    if not path.exists() and (launched.launch.ended, launched.launch.code) != ("exited", 0):
-        raise Inconclusive(f"the export did not finish: {first_failure(launched).summary}")
-    found = launched.read(records.ReloadRecord, path)
-    if error := found.export_error or found.load_error:
-        if found.unsupported or kind_of(error) != "crash":
-            raise Inconclusive(f"{found.method} met a limit of this stack or machine: {error}")
-        return replace(_refused(found, trained), quoted=error)
-    ended, loaded = trained.snapshot("end"), trained.snapshot("reloaded")
-    if not loaded or not all(each.finite() for each in ended.values()):
+def reload(context: CheckContext) -> CheckResult:
+    """Check that exporting and loading raised no error, and that the loaded tensors equal the trained ones."""
+    values = context.comparison.variant
+    launch, path = values.parent, values.folders[0] / records.RELOAD
+    if not path.exists() and not launch.exited_cleanly:
+        raise Inconclusive(f"the export did not finish: {first_failure(launch).summary}")
+    record = launch.read(records.ReloadRecord, path)
+    if error := record.export_error or record.load_error:
+        if record.unsupported or classify_error(error) != "crash":
+            raise Inconclusive(f"{record.method} met a limit of this stack or machine: {error}")
+        return replace(_describe_error(record, values), kind="export", raw_error=error)
+    trained, loaded = values.snapshot("end"), values.snapshot("reloaded")
+    if not loaded or not all(tensor.finite() for tensor in trained.values()):
         raise Inconclusive("the trained weights are not finite, or the loaded ones were not recorded")
-    ended = ended | {name: each for name, each in trained.snapshot("end_buffers").items() if each.finite()}
-    if wrong := [name for name in ended if name in loaded and not equal(loaded[name], ended[name])]:
-        summary = (
-            f"{found.method} loads, but {len(wrong)} of {len(ended)} tensors are not the trained ones, {wrong[0]} first"
-        )
-        return _violated(summary, len(wrong), wrong[0])
-    return CheckResult(
-        "held", f"{found.method} loads strictly, and gives all {len(loaded)} trained tensors", 0, 0, "exact"
-    )
+    trained = trained | {name: buffer for name, buffer in values.snapshot("end_buffers").items() if buffer.finite()}
+    if wrong := [name for name in trained if name in loaded and not equal(loaded[name], trained[name])]:
+        summary = f"{record.method} loads, but {len(wrong)} of {len(trained)} tensors are not the trained ones"
+        summary += f", {wrong[0]} first"
+        return CheckResult.exact(summary, len(wrong), tensor=wrong[0], code="wrong_values", kind="export")
+    return CheckResult.exact(f"{record.method} loads strictly, and gives all {len(loaded)} trained tensors")
 
 
-def _refused(found: records.ReloadRecord, trained: PassRecords) -> CheckResult:
-    if found.export_error:
-        return _violated(f"{found.method} fails: {_one_line(found.export_error)}", 1, None)
-    problems = [f"Missing key {name}{_tie(name, trained)}" for name in found.missing]
-    problems += [f"Unexpected key {name}" for name in found.unexpected]
-    problems += [f"size mismatch for {name}: {ours}, not {wanted}" for name, (ours, wanted) in found.shapes.items()]
-    names = [*found.missing, *found.unexpected, *found.shapes]
-    firsts = {each.split()[0]: each for each in reversed(problems)}
-    text = "; ".join(reversed(firsts.values())) or _one_line(found.load_error or "")
-    more = f" (and {len(problems) - len(firsts)} more)" * (len(problems) > len(firsts))
-    return _violated(f"a plain model refuses {found.method}: {text}{more}", len(problems) or 1, next(iter(names), None))
+def _describe_error(record: records.ReloadRecord, values: PassRecords) -> CheckResult:
+    """Return the violation for an export or a load that raised. It lists the first problem of each kind."""
+    if record.export_error:
+        return CheckResult.exact(f"{record.method} fails: {_one_line(record.export_error)}", 1, code="export_failed")
+    shapes = record.shapes
+    problems = {
+        "missing_keys": [f"Missing key {name}{_tie(name, values)}" for name in record.missing],
+        "unexpected_keys": [f"Unexpected key {name}" for name in record.unexpected],
+        "shape_mismatch": [f"size mismatch for {name}: {got}, not {wanted}" for name, (got, wanted) in shapes.items()],
+    }
+    firsts = {code: phrases[0] for code, phrases in problems.items() if phrases}
+    names = [*record.missing, *record.unexpected, *shapes]
+    text = "; ".join(firsts.values()) or _one_line(record.load_error or "")
+    more = f" (and {len(names) - len(firsts)} more)" if len(names) > len(firsts) else ""
+    code = "shape_mismatch" if shapes else next(iter(firsts), "load_failed")
+    summary = f"a plain model refuses {record.method}: {text}{more}"
+    return CheckResult.exact(summary, len(names) or 1, tensor=next(iter(names), None), code=code)
 
 
-def _tie(name: str, trained: PassRecords) -> str:
-    start, end = trained.snapshot("start"), trained.snapshot("end")
+def _tie(name: str, values: PassRecords) -> str:
+    """Return a phrase that names the weight to which this one is tied: one that began equal and changed equally."""
+    start, end = values.snapshot("start"), values.snapshot("end")
     if name not in start or name not in end or equal(start[name], end[name]):
         return ""
-    twins = (each for each in end if each != name and each in start and equal(end[each], end[name]))
-    return next((f", which is tied to {each}" for each in twins if equal(start[each], start[name])), "")
+    twins = (other for other in end if other != name and other in start and equal(end[other], end[name]))
+    return next((f", which is tied to {twin}" for twin in twins if equal(start[twin], start[name])), "")
 
 
 def _one_line(error: str) -> str:
     return re.sub(r"\s+", " ", error)[:400]
-
-
-def _violated(summary: str, number: int, tensor: str | None) -> CheckResult:
-    return CheckResult("violated", summary, number, 0, "exact", None, tensor, "export")

@@ -1,33 +1,45 @@
-"""`repeatable`: trained again in fresh processes, a variant gives the same values."""
+"""The check `repeatable`: when a variant is trained again in fresh processes, it gives the same values."""
 
+from dataclasses import replace
+
+from repro.analysis.calibration import Quantity
 from repro.analysis.comparison import Comparison
+from repro.analysis.context import CheckContext
 from repro.analysis.divergence import first_divergence
-from repro.analysis.tolerance import within_its_reach
 from repro.results.failures import first_failure
 from repro.results.finding import CheckResult, Inconclusive, LimitSource
 
 
-def repeatable(pair: Comparison) -> CheckResult:
-    """The pair's reference is the first run, and its variant the rerun."""
-    if pair.reference.folders and not pair.variant.finished:
-        raise Inconclusive(f"its rerun did not finish: {first_failure(pair.variant.launched).summary}")
-    pair.require_same_shapes()
-    finite = all(each.finite() for each in pair.reference.snapshot("start").values())
-    if finite and (names := pair.different("start")):
-        summary = f"its rerun starts from other weights, {names[0]} first"
-        return CheckResult("violated", summary, len(names), 0, "exact", 0, names[0], "initial_weights")
-    if step := pair.first_step_with_other_data:
-        return CheckResult(
-            "violated", f"its rerun gets other batches from step {step}", 1, 0, "exact", step, None, "data"
-        )
-    source: LimitSource = "calibration" if pair.yardstick else "default"
-    found = first_divergence(pair)
-    if found is None and not pair.different("end") and pair.reference.losses == pair.variant.losses:
-        return CheckResult("held", "its rerun gives the same losses and weights, bit for bit", 0, 0, "exact")
-    if found is None:
+def repeatable(context: CheckContext) -> CheckResult:
+    """Compare the variant's rerun with its first run, within the limits that the cell's reference calibrates."""
+    variant = context.variant
+    result = _compare(replace(context.comparison, reference=variant.values.main, variant=variant.rerun.main))
+    if result.result != "violated" or result.limit_from == "exact":
+        return result
+    # If the reference's rounding error drifts over the cap, a rerun's may too. A bug in the reference is no excuse.
+    mismatch = context.calibration.mismatch()
+    return result if mismatch and mismatch.is_violation else context.calibration.unless_reference_is_off(result)
+
+
+def _compare(runs: Comparison) -> CheckResult:
+    """Compare two runs of one variant, of which the comparison's reference is the first and its variant the rerun."""
+    if runs.reference.folders and not runs.variant.finished:
+        raise Inconclusive(f"its rerun did not finish: {first_failure(runs.variant.parent).summary}")
+    runs.require_same_shapes()
+    starts_finite = all(tensor.finite() for tensor in runs.reference.snapshot("start").values())
+    if starts_finite and (names := runs.unequal_tensors("start")):
+        summary, code = f"its rerun starts from other weights, {names[0]} first", "different_start"
+        return CheckResult.exact(summary, len(names), step=0, tensor=names[0], code=code, kind="initial_weights")
+    if step := runs.first_step_with_other_data:
+        summary = f"its rerun gets other batches from step {step}"
+        return CheckResult.exact(summary, 1, step=step, code="different_batches", kind="data")
+    source: LimitSource = "calibration" if runs.noise_floor else "default"
+    first = first_divergence(runs)
+    if first is None and not runs.unequal_tensors("end") and runs.reference.losses == runs.variant.losses:
+        return CheckResult.exact("its rerun gives the same losses and weights, bit for bit")
+    if first is None:
         return CheckResult("held", "its rerun differs by no more than rounding", limit_from=source)
-    answer = CheckResult(
-        "violated", f"its rerun departs {found}", found.error, found.limit, source, found.step, found.tensor, found.kind
-    )
-    check = "weights" if found.kind == "update" else "gradients" if found.tensor else "loss"
-    return within_its_reach(answer, pair, check)
+    details = (first.step, first.tensor, "different_values", first.kind)
+    result = CheckResult("violated", f"its rerun diverges {first}", first.error, first.limit, source, *details)
+    quantity: Quantity = "weights" if first.kind == "update" else "gradients" if first.tensor else "loss"
+    return runs.unless_limit_is_unproven(result, quantity)

@@ -1,29 +1,29 @@
-"""`replicas`: ranks that hold a copy of the same tensor hold the same values."""
+"""The check `replicas`: ranks that hold a copy of the same tensor hold the same values."""
 
-from repro.analysis.timeline import reach, stages
-from repro.results.finding import CauseKind, CheckResult
-from repro.results.reader import PassRecords
+from repro.analysis.context import CheckContext
+from repro.registry.checks import CauseKind
+from repro.results.finding import CheckResult
 
-_SUMMING = 1e-12
-"""Of a sketch's length. Equal copies that are sharded alike give equal sketches; this allows for no more than that."""
+_RTOL = 1e-12
+"""Equal replicas that are sharded alike give equal sketches. This allows only for the rounding of the sums."""
 
 
-def replicas(trained: PassRecords) -> CheckResult:
-    copies = trained.job.ranks // trained.job.sharding.group_size
-    for step, stage, rows in stages(trained):
-        apart = [row for row in rows if row.entry.spread > (_SUMMING * row.length if row.finite else 0)]
-        if apart:
-            entry = apart[0].entry
-            what = f"gradient of {entry.name}" if stage == "gradients" else entry.name
+def replicas(context: CheckContext) -> CheckResult:
+    """Report the first gradient or weight whose replicas differ, in the order in which they were computed."""
+    values = context.comparison.variant
+    for step, stage, rows in values.timeline():
+        if unequal := [row.entry for row in rows if row.entry.spread > (_RTOL * row.norm if row.finite else 0)]:
+            name, rank = unequal[0].name, unequal[0].odd_rank
+            what = f"gradient of {name}" if stage == "gradients" else name
             when = f"at step {step}" if step else "before step 1"
-            summary = (
-                f"{when}, rank {entry.odd_rank} has another {what} than rank 0; {len(apart)} of {len(rows)} differ"
-            )
+            summary = f"{when}, rank {rank} holds a different {what} than rank 0; {len(unequal)} of {len(rows)} differ"
+            code = "gradient_mismatch" if stage == "gradients" else "weight_mismatch"
             kind: CauseKind = stage if step else "initial_weights"
-            return CheckResult("violated", summary, len(apart), 0, "exact", step, entry.name, kind)
-    if names := [name for name, tensor in trained.snapshot("end").items() if len(tensor.replicas) > 1]:
+            return CheckResult.exact(summary, len(unequal), step=step, tensor=name, code=code, kind=kind)
+    if names := [name for name, tensor in values.snapshot("end").items() if len(tensor.replicas) > 1]:
         summary = f"at the end, the copies of {names[0]} differ"
-        return CheckResult("violated", summary, len(names), 0, "exact", None, names[0], "update")
+        return CheckResult.exact(summary, len(names), tensor=names[0], code="weight_mismatch", kind="update")
+    copies = values.job.ranks // values.job.sharding.group_size
     if copies == 1:
-        return CheckResult("held", "it keeps one copy of each tensor", 0, 0, "exact")
-    return CheckResult("held", f"all {copies} copies have equal gradients and weights {reach(trained)}", 0, 0, "exact")
+        return CheckResult.exact("it keeps one copy of each tensor")
+    return CheckResult.exact(f"all {copies} copies have equal gradients and weights {values.steps_covered}")

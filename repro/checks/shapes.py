@@ -1,11 +1,11 @@
-"""`local_shapes`, the shapes that each rank sees, and `weight_shapes`, those of the logical tensors."""
+"""The checks `local_shapes`, of the shards that each rank holds, and `weight_shapes`, of the full tensors."""
 
 from repro.analysis.comparison import Comparison
-from repro.case.invariants import Invariant
+from repro.analysis.context import CheckContext
 from repro.protocol.records import Layout, ShardSpec
 from repro.results.finding import CheckResult
 
-LAYOUTS: dict[Layout, str] = {
+LAYOUT_NAMES: dict[Layout, str] = {
     "whole": "the whole tensor",
     "flat": "a flat slice",
     "rows": "a block of rows",
@@ -13,37 +13,36 @@ LAYOUTS: dict[Layout, str] = {
 }
 
 
-def local_differences(pair: Comparison) -> list[tuple[int, ShardSpec, ShardSpec]]:
-    """For each tensor whose local shapes differ: the first such rank, the variant's piece and the reference's."""
-    ours, theirs = pair.variant.snapshot("end"), pair.reference.snapshot("end")
-    found = []
-    for name in (name for name in theirs if name in ours):
-        for rank, piece in ours[name].pieces.items():
-            other = theirs[name].pieces.get(rank)
-            if other and other.local_shape != piece.local_shape:
-                found.append((rank, piece, other))
-                break
-    return found
-
-
-def local_shapes(pair: Comparison, invariant: Invariant) -> CheckResult:
-    differences, total = local_differences(pair), len(pair.reference.snapshot("end"))
+def local_shapes(context: CheckContext) -> CheckResult:
+    """Check that each rank holds each parameter in the shape that the same rank of the reference holds it in."""
+    comparison = context.comparison
+    differences, total = local_differences(comparison), len(comparison.reference.snapshot("end"))
     if not differences:
-        pair.require_same_shapes()
-        return CheckResult("held", f"all {total} tensors have the same shape on each rank", 0, 0, "exact")
-    rank, ours, theirs = differences[0]
-    summary = (
-        f"{len(differences)} of {total} tensors differ; on rank {rank}, {ours.name} is {ours.local_shape}, "
-        f"{LAYOUTS[ours.layout]}, and in {pair.reference.name} {theirs.local_shape}, {LAYOUTS[theirs.layout]}"
-    )
-    return CheckResult("violated", summary, len(differences), 0, "exact")
+        comparison.require_same_shapes()
+        return CheckResult.exact(f"all {total} tensors have the same shape on each rank")
+    rank, actual, expected = differences[0]
+    shards = [f"{shard.local_shape}, {LAYOUT_NAMES[shard.layout]}" for shard in (actual, expected)]
+    first = f"on rank {rank}, {actual.name} is {shards[0]}, and in {comparison.reference.name} {shards[1]}"
+    return CheckResult.exact(f"{len(differences)} of {total} tensors differ; {first}", len(differences))
 
 
-def weight_shapes(pair: Comparison, invariant: Invariant) -> CheckResult:
-    problems, total = pair.shape_problems, len(pair.reference.snapshot("end"))
+def weight_shapes(context: CheckContext) -> CheckResult:
+    """Check that the shards of each parameter make up a tensor of the shape that it has in the reference."""
+    problems, total = context.comparison.shape_problems, len(context.comparison.reference.snapshot("end"))
     if problems:
         more = f" (and {len(problems) - 1} more)" if problems[1:] else ""
-        return CheckResult("violated", problems[0] + more, len(problems), 0, "exact")
-    return CheckResult(
-        "held", f"put together from their shards, all {total} tensors have the right shape", 0, 0, "exact"
-    )
+        return CheckResult.exact(problems[0] + more, len(problems))
+    return CheckResult.exact(f"put together from their shards, all {total} tensors have the right shape")
+
+
+def local_differences(comparison: Comparison) -> list[tuple[int, ShardSpec, ShardSpec]]:
+    """Return the first rank on which each tensor's local shape differs, with its shard on both sides."""
+    actual, expected = (side.snapshot("end") for side in comparison.sides)
+    differences = []
+    for name in (name for name in expected if name in actual):
+        for rank, shard in actual[name].pieces.items():
+            other = expected[name].pieces.get(rank)
+            if other and other.local_shape != shard.local_shape:
+                differences.append((rank, shard, other))
+                break
+    return differences

@@ -1,4 +1,8 @@
-"""The checks that a case can list under `invariants`. A new one is a file in `repro/checks/` and a row here."""
+"""The checks that a case can list under `invariants`.
+
+To add one, write a function `def my_check(context: CheckContext) -> CheckResult` in a new file of `repro/checks/`, and
+add a row to `_ROWS` here. docs/checks.md has an example.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -16,51 +20,188 @@ Need = Literal["values", "history", "calibration", "export", "rerun", "profile",
 - `gpu_memory`, `gpu_time`: with `profile`, figures that only a GPU can give.
 """
 
+CauseKind = Literal[
+    "layout", "initial_weights", "data", "forward", "gradients", "update", "export", "memory", "time", "error"
+]
+"""The part of training in which a violation began."""
+
+WRONG_REFERENCE = "wrong_reference"
+"""The code of a finding about the reference itself, when it disagrees with its repetition in a higher precision."""
+
 
 @dataclass(frozen=True)
 class CheckSpec:
-    """What one check needs, and how it is applied."""
+    """What one check needs, to which variants it applies, and how a violation of it is explained."""
 
     name: str
     function: str
-    """The import path of the function that decides it."""
+    """The import path of the function that decides it, which takes a `CheckContext` and returns a `CheckResult`."""
     needs: tuple[Need, ...] = ()
+    """What the run must record for it."""
     options: tuple[str, ...] = ()
     """The keys of an invariant that it takes, besides `check`."""
+    codes: tuple[str, ...] = ("violation",)
+    """The stable words for its kinds of violation, which a claim can name. A result without a code gets the first."""
     compares: bool = False
     """It always compares a variant with the reference. An invariant with `max_ratio` does too."""
     judges_reference: bool = False
     """It judges each variant on its own, and so the reference too."""
     depends_on_start: bool = False
     """Its result depends on the initial weights, so the control pass, which starts from equal ones, repeats it."""
+    needs_reported_setup: bool = False
+    """Fewer ranks or a missing executor would violate it without any bug, so a violation is then inconclusive."""
+    limits_peak_memory: bool = False
+    """Its `max` and `max_ratio` limit the peak of GPU memory, and so apply to the peaks under `reported` too."""
+    if_unlisted: Literal["skip", "judge", "report_violation", "note_violation"] = "skip"
+    """What happens to it in a case that does not list it.
+
+    - `judge`: it is judged all the same, before any other check.
+    - `report_violation`: it is judged beside any comparison of values, or if it needs a rerun, wherever there was one.
+      Only a violation becomes a finding.
+    - `note_violation`: it is judged if every listed comparison of values held. A violation becomes a note, and keeps
+      the run from clearing a claim.
+    """
+    explained_by: Literal["summary", "layout", "first_divergence", "memory_breakdown"] = "summary"
+    """Which function of `repro/verdict/cause.py` explains a violation. By default the finding's summary is repeated."""
+    cause_kind: CauseKind = "error"
+    """The kind of the cause when the summary is repeated, unless the check's result names a kind itself."""
+    curve: str | None = None
+    """The import path of a function that gives the chart its error at each step. Without one, it gets one point."""
+
+    @property
+    def compares_values(self) -> bool:
+        """Whether it compares what training computed with what the reference computed, within a tolerance."""
+        return self.compares and self.depends_on_start
 
 
 _COMPARED_VALUES: tuple[Need, ...] = ("values", "history", "calibration")
-_TOLERANCES = ("rtol", "atol")
 
-COMPLETES = CheckSpec("completes", "repro.checks.completes:completes", judges_reference=True)
-"""The one check that every run has, whether or not the case lists it."""
+# These four rows have names because the judge also runs them in its own right: the first for every case, and the
+# others to find the cause of a difference in values.
+COMPLETES = CheckSpec(
+    name="completes",
+    function="repro.checks.completes:completes",
+    codes=("crash", "hang", "device_oom", "would_not_fit"),
+    judges_reference=True,
+    if_unlisted="judge",
+)
+LOSS = CheckSpec(
+    name="loss",
+    function="repro.checks.loss:loss",
+    needs=_COMPARED_VALUES,
+    options=("rtol", "atol"),
+    codes=("loss_mismatch", "nonfinite_loss", WRONG_REFERENCE),
+    compares=True,
+    depends_on_start=True,
+    explained_by="first_divergence",
+    curve="repro.checks.loss:curve",
+)
+GRADIENTS = CheckSpec(
+    name="gradients",
+    function="repro.checks.gradients:gradients",
+    needs=_COMPARED_VALUES,
+    options=("rtol", "atol"),
+    codes=(
+        *("gradient_mismatch", "scaled_by_rank_count", "scaled_by_other_factor", "nonfinite_gradient"),
+        *("missing_gradient", "unexpected_gradient", "not_averaged", "broken_tie", WRONG_REFERENCE),
+    ),
+    compares=True,
+    depends_on_start=True,
+    if_unlisted="note_violation",
+    explained_by="first_divergence",
+    curve="repro.checks.gradients:curve",
+)
+WEIGHTS = CheckSpec(
+    name="weights",
+    function="repro.checks.weights:weights",
+    needs=_COMPARED_VALUES,
+    options=("rtol", "atol"),
+    codes=("weight_mismatch", "nonfinite_weight", WRONG_REFERENCE),
+    compares=True,
+    depends_on_start=True,
+    if_unlisted="note_violation",
+    explained_by="first_divergence",
+)
 
 _ROWS = [
     COMPLETES,
-    CheckSpec("local_shapes", "repro.checks.shapes:local_shapes", ("values",), compares=True),
-    CheckSpec("weight_shapes", "repro.checks.shapes:weight_shapes", ("values",)),
-    CheckSpec("weights", "repro.checks.weights:weights", _COMPARED_VALUES, _TOLERANCES, True, depends_on_start=True),
-    CheckSpec("loss", "repro.checks.loss:loss", _COMPARED_VALUES, _TOLERANCES, True, depends_on_start=True),
-    CheckSpec("gradients", "repro.checks.gradients:gradients", _COMPARED_VALUES, _TOLERANCES, True, False, True),
-    CheckSpec("finite", "repro.checks.finite:finite", ("values", "history"), judges_reference=True),
-    CheckSpec("reload", "repro.checks.reload:reload", ("values", "export"), judges_reference=True),
-    CheckSpec("replicas", "repro.checks.replicas:replicas", ("values", "history"), judges_reference=True),
-    CheckSpec("repeatable", "repro.checks.repeatable:repeatable", (*_COMPARED_VALUES, "rerun"), judges_reference=True),
-    CheckSpec("peak_memory", "repro.checks.peak_memory:peak_memory", ("profile", "gpu_memory"), ("max", "max_ratio")),
     CheckSpec(
-        "memory_growth",
-        "repro.checks.memory_growth:memory_growth",
-        ("profile", "growth"),
-        ("max", "max_objects"),
+        name="local_shapes",
+        function="repro.checks.shapes:local_shapes",
+        needs=("values",),
+        codes=("shape_mismatch",),
+        compares=True,
+        explained_by="layout",
+    ),
+    CheckSpec(
+        name="weight_shapes",
+        function="repro.checks.shapes:weight_shapes",
+        needs=("values",),
+        codes=("shape_mismatch",),
+        explained_by="layout",
+    ),
+    LOSS,
+    GRADIENTS,
+    WEIGHTS,
+    CheckSpec(
+        name="finite",
+        function="repro.checks.finite:finite",
+        needs=("values", "history"),
+        codes=("nonfinite_loss", "nonfinite_gradient", "nonfinite_weight"),
         judges_reference=True,
     ),
-    CheckSpec("step_time", "repro.checks.step_time:step_time", ("profile", "gpu_time"), ("max_ratio",)),
+    CheckSpec(
+        name="reload",
+        function="repro.checks.reload:reload",
+        needs=("values", "export"),
+        codes=("export_failed", "shape_mismatch", "missing_keys", "unexpected_keys", "load_failed", "wrong_values"),
+        judges_reference=True,
+    ),
+    CheckSpec(
+        name="replicas",
+        function="repro.checks.replicas:replicas",
+        needs=("values", "history"),
+        codes=("weight_mismatch", "gradient_mismatch"),
+        judges_reference=True,
+        if_unlisted="report_violation",
+    ),
+    CheckSpec(
+        name="repeatable",
+        function="repro.checks.repeatable:repeatable",
+        needs=(*_COMPARED_VALUES, "rerun"),
+        codes=("different_values", "different_start", "different_batches"),
+        judges_reference=True,
+        if_unlisted="report_violation",
+    ),
+    CheckSpec(
+        name="peak_memory",
+        function="repro.checks.peak_memory:peak_memory",
+        needs=("profile", "gpu_memory"),
+        options=("max", "max_ratio"),
+        codes=("over_max", "over_max_ratio"),
+        needs_reported_setup=True,
+        limits_peak_memory=True,
+        explained_by="memory_breakdown",
+    ),
+    CheckSpec(
+        name="memory_growth",
+        function="repro.checks.memory_growth:memory_growth",
+        needs=("profile", "growth"),
+        options=("max", "max_objects"),
+        codes=("device_memory", "host_memory", "python_objects"),
+        judges_reference=True,
+        cause_kind="memory",
+    ),
+    CheckSpec(
+        name="step_time",
+        function="repro.checks.step_time:step_time",
+        needs=("profile", "gpu_time"),
+        options=("max_ratio",),
+        codes=("over_max_ratio",),
+        needs_reported_setup=True,
+        cause_kind="time",
+    ),
 ]
 
 CHECKS = {check.name: check for check in _ROWS}
+"""The checks by name."""

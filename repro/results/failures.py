@@ -1,4 +1,8 @@
-"""Finds the rank that failed first, and tells a defect from a limit of the machine or the stack."""
+"""Works out why a launch failed.
+
+When one rank fails, its peers fail too, with errors that only say that the connection was lost. This module finds the
+rank that failed first, and tells a defect in the software under test from a limitation of the machine or the stack.
+"""
 
 import math
 import re
@@ -25,78 +29,33 @@ Kind = Literal[
     "unsupported",
     "not_run",
 ]
+"""The ways in which a launch can fail. docs/checks.md describes each."""
 
 _SETUP_PHASES = ("import", "connect", "build", "record")
-"""A failure here is the installation's, the config's or our own, since no wrapper or compiler is at work."""
-_LAST_WORDS = 5
-"""Lines of a script's output."""
+"""No wrapper or compiler is at work in these phases, so a failure lies in the installation, the config or this tool."""
+_LAST_OUTPUT_LINES = 5
+"""How many lines at the end of a script's output are searched for the reason why it exited."""
 _FAULT_SIGNALS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGTRAP)
-_LIMITS: list[tuple[Kind, str]] = [
+_LIMITATIONS: list[tuple[Kind, str]] = [
     ("device_oom", r"CUDA out of memory|CUDA error: out of memory|^OutOfMemoryError"),
     ("device_oom", r"CUBLAS_STATUS_ALLOC_FAILED|CUDNN_STATUS_ALLOC_FAILED"),
     ("unsupported", r"cannot open shared object file|PermissionError|Read-only file system|unhandled system error"),
     ("host_oom", r"^_?\w*MemoryError|can't allocate memory|Cannot allocate memory|std::bad_alloc"),
-    (
-        "unsupported",
-        r"ModuleNotFoundError|InvalidCxxCompiler|CppCompileError|Python\.h: No such file|Failed to find C compiler",
-    ),
-    (
-        "unsupported",
-        r"No space left on device|Disk quota exceeded|Too many open files|Resource temporarily unavailable",
-    ),
+    ("unsupported", r"ModuleNotFoundError|No space left on device|Disk quota exceeded"),
+    ("unsupported", r"Too many open files|Resource temporarily unavailable"),
+    ("unsupported", r"InvalidCxxCompiler|CppCompileError|Python\.h: No such file|Failed to find C compiler"),
     ("unsupported", r"(?i:gloo) does not support|Cannot use ReduceOp\.\w+ with Gloo|_cpu\" not implemented for"),
     ("unsupported", r"no NVIDIA driver|No CUDA GPUs are available|not compiled with CUDA|no kernel image is available"),
     ("unsupported", r"only supported with GPUs|doesn't have NCCL built in|invalid device ordinal|_cuda_setDevice"),
     ("unsupported", r"Duplicate GPU detected|torch\.cuda\.is_available\(\) is False|needs a non-CPU accelerator"),
 ]
-_NETWORK = re.compile(
+"""Patterns of errors that the machine or the installation is to blame for. The first that matches gives the kind."""
+_NETWORK_ERROR = re.compile(
     r"Connection closed by peer|DistNetworkError|DistStoreError|nccl(Remote|System)Error|connectFullMesh"
     r"|(?i:gloo|nccl|c10d|TCPStore).{0,300}(Connection (reset|refused|timed out)|Broken pipe|No route to host"
     r"|Network is unreachable|Socket Timeout|remote process exited)"
 )
-"""As the first failure of a launch on several nodes, such an error may be the network's."""
-
-
-@dataclass(frozen=True)
-class Failure:
-    kind: Kind
-    message: str
-    rank: int | None = None
-    phase: records.Phase | None = None
-    step: int | None = None
-    stacks: dict[int, str] = field(default_factory=dict)
-    """By rank: the traceback of a crash, and every rank's stack in a hang."""
-    launch: str | None = None
-    """The folder of the launch that failed."""
-    requested_bytes: int | None = None
-    """Out of GPU memory: the allocation that failed."""
-    allocated_bytes: int | None = None
-    """Out of GPU memory: what the rank held then."""
-    node: str | None = None
-    cached_bytes: int | None = None
-    """Out of GPU memory: what torch's allocator had reserved besides, in pieces too small to serve."""
-
-    @property
-    def is_defect(self) -> bool:
-        """The software under test is to blame."""
-        return self.kind in ("crash", "hang") and self.phase is not None and self.phase not in _SETUP_PHASES
-
-    @property
-    def summary(self) -> str:
-        if self.kind in ("not_run", "would_not_fit"):
-            return self.message
-        if self.node and self.rank is None:
-            return f"{self.node} failed: {_headline(self.message)}"
-        who = "the launcher" if self.rank is None else f"rank {self.rank}" + f" on {self.node}" * bool(self.node)
-        where = (f" in {self.phase}" if self.phase not in (None, "script") else "") + (
-            f" at step {self.step}" if self.step else ""
-        )
-        detail = _headline(self.message)
-        if self.requested_bytes and self.allocated_bytes:
-            detail = f"it held {gigabytes(self.allocated_bytes)} and asked for {gigabytes(self.requested_bytes)} more"
-        return f"{who} {_VERBS[self.kind]}{where}: {detail}"
-
-
+"""If such an error is the first failure of a launch on several nodes, the network may be to blame."""
 _VERBS: dict[Kind, str] = {
     "crash": "crashed",
     "hang": "hung",
@@ -111,81 +70,137 @@ _VERBS: dict[Kind, str] = {
 
 
 @dataclass(frozen=True)
-class _Rank:
-    number: int
-    folder: Path
-    events: list[records.Event]
-    outcome: records.Outcome | None
-    exit: records.Exit | None
+class Failure:
+    """Why a launch did not finish, or would not finish on the reporter's GPU."""
+
+    kind: Kind
+    """The way in which it failed."""
+    message: str
+    """The error, the signal or the launcher's reason."""
+    rank: int | None = None
+    """The rank that failed first."""
+    phase: records.Phase | None = None
+    """What that rank was doing."""
+    step: int | None = None
+    """The training step that it was in."""
+    stacks: dict[int, str] = field(default_factory=dict)
+    """The traceback of a crash, or the stack of every rank in a hang, by rank."""
+    launch: str | None = None
+    """The folder of the launch that failed."""
+    requested_bytes: int | None = None
+    """The size of the allocation that failed for lack of GPU memory."""
+    allocated_bytes: int | None = None
+    """The GPU memory that the rank had allocated when that allocation failed."""
+    node: str | None = None
+    """The node that failed, or that the rank ran on."""
+    cached_bytes: int | None = None
+    """The GPU memory that PyTorch's allocator had also reserved then, in blocks too small for the allocation."""
+
+    @property
+    def is_defect(self) -> bool:
+        """Whether the software under test is to blame."""
+        return self.kind in ("crash", "hang") and self.phase is not None and self.phase not in _SETUP_PHASES
+
+    @property
+    def lacks_gpu_memory(self) -> bool:
+        """Whether the variant ran out of GPU memory, or would have on the reporter's GPU."""
+        return self.kind in ("device_oom", "would_not_fit")
+
+    @property
+    def summary(self) -> str:
+        """One line that says who failed, where and how. A case's `error` may quote it; see `earlier_wording`."""
+        if self.kind in ("not_run", "would_not_fit"):
+            return self.message
+        detail = _headline(self.message)
+        if self.node and self.rank is None:
+            return f"{self.node} failed: {detail}"
+        who = "the launcher" if self.rank is None else f"rank {self.rank}"
+        node = f" on {self.node}" if self.node else ""
+        phase = f" in {self.phase}" if self.phase not in (None, "script") else ""
+        step = f" at step {self.step}" if self.step else ""
+        if self.requested_bytes and self.allocated_bytes:
+            detail = f"it held {gigabytes(self.allocated_bytes)} and asked for {gigabytes(self.requested_bytes)} more"
+        return f"{who}{node} {_VERBS[self.kind]}{phase}{step}: {detail}"
+
+
+class _RankRecords:
+    """What one rank left behind about its progress and its end."""
+
+    def __init__(self, launch_records: LaunchRecords, number: int) -> None:
+        self.number, self.folder = number, launch_records.rank_folders[number]
+        self.events = launch_records.read_lines(records.Event, self.folder / records.EVENTS)
+        self.outcome = launch_records.read_optional(records.Outcome, self.folder / records.OUTCOME)
+        self.exit = launch_records.read_optional(records.Exit, self.folder / records.EXIT)
+        self.stack_asked_at = launch_records.read_optional(float, self.folder / records.STACK_ASKED)
 
     @property
     def stack(self) -> str:
+        """The rank's stack dump, or nothing if it wrote none."""
         return _read_text(self.folder / records.STACK)
 
-    def failed(self, kind: Kind, message: str, stacks: dict[int, str]) -> Failure:
+    @property
+    def failed_at(self) -> float | None:
+        """The time, by its node's clock, from which its peers could notice that it had failed.
+
+        A rank that raised keeps its connections open for a while. A rank that died in that time without writing an
+        outcome therefore did not die of the exception, and is the cause, however the two clocks compare.
+        """
+        if self.outcome:
+            return self.outcome.time + records.LINGER_SECONDS if self.outcome.error else None
+        return self.exit.time if self.exit else None
+
+    def failure(self, kind: Kind, message: str, stacks: dict[int, str]) -> Failure:
+        """Return a failure of this rank, in the last phase that it entered."""
         phase, step = (self.events[-1].phase, self.events[-1].step) if self.events else ("import", None)
         return Failure(kind, message, self.number, phase, step, stacks)
 
 
-def first_failure(launched: LaunchRecords) -> Failure:
-    """Why a launch left a pass unfinished."""
-    launch = launched.launch
+def first_failure(launch_records: LaunchRecords) -> Failure:
+    """Return the failure that kept a launch from finishing, leaving aside the failures that followed from it."""
+    launch = launch_records.launch
     if launch.ended == "not_started":
         return Failure("not_run", launch.reason)
     if launch.ended == "interrupted":
         return Failure("not_run", "the run was interrupted")
     if launch.ended == "node_failed":
         return Failure("oom_kill" if launch.oom_kills else "node_failed", launch.reason, node=launch.failed_node)
-    failure = _first_among_ranks(launched, launch)
-    node = next((each.name for each in launch.nodes if failure.rank in each.ranks), None)
+    failure = _first_among_ranks(launch_records, launch)
     if len(launch.nodes) > 1 and failure.kind == "crash" and failure.rank is not None:
-        said = [failure.message]
-        if failure.message.startswith("SIGABRT"):  # NCCL's watchdog prints its reason, and aborts.
-            said = _read_text(launched.rank_folders[failure.rank] / records.OUTPUT).splitlines()[-100:]
-        if lost := next(filter(_NETWORK.search, said), None):
-            failure = replace(failure, kind="node_failed", message=lost)
-    return replace(failure, node=node)
+        lines = [failure.message]
+        if failure.message.startswith("SIGABRT"):  # NCCL's watchdog prints its reason, and then aborts.
+            lines = _read_text(launch_records.rank_folders[failure.rank] / records.OUTPUT).splitlines()[-100:]
+        if network_error := next(filter(_NETWORK_ERROR.search, lines), None):
+            failure = replace(failure, kind="node_failed", message=network_error)
+    return replace(failure, node=next((node.name for node in launch.nodes if failure.rank in node.ranks), None))
 
 
-def _first_among_ranks(launched: LaunchRecords, launch: records.LaunchRecord) -> Failure:
-    ranks = [
-        _Rank(
-            number,
-            folder,
-            launched.read_lines(records.Event, folder / records.EVENTS),
-            launched.read_optional(records.Outcome, folder / records.OUTCOME),
-            launched.read_optional(records.Exit, folder / records.EXIT),
-        )
-        for number, folder in enumerate(launched.rank_folders)
-    ]
-    # A rank that raised lingers with its connections open. So a rank that died meanwhile, with no last
-    # word, did not die of that: it is the other way round, however the two clocks compare.
-    ended = [(rank.exit.time, rank.number) for rank in ranks if rank.exit and not rank.outcome]
-    ended += [(r.outcome.time + records.LINGER_SECONDS, r.number) for r in ranks if r.outcome and r.outcome.error]
-    behind = {rank: node.clock_behind for node in launch.nodes for rank in node.ranks}
-    ended = [(time + behind.get(number, 0), number) for time, number in ended]
-    # Dumping the stack of a thread that is running can crash a rank. That is our doing, and so is all that follows.
-    asked = {rank.number: launched.read_optional(float, rank.folder / records.STACK_ASKED) for rank in ranks}
-    meddled = min((time + behind.get(number, 0) for number, time in asked.items() if time), default=math.inf)
-    if ended and min(ended)[0] < meddled:
-        first = ranks[min(ended)[1]]
-        return _raised(first, first.outcome) if first.outcome else _died(first, launch)
+def _first_among_ranks(launch_records: LaunchRecords, launch: records.LaunchRecord) -> Failure:
+    """Return the failure of the rank that failed first, or that of the launcher if no rank did."""
+    ranks = [_RankRecords(launch_records, number) for number in range(launch_records.job.processes)]
+    lags = {rank: node.clock_behind for node in launch.nodes for rank in node.ranks}
+    ends = [(rank.failed_at + lags.get(rank.number, 0), rank.number) for rank in ranks if rank.failed_at is not None]
+    # Dumping the stack of a running thread can crash a rank, so any failure after a dump may be this tool's doing.
+    dumps = [rank.stack_asked_at + lags.get(rank.number, 0) for rank in ranks if rank.stack_asked_at]
+    if ends and min(ends)[0] < min(dumps, default=math.inf):
+        first = ranks[min(ends)[1]]
+        return _from_exception(first, first.outcome) if first.outcome else _from_exit(first, launch)
     if launch.ended == "stalled":
-        return _stalled(ranks, launch)
+        return _from_stall(ranks, launch)
     if launch.code == 0:
-        return Failure("not_run", f"the ranks finished, but records of {launched.name} are missing")
+        return Failure("not_run", f"the ranks finished, but records of {launch_records.name} are missing")
     if launch.code is not None and launch.code < 0:
-        return Failure(*_killed(-launch.code, launch))
-    last_line = _read_text(launched.folder / records.LAUNCH_LOG).strip().rpartition("\n")[2]
+        return Failure(*_classify_kill(-launch.code, launch))
     if not any(rank.events for rank in ranks):
+        last_line = _read_text(launch_records.folder / records.LAUNCH_LOG).strip().rpartition("\n")[2]
         return Failure("unsupported", last_line, phase="import")
     return Failure("oom_kill" if launch.oom_kills else "killed", f"its ranks left no outcome; see {records.LAUNCH_LOG}")
 
 
-def _raised(rank: _Rank, outcome: records.Outcome) -> Failure:
+def _from_exception(rank: _RankRecords, outcome: records.Outcome) -> Failure:
+    """Return the failure of a rank that raised an exception."""
     error = outcome.error or ""
-    kind: Kind = "unsupported" if outcome.unsupported else kind_of(error)
-    failure = rank.failed(kind, error, {rank.number: outcome.traceback})
+    kind: Kind = "unsupported" if outcome.unsupported else classify_error(error)
+    failure = rank.failure(kind, error, {rank.number: outcome.traceback})
     if kind != "device_oom":
         return failure
     requested, allocated = _size(r"Tried to allocate {}", error), _size(r"{} is allocated by PyTorch", error)
@@ -193,68 +208,73 @@ def _raised(rank: _Rank, outcome: records.Outcome) -> Failure:
     return replace(failure, requested_bytes=requested, allocated_bytes=allocated, cached_bytes=cached)
 
 
-def kind_of(error: str) -> Kind:
-    return next((kind for kind, pattern in _LIMITS if re.search(pattern, error)), "crash")
+def classify_error(error: str) -> Kind:
+    """Return the limitation of the machine or the stack that an error message shows, or else `crash`."""
+    return next((kind for kind, pattern in _LIMITATIONS if re.search(pattern, error)), "crash")
 
 
 def _size(pattern: str, message: str) -> int | None:
-    """A size from the allocator's message, which is the only place that has it."""
+    """Return the bytes at `{}` in the pattern. The CUDA allocator's message is the only record of these sizes."""
     units = ["bytes", "KiB", "MiB", "GiB"]
-    found = re.search(pattern.format(rf"(\d+(?:\.\d+)?) ({'|'.join(units)})"), message)
-    return round(float(found[1]) * 1024 ** units.index(found[2])) if found else None
+    match = re.search(pattern.format(rf"(\d+(?:\.\d+)?) ({'|'.join(units)})"), message)
+    return round(float(match[1]) * 1024 ** units.index(match[2])) if match else None
 
 
-def _died(rank: _Rank, launch: records.LaunchRecord) -> Failure:
+def _from_exit(rank: _RankRecords, launch: records.LaunchRecord) -> Failure:
+    """Return the failure of a rank whose process ended without an exception."""
     code = rank.exit.code if rank.exit else 0
     if code < 0 and -code not in _FAULT_SIGNALS:
-        return rank.failed(*_killed(-code, launch), {})
+        return rank.failure(*_classify_kill(-code, launch), {})
     message = _signal_name(-code) if code < 0 else f"exit code {code}"
-    if rank.events and rank.events[-1].phase == "script":  # It may have printed its reason, and left.
-        said = _read_text(rank.folder / records.OUTPUT).strip().splitlines()[-_LAST_WORDS:]
-        if said:  # Only the very last can be a signature: the others may be what it prints in any run.
-            return rank.failed(kind_of("\n".join(said)), f"{message}: {said[-1]}", {rank.number: rank.stack})
-    return rank.failed(kind_of(message), message, {rank.number: rank.stack})
+    if rank.events and rank.events[-1].phase == "script":  # A script may print its reason and call sys.exit.
+        lines = _read_text(rank.folder / records.OUTPUT).strip().splitlines()[-_LAST_OUTPUT_LINES:]
+        if lines:  # Only the last line may match the bug's error, since the script may print the others in any run.
+            return rank.failure(classify_error("\n".join(lines)), f"{message}: {lines[-1]}", {rank.number: rank.stack})
+    return rank.failure(classify_error(message), message, {rank.number: rank.stack})
 
 
-def _killed(number: int, launch: records.LaunchRecord) -> tuple[Kind, str]:
-    if number != signal.SIGKILL:
-        return "killed", _signal_name(number)
+def _classify_kill(signal_number: int, launch: records.LaunchRecord) -> tuple[Kind, str]:
+    """Return the kind and the message for a process that a signal from outside ended."""
+    if signal_number != signal.SIGKILL:
+        return "killed", _signal_name(signal_number)
     if launch.oom_kills:
         return "oom_kill", "SIGKILL from the kernel's out-of-memory killer"
     return "killed", "SIGKILL, as from an out-of-memory killer, though the kernel counted no such kill"
 
 
-def _stalled(ranks: list[_Rank], launch: records.LaunchRecord) -> Failure:
+def _from_stall(ranks: list[_RankRecords], launch: records.LaunchRecord) -> Failure:
+    """Return the failure of a launch that stopped making progress, naming the rank that most likely held it up."""
     stacks = {rank.number: rank.stack for rank in ranks}
     if launch.paused_ranks:
-        return ranks[launch.paused_ranks[0]].failed("killed", f"it was paused; {launch.reason}", stacks)
-    places = {rank.number: _main_frames(stacks[rank.number]) for rank in ranks}
-    company = Counter(places.values())
+        return ranks[launch.paused_ranks[0]].failure("killed", f"it was paused; {launch.reason}", stacks)
+    frames = {rank.number: _main_frames(stacks[rank.number]) for rank in ranks}
+    ranks_with_frames = Counter(frames.values())
 
-    def suspicion(rank: _Rank) -> tuple[int, bool, int]:
-        """Least first: the rank furthest behind, then one that is not waiting for its peers, then the odd one out."""
-        place = places[rank.number]
-        return len(rank.events), "distributed" in place.partition("\n")[0], company[place]
+    def innocence(rank: _RankRecords) -> tuple[int, bool, int]:
+        """Rank lowest the one that is furthest behind, then one not waiting in a collective, then the odd one out."""
+        is_waiting = "distributed" in frames[rank.number].partition("\n")[0]
+        return len(rank.events), is_waiting, ranks_with_frames[frames[rank.number]]
 
-    culprit = min(ranks, key=suspicion)
+    culprit = min(ranks, key=innocence)
     if launch.busy:
-        return culprit.failed("timeout", f"{launch.reason}, though still computing; raise the case's timeout", stacks)
-    return culprit.failed("hang", f"{launch.reason}, with every rank asleep", stacks)
+        return culprit.failure("timeout", f"{launch.reason}, though still computing; raise the case's timeout", stacks)
+    return culprit.failure("hang", f"{launch.reason}, with every rank asleep", stacks)
 
 
 def _main_frames(dump: str) -> str:
-    """The frames of the main thread, which is listed last, innermost first."""
+    """Return the main thread's frames, innermost first. faulthandler lists that thread last."""
     threads = re.findall(r"\(most recent call first\):\n((?:  .*\n?)*)", dump)
     return str(threads[-1]) if threads else ""
 
 
 def innermost_frame(dump: str) -> str:
-    """Where a stack dump stands, as `file:line in function`."""
-    found = re.search(r'File "(?:.*/)?([^/"]+)", line (\d+) in (.+)', _main_frames(dump))
-    return "{}:{} in {}".format(*found.groups()) if found else "an unknown place"
+    """Return the main thread's innermost frame in a stack dump, as `file:line in function`."""
+    match = re.search(r'File "(?:.*/)?([^/"]+)", line (\d+) in (.+)', _main_frames(dump))
+    return "{}:{} in {}".format(*match.groups()) if match else "an unknown place"
 
 
 def _headline(message: str) -> str:
+    """Return the first line of a message, or all its lines if the first ends in a colon, cut to 400 characters."""
     lines = [line.strip() for line in message.splitlines() if line.strip()] or [""]
     text = " ".join(lines if lines[0].endswith(":") else lines[:1])
     return text if len(text) <= 400 else f"{text[:400]}..."

@@ -1,6 +1,7 @@
-"""All the launches of one variant in one cell."""
+"""The records of all the launches of one variant in one cell."""
 
 from contextlib import suppress
+from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
 
@@ -13,63 +14,70 @@ from repro.results.run_spec import MEMORY, RERUN, UNLIMITED, VALUES, VariantRef,
 
 
 class VariantRecords:
-    def __init__(self, unit: VariantRef, folder: Path, card: int | None) -> None:
-        """`card` is the size of the reporter's."""
-        self.unit, self.name, self.card, self.folder = unit, unit.variant, card, folder / unit.label
-        self.values = LaunchRecords(self.name, self.folder / VALUES)
-        self.rerun = LaunchRecords(f"the rerun of {self.name}", self.folder / RERUN)
-        self.memory = LaunchRecords(self.name, self.folder / MEMORY)
-        self.unlimited = LaunchRecords(self.name, self.folder / UNLIMITED)
+    """The launches of one variant. `run_spec.py` says what `values`, `rerun`, `memory` and `unlimited` are for.
 
-    @cached_property
-    def shallow(self) -> list[LaunchRecords]:
-        """Launches at reduced depths: planned, or made because the full depth was too much."""
-        names = {*self.unit.launches, *(path.name for path in self.folder.glob(shallow_launch("*")))}
-        return [LaunchRecords(self.name, self.folder / name) for name in sorted(names - {VALUES, RERUN, MEMORY})]
+    `planned` lists the launches that the plan had. `shallow` lists those that measure memory at a reduced depth,
+    whether they were planned or were added after the full depth ran out of memory or time.
+    """
 
-    @property
-    def planned(self) -> list[LaunchRecords]:
-        known = {each.folder.name: each for each in (self.values, self.rerun, self.memory, *self.shallow)}
-        return [known[name] for name in self.unit.launches]
-
-    @property
-    def is_measured(self) -> bool:
-        return bool(set(self.unit.launches) - {VALUES, RERUN})
+    def __init__(self, ref: VariantRef, records_folder: Path, gpu_memory: int | None) -> None:
+        """Take the run's folder of records, and the memory of the reporter's GPU in bytes."""
+        self.ref, self.name, self.gpu_memory = ref, ref.variant, gpu_memory
+        folder, shallow_pattern = records_folder / ref.label, shallow_launch("*")
+        names = {VALUES, RERUN, MEMORY, UNLIMITED, *ref.launches, *(path.name for path in folder.glob(shallow_pattern))}
+        launches = {
+            name: LaunchRecords(f"the rerun of {self.name}" if name == RERUN else self.name, folder / name)
+            for name in sorted(names)
+        }
+        self.values, self.rerun = launches[VALUES], launches[RERUN]
+        self.memory, self.unlimited = launches[MEMORY], launches[UNLIMITED]
+        self.planned = [launches[name] for name in ref.launches]
+        self.shallow = [launch for name, launch in launches.items() if fnmatch(name, shallow_pattern)]
 
     @property
-    def measured(self) -> PassRecords:
-        """The pass that memory and time are read from; the deepest, if the full depth is not at hand."""
-        if self.memory.passes["main"].finished or not self.shallow:
-            return self.memory.passes["main"]
-        finished = [each.passes["main"] for each in self.shallow if each.passes["main"].finished]
-        return max(finished, key=depth, default=self.shallow[0].passes["main"])
+    def is_profiled(self) -> bool:
+        """Whether a launch that measures memory and time was planned, at any depth."""
+        return any(launch is self.memory or launch in self.shallow for launch in self.planned)
+
+    @property
+    def profile(self) -> PassRecords:
+        """The pass that memory and time are read from: the one at full depth, or else the deepest that finished."""
+        if self.memory.main.finished or not self.shallow:
+            return self.memory.main
+        finished = [launch.main for launch in self.shallow if launch.main.finished]
+        return max(finished, key=depth, default=self.shallow[0].main)
 
     @cached_property
     def virtual_gpu(self) -> VirtualGpu | None:
-        """The virtual GPU on which it was measured, if it was."""
+        """The virtual GPU on which its memory was measured, or None if there was none."""
         with suppress(Inconclusive):
             return self.memory.job.virtual_gpu
         return None
 
     @cached_property
     def executors_missing(self) -> list[str]:
-        """Asked for, and not installed. Recorded before training, so a launch that failed tells them too.
+        """The Thunder executors that were asked for and are not installed.
 
-        Beside a virtual GPU, CPU ranks lack the GPU's executors as they do at scale cpu, and are not asked.
+        They are recorded before training, so a launch that failed has them too. With a virtual GPU only that launch
+        counts, because the CPU ranks beside it lack the GPU's executors, as they do at scale `cpu`.
         """
-        for launched in [self.memory] if self.virtual_gpu else self.planned:
+        for launch in [self.memory] if self.virtual_gpu else self.planned:
             with suppress(Inconclusive):
-                return launched.read(list[str], launched.rank_folders[0] / records.EXECUTORS_MISSING)
+                return launch.read(list[str], launch.rank_folders[0] / records.EXECUTORS_MISSING)
         return []
 
     @cached_property
     def out_of_memory(self) -> Failure | None:
-        """How the full-size model ran out of GPU memory, if it did."""
-        if MEMORY not in self.unit.launches or self.memory.passes["main"].finished:
+        """The failure with which the full-size model ran out of GPU memory, or None if it did not."""
+        if self.memory not in self.planned or self.memory.main.finished:
             return None
         failure = first_failure(self.memory)
         return failure if failure.kind == "device_oom" else None
 
 
-def depth(trained: PassRecords) -> int:
-    return int(trained.job.model.config["n_layer"])
+def depth(pass_records: PassRecords) -> int:
+    """Return the number of layers of the model in a launch at a reduced depth."""
+    model = pass_records.job.model
+    if model.family.depth_key not in model.config:
+        raise pass_records.parent.damaged(pass_records.parent.folder / records.JOB)
+    return int(model.config[model.family.depth_key])

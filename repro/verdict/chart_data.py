@@ -1,7 +1,4 @@
-"""How training went, step by step: the figures behind the findings, for charts.
-
-What reports show of a run besides its verdict.
-"""
+"""What the reports show of a run besides its verdict: the step-by-step data for charts, the packages and the times."""
 
 import math
 import re
@@ -10,154 +7,147 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import get_args
 
+from repro.analysis.calibration import ratio
 from repro.analysis.comparison import Comparison
 from repro.analysis.step_diff import compare_step
-from repro.analysis.tolerance import tolerance
-from repro.checks.loss import loss_limit
-from repro.checks.table import VALUE_CHECKS
 from repro.protocol import records
 from repro.protocol.job import Role
 from repro.protocol.records import Stage
+from repro.registry import load
 from repro.results.finding import Finding, Inconclusive
 from repro.results.variant_records import VariantRecords
 from repro.verdict.evaluate import CellEvaluator
 from repro.verdict.status import candidates
 
 ByStep = dict[int, float]
+"""A number for each step, counted from 1."""
+
+_MOST_CHARTED = 6
 
 
 @dataclass(frozen=True)
 class TrainingCurves:
-    """Of a variant beside its reference; or of a reference that has no variant to show."""
+    """The data for the charts of one pass of a variant beside its reference, or of a reference on its own."""
 
     cell: str | None
     role: Role
     losses: dict[str, list[float]]
-    """By variant, the reference first."""
+    """The loss at each step by variant, with the reference first."""
     shares: dict[str, ByStep]
-    """By check: its error over the limit that its finding has for that step."""
+    """For each check that compares values, its error divided by its limit. Anything above 1 is over the limit."""
     departures: dict[Stage, dict[str, ByStep]]
-    """By layer, in the order of the forward: its worst tensor's error over what rounding explains."""
+    """For each stage and layer, in the order of the forward, the worst tensor's error divided by its rounding limit."""
     calibrated: bool = False
+    """The rounding limits come from a calibration, and not from the defaults."""
     undecided: list[str] = field(default_factory=list)
-    """The checks that are inconclusive, whatever their shares."""
+    """The checks that are inconclusive, whatever their curves show."""
 
 
-def training_curves(cells: list[CellEvaluator], most: int) -> tuple[list[TrainingCurves], int]:
-    """No more than `most`, those with a violation before the others, and how many are left out."""
-    wanted = [(cell, *each) for cell in cells for each in _trained(cell)]
+@dataclass
+class Details:
+    """What the reports need of a run that the verdict does not have."""
 
-    def is_sound(index: int) -> bool:
-        cell, subject, _ = wanted[index]
-        return all(each.result != "violated" for each in cell.findings_of(subject, "main"))
+    claimed: list[Finding] = field(default_factory=list)
+    """The findings that could meet a claim of the report."""
+    environments: dict[str, records.RankEnvironment] = field(default_factory=dict)
+    """The packages and the device that rank 0 had, by the variant's label."""
+    card: int | None = None
+    """The memory of the reporter's GPU, in bytes."""
+    began: float | None = None
+    """The Unix time of the first event of the first launch."""
+    seconds: float = 0.0
+    """The durations of all planned launches, added up."""
+    courses: list[TrainingCurves] = field(default_factory=list)
+    """The curves of a few passes. Variants with a violation are chosen before the others."""
+    courses_left_out: int = 0
+    """The number of further passes that have no curves here."""
 
-    courses = []
-    for index in sorted(sorted(range(len(wanted)), key=is_sound)[:most]):
+
+def details_of(cells: list[CellEvaluator]) -> Details:
+    """Collect the details from the evaluated cells of a run, leaving out whatever cannot be read."""
+    run, main = cells[0].run, [finding for cell in cells for finding in cell.results if finding.role == "main"]
+    details = Details([finding for claim in run.claims for finding in candidates(claim, main)], card=run.gpu_memory)
+    passes = [(cell, variant, role) for cell in cells for variant, role in _passes_to_chart(cell)]
+    violating = {finding.label for finding in main if finding.result == "violated"}
+    by_priority = sorted(range(len(passes)), key=lambda index: passes[index][1].ref.label not in violating)
+    for index in sorted(by_priority[:_MOST_CHARTED]):
         with suppress(Inconclusive):  # The findings say what could not be read.
-            courses.append(_course(*wanted[index]))
-    return courses, max(0, len(wanted) - most)
+            details.courses.append(_training_curves(*passes[index]))
+    details.courses_left_out = max(0, len(passes) - _MOST_CHARTED)
+    for variant in (variant for cell in cells for variant in cell.variants):
+        for launch_records in variant.planned:
+            with suppress(Inconclusive):
+                details.seconds += launch_records.launch.seconds
+                details.environments.setdefault(variant.ref.label, launch_records.environment)
+                if details.began is None:
+                    events = launch_records.read_lines(records.Event, launch_records.rank_folders[0] / records.EVENTS)
+                    details.began = events[0].time if events else None
+    return details
 
 
-def _trained(cell: CellEvaluator) -> Iterator[tuple[VariantRecords, Role]]:
-    finished = [each for each in cell.subjects if _has_values(each)]
-    for subject in finished[1:] if finished[1:] and finished[0] is cell.subjects[0] else finished:
-        yield subject, "main"
-        if cell.findings_of(subject, "control"):
-            yield subject, "control"
+def _passes_to_chart(cell: CellEvaluator) -> Iterator[tuple[VariantRecords, Role]]:
+    """Yield the passes that recorded values. The reference gets charts of its own only if no variant shows it."""
+    finished = [variant for variant in cell.variants if _has_values(variant)]
+    for variant in [variant for variant in finished if variant is not cell.reference] or finished:
+        yield variant, "main"
+        if cell.findings_of(variant, "control"):
+            yield variant, "control"
 
 
-def _has_values(subject: VariantRecords) -> bool:
+def _has_values(variant: VariantRecords) -> bool:
     with suppress(Inconclusive):
-        return subject.values.passes["main"].finished and subject.values.job.model.kind != "script"
+        return variant.values.main.finished and not variant.values.job.model.family.trains_itself
     return False
 
 
-def _course(cell: CellEvaluator, subject: VariantRecords, role: Role) -> TrainingCurves:
-    pair, own = cell.pair(subject, role), {subject.name: subject.values.passes[role].losses}
-    if subject is cell.subjects[0] or not pair.reference.finished:
-        return TrainingCurves(subject.unit.cell, role, own, {}, {})
-    shares, departures, calibrated = {}, {}, False
-    findings = [each for each in cell.findings_of(subject, role) if each.check in VALUE_CHECKS]
+def _training_curves(cell: CellEvaluator, variant: VariantRecords, role: Role) -> TrainingCurves:
+    comparison = cell.comparison(variant, role)
+    losses = {variant.name: comparison.variant.losses}
+    if variant is cell.reference or not comparison.reference.finished:
+        return TrainingCurves(variant.ref.cell, role, losses, {}, {})
+    by_check, by_stage, calibrated = {}, {}, False
+    findings = [finding for finding in cell.findings_of(variant, role) if finding.spec.compares_values]
     for finding in findings:
         with suppress(Inconclusive):
-            shares[finding.check] = _shares(pair, finding, cell)
+            if curve := _curve_of(finding, cell, variant):
+                by_check[finding.check] = {step: _share_of_limit(*point) for step, point in curve.items()}
     with suppress(Inconclusive):
-        if not pair.shape_problems:
-            departures = {stage: found for stage in get_args(Stage) if (found := _departures(pair, stage))}
-            calibrated = pair.yardstick is not None
-    losses = {pair.reference.name: pair.reference.losses} | own
-    drawn: dict[str, ByStep] = {check: each for check, each in shares.items() if each}
-    undecided: list[str] = [each.check for each in findings if each.result == "inconclusive"]
-    return TrainingCurves(subject.unit.cell, role, losses, drawn, departures, calibrated, undecided)
+        if not comparison.shape_problems:
+            by_stage = {stage: layers for stage in get_args(Stage) if (layers := _by_layer(comparison, stage))}
+            calibrated = comparison.noise_floor is not None
+    losses = {cell.reference.name: comparison.reference.losses} | losses
+    undecided = [finding.check for finding in findings if finding.result == "inconclusive"]
+    return TrainingCurves(variant.ref.cell, role, losses, by_check, by_stage, calibrated, undecided)
 
 
-def _shares(pair: Comparison, finding: Finding, cell: CellEvaluator) -> ByStep:
-    """Nothing where the check was left undecided before any figure."""
-    if finding.result == "inconclusive" and finding.value is None:
+def _curve_of(finding: Finding, cell: CellEvaluator, variant: VariantRecords) -> dict[int, tuple[float, float]]:
+    """Return a finding's error and limit by step. A check with no `curve` gets one point, by default at the end."""
+    if finding.value is None and finding.result != "violated":
         return {}
-    if finding.check == "loss":
-        limits = tolerance(pair, next(each for each in cell.question.invariants if each.check == "loss"))
-        both = enumerate(zip(pair.variant.losses, pair.reference.losses, strict=True), 1)
-        return {n: _over(abs(a - b), loss_limit(pair, limits, n, b)) for n, (a, b) in both if math.isfinite(b)}
-    if finding.check == "gradients" and finding.limit_from == "calibration":
-        steps = ((n, compare_step(pair, n, "gradients")) for n in range(1, pair.steps_compared + 1))
-        return {n: max(_over(each.error, each.limit) for each in found) for n, found in steps if found}
-    step = 1 if finding.check == "gradients" else pair.variant.job.training.steps
-    return {step: _over(math.inf if finding.value is None else finding.value, finding.limit or 0)}
+    context = cell.context(finding.spec, variant, finding.role)
+    if finding.spec.curve:
+        return dict(load(finding.spec.curve)(context, finding))
+    step = finding.step or context.comparison.variant.job.training.steps
+    return {step: (math.inf if finding.value is None else finding.value, finding.limit or 0)}
 
 
-def _departures(pair: Comparison, stage: Stage) -> dict[str, ByStep]:
+def _by_layer(comparison: Comparison, stage: Stage) -> dict[str, ByStep]:
+    """Return the worst share of its limit that any tensor of each layer has at each step."""
     layers: dict[str, ByStep] = {}
-    for step in range(1, pair.steps_compared + 1):
-        compared = compare_step(pair, step, stage)
-        for each in reversed(compared) if stage == "gradients" else compared:
-            own = layers.setdefault(_layer(each.name, stage), {})
-            own[step] = max(own.get(step, 0.0), _over(each.error, each.limit))
+    for step in range(1, comparison.steps_compared + 1):
+        diffs = compare_step(comparison, step, stage)
+        for diff in reversed(diffs) if stage == "gradients" else diffs:
+            by_step = layers.setdefault(_layer_of(diff.name, stage), {})
+            by_step[step] = max(by_step.get(step, 0.0), _share_of_limit(diff.error, diff.limit))
     return layers
 
 
-def _layer(name: str, stage: Stage) -> str:
-    """The numbered block that it is in, or else its module."""
+def _layer_of(name: str, stage: Stage) -> str:
+    """Return the numbered block that a module or parameter is in, such as `transformer.h.3`, or else its module."""
     if block := re.match(r"(.*?\.)??\d+(?=\.|$)", name):
         return block[0]
     return name if stage == "forward" else name.rpartition(".")[0] or name
 
 
-def _over(error: float, limit: float) -> float:
-    if not math.isfinite(error):
-        return math.inf
-    return error / limit if limit else math.inf if error else 0.0
-
-
-MOST_COURSES = 6
-
-
-@dataclass
-class Details:
-    claimed: list[Finding] = field(default_factory=list)
-    """Those that could meet a claim of the report."""
-    environments: dict[str, records.RankEnvironment] = field(default_factory=dict)
-    """By variant: what its rank 0 found installed."""
-    card: int | None = None
-    """The size of the reporter's."""
-    began: float | None = None
-    seconds: float = 0.0
-    """Of all launches together."""
-    courses: list[TrainingCurves] = field(default_factory=list)
-    courses_left_out: int = 0
-
-
-def details_of(cells: list[CellEvaluator]) -> Details:
-    bug, main = cells[0].question.bug, [each for cell in cells for each in cell.findings if each.role == "main"]
-    details = Details([each for claim in (bug.claims if bug else []) for each in candidates(claim, main)])
-    details.card = cells[0].question.gpu_memory
-    details.courses, details.courses_left_out = training_curves(cells, MOST_COURSES)
-    for subject in (each for cell in cells for each in cell.subjects):
-        for launched in subject.planned:
-            with suppress(Inconclusive):
-                details.seconds += launched.launch.seconds
-                details.environments.setdefault(subject.unit.label, launched.environment)
-                if details.began is None:
-                    events = launched.read_lines(records.Event, launched.rank_folders[0] / records.EVENTS)
-                    details.began = events[0].time if events else None
-    return details
+def _share_of_limit(error: float, limit: float) -> float:
+    return ratio(error, limit) if math.isfinite(error) else math.inf

@@ -1,4 +1,4 @@
-"""Judges a whole run: its cells, then the status and the cause."""
+"""Judges a whole run: it evaluates each cell, and then derives the status and the cause."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,11 +12,12 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from repro.analysis.memory_rows import MemoryRow
 from repro.case.invariants import ScaleName
 from repro.checks.completes import matches_signature
-from repro.checks.table import MEASURED_CHECKS, VALUE_CHECKS
 from repro.protocol.job import FORMAT
 from repro.protocol.records import Image
+from repro.registry.checks import COMPLETES
 from repro.results.failures import Failure
 from repro.results.finding import Cause, Finding, Inconclusive, Status
+from repro.results.reader import LaunchRecords
 from repro.results.run_spec import RunSpec, StackMatch
 from repro.results.variant_records import VariantRecords
 from repro.verdict.cause import cause_of
@@ -27,24 +28,40 @@ from repro.verdict.status import candidates, decide
 @with_config(ConfigDict(use_attribute_docstrings=True))
 @dataclass(frozen=True)
 class Verdict:
+    """The result of a run, as `verdict.json` stores it and `--json` prints it."""
+
     format: int
+    """The version of this format. Keys may be added without a new version."""
     case: str
+    """The name of the case."""
     scale: ScaleName
+    """The scale at which it ran."""
     stack_match: StackMatch
+    """How closely the packages of the run match those that the case names."""
     status: Status
+    """Whether the reported bug was reproduced."""
     as_expected: bool
+    """Whether the status is `reproduced` for a case with a bug, and `not_reproduced` without one or with `--fixed`."""
     reason: str
+    """The reason for the status in words. The wording may change between releases."""
     findings: list[Finding]
+    """The result of each check for each variant."""
     cause: Cause | None
+    """The explanation of the most important violation, or null if nothing is violated."""
     failures: dict[str, Failure]
-    """By variant, or by `cell/variant`."""
+    """The launches that failed, by `variant` or by `cell/variant`."""
     memory: list[MemoryRow]
+    """A row for each variant that has a measured or a reported peak of GPU memory."""
     devices: list[str]
+    """The GPUs that ranks ran on, or the CPUs if no rank had a GPU."""
     notes: list[str]
+    """What ran otherwise than the case asked, and where the limits came from."""
     images: list[Image]
+    """The container images that ranks ran in."""
 
     @property
     def exit_code(self) -> int:
+        """The exit code of the command that gave this verdict."""
         return 3 if self.status == "inconclusive" else 0 if self.as_expected else 1
 
 
@@ -56,83 +73,83 @@ class _SchemaWithNonFiniteFloats(GenerateJsonSchema):
 
 
 def verdict_json_schema() -> dict[str, Any]:
-    """Return the JSON Schema of `verdict.json`. Its descriptions are the docstrings of the dataclasses."""
+    """Return the JSON Schema of `verdict.json`. Its descriptions are the docstrings of the dataclasses' fields."""
     schema = TypeAdapter(Verdict).json_schema(schema_generator=_SchemaWithNonFiniteFloats)
     return {"$schema": GenerateJsonSchema.schema_dialect, **schema}
 
 
-def judge(question: RunSpec, records: Path) -> Verdict:
-    return examine(question, records)[0]
+def judge(run: RunSpec, records: Path) -> Verdict:
+    """Return the verdict on a run, given its folder of records."""
+    return examine(run, records)[0]
 
 
-def examine(question: RunSpec, records: Path) -> tuple[Verdict, list[CellEvaluator]]:
-    """The verdict, and all that it was worked out from."""
-    subjects = [VariantRecords(unit, records, question.gpu_memory) for unit in question.units]
-    by_cell = groupby(subjects, key=lambda each: each.unit.cell)
-    cells = {name: CellEvaluator(question, list(group)).judge() for name, group in by_cell}
-    findings = [each for cell in cells.values() for each in cell.findings]
-    failures = {label: each for cell in cells.values() for label, each in cell.failures.items()}
-    notes = list(dict.fromkeys(each for cell in cells.values() for each in cell.notes))
-    doubts = list(dict.fromkeys([*question.doubts, *(each for cell in cells.values() for each in cell.doubts)]))
+def examine(run: RunSpec, records: Path) -> tuple[Verdict, list[CellEvaluator]]:
+    """Return the verdict on a run together with its evaluated cells, from which the charts are drawn."""
+    variants = [VariantRecords(ref, records, run.gpu_memory) for ref in run.units]
+    by_cell = groupby(variants, key=lambda variant: variant.ref.cell)
+    cells = {name: CellEvaluator(run, list(group)) for name, group in by_cell}
+    findings = [finding for cell in cells.values() for finding in cell.results]
+    failures = {label: failure for cell in cells.values() for label, failure in cell.failures.items()}
+    notes = list(dict.fromkeys(note for cell in cells.values() for note in cell.notes))
+    caveats = list(dict.fromkeys([*run.doubts, *(caveat for cell in cells.values() for caveat in cell.caveats)]))
 
-    main = [each for each in findings if each.role == "main"]
-    unjudged = {each.check for each in question.invariants} - {each.check for each in main}
-    doubts += [f"{check} had no two variants to compare" for check in sorted(unjudged)]
-    with_signature = {label for label, each in failures.items() if matches_signature(each, question.bug)}
-    quoted = {finding: answer.quoted for cell in cells.values() for finding, answer in cell.answers.items()}
-    status, reason = decide(main, question.bug, with_signature, doubts, quoted)
+    main = [finding for finding in findings if finding.role == "main"]
+    unjudged = {invariant.check for invariant in run.invariants} - {finding.check for finding in main}
+    caveats += [f"{check} had no two variants to compare" for check in sorted(unjudged)]
+    with_signature = {label for label, failure in failures.items() if matches_signature(failure, run.bug)}
+    status, reason = decide(main, run.bug, with_signature, caveats)
     cause = None
-    if telling := _most_telling(main, question):
+    if violation := _violation_to_explain(main, run):
         try:
-            cause = cause_of(cells[telling.cell], telling)
+            cause = cause_of(cells[violation.cell], violation)
         except Inconclusive as error:
             notes.append(f"the cause could not be found: {error}")
+    launches = [launch for variant in variants for launch in variant.planned]
     verdict = Verdict(
         format=FORMAT,
-        case=question.case,
-        scale=question.scale,
-        stack_match=question.stack_match,
+        case=run.case,
+        scale=run.scale,
+        stack_match=run.stack_match,
         status=status,
-        as_expected=status == question.expected,
+        as_expected=status == run.expected,
         reason=reason,
         findings=findings,
         cause=cause,
         failures=failures,
         memory=[row for cell in cells.values() for row in cell.memory],
-        devices=_devices(subjects),
+        devices=_devices(launches),
         notes=notes,
-        images=_images(subjects),
+        images=_images(launches),
     )
     return verdict, list(cells.values())
 
 
-def _most_telling(findings: list[Finding], question: RunSpec) -> Finding | None:
-    """The violation to explain: a claimed one or a failure first, then values, measurements and shapes."""
-    claimed = [each for claim in (question.bug.claims if question.bug else []) for each in candidates(claim, findings)]
-    past_a_claimed_ceiling = {
-        finding.label for finding in claimed if (finding.check, finding.result) == ("peak_memory", "violated")
-    }
+def _violation_to_explain(findings: list[Finding], run: RunSpec) -> Finding | None:
+    """Choose a failed launch or a claimed violation first, then one of values, then of memory or time, then any."""
+    claimed = [finding for claim in run.claims for finding in candidates(claim, findings)]
+    violated = [finding for finding in findings if finding.result == "violated"]
+    over_peak = {finding.label for finding in violated if finding.spec.limits_peak_memory and finding in claimed}
 
-    def order(finding: Finding) -> tuple[bool, bool, bool, bool]:
-        # Running out of memory is told by the peak's finding too, which has the reference to compare with.
-        failed = finding.check == "completes" and finding.label not in past_a_claimed_ceiling
-        return failed or finding in claimed, failed, finding.check in VALUE_CHECKS, finding.check in MEASURED_CHECKS
+    def priority(finding: Finding) -> tuple[bool, bool, bool, bool]:
+        # A claimed violation of the peak explains running out of memory too, and compares with the reference.
+        failed = finding.spec is COMPLETES and finding.label not in over_peak
+        return failed or finding in claimed, failed, finding.spec.compares_values, "profile" in finding.spec.needs
 
-    return max((each for each in findings if each.result == "violated"), key=order, default=None)
+    return max(violated, key=priority, default=None)
 
 
-def _images(subjects: list[VariantRecords]) -> list[Image]:
+def _images(launches: list[LaunchRecords]) -> list[Image]:
     images = []
-    for launched in (each for subject in subjects for each in subject.planned):
+    for launch_records in launches:
         with suppress(Inconclusive):
-            images += launched.launch.images
+            images += launch_records.launch.images
     return list(dict.fromkeys(images))
 
 
-def _devices(subjects: list[VariantRecords]) -> list[str]:
+def _devices(launches: list[LaunchRecords]) -> list[str]:
     """Return the GPUs that ranks ran on, or the CPUs if none did."""
     devices: dict[str, set[str]] = {"cpu": set(), "cuda": set()}
-    for launched in (each for subject in subjects for each in subject.planned):
+    for launch in launches:
         with suppress(Inconclusive):
-            devices[launched.job.device].add(launched.environment.device)
+            devices[launch.job.device].add(launch.environment.device)
     return sorted(devices["cuda"] or devices["cpu"])

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from repro.analysis.precision import BOUNDS, MULTIPLE
+from repro.analysis.calibration import BOUNDS, MULTIPLE
 from tests.support import finding, not_held, results
 from tests.synthetic import GPUS, Training, judged, prepare, verdict_of, write_pass
 

@@ -37,7 +37,7 @@ def test_replicas_that_differ_by_less_than_any_tolerance_are_reported_unasked():
     verdict = judged(Training(layout="whole", end_by_rank={1: end}))
 
     assert [(each["check"], each["step"]) for each in not_held(verdict)] == [("replicas", 3)]
-    assert "rank 1 has another" in verdict["cause"]["summary"]
+    assert "rank 1 holds a different" in verdict["cause"]["summary"]
 
 
 def test_replicas_that_agree_show_only_when_listed():
