@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from repro.registry.checks import CHECKS, COMPLETES
+from repro.registry.checks import COMPLETES
 from repro.report import markdown
 from repro.report.redacted import RedactedReport
 from repro.report.summary import CaseRow, SuiteResult
@@ -49,7 +49,7 @@ def _testcase(report: RedactedReport, finding: Finding) -> Element:
     test = Element("testcase", name=name, classname=report.line(f"{verdict.case}.{finding.label}"), time="0")
     summary = report.line(finding.summary)
     if finding.result == "violated":
-        failure = verdict.failures.get(finding.label) if CHECKS[finding.check] is COMPLETES else None
+        failure = verdict.failures.get(finding.label) if finding.spec is COMPLETES else None
         traceback = report.block(failure.stacks.get(failure.rank or 0, "")) if failure else ""
         SubElement(test, "failure", type="violated", message=summary).text = f"{summary}\n{traceback}".strip()
     elif finding.result == "inconclusive":

@@ -11,7 +11,6 @@ from typing import get_args
 
 from repro.analysis.memory_rows import MemoryRow
 from repro.protocol import records
-from repro.registry.checks import CHECKS
 from repro.registry.scales import SCALES
 from repro.results.failures import Failure, innermost_frame
 from repro.results.finding import Finding, Result
@@ -174,9 +173,7 @@ def reported_peak_text(row: MemoryRow) -> str:
 def _memory_tables(verdict: Verdict) -> list[MemoryTable]:
     """Return the table of the variants' peaks and the table of what each peak consists of, unless they are empty."""
     rows = verdict.memory
-    results = {
-        finding.label: finding.result for finding in verdict.findings if "gpu_memory" in CHECKS[finding.check].needs
-    }
+    results = {finding.label: finding.result for finding in verdict.findings if finding.spec.limits_peak_memory}
     notes = {
         "~ extrapolated from three depths": any(row.peak and row.peak.basis == "extrapolated" for row in rows),
         "needed: the peak with no memory limit": any(row.needed for row in rows),
