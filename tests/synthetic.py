@@ -18,9 +18,8 @@ from repro.run.describe import describe
 from repro.run.options import RunOptions
 from repro.run.plan import make_plan
 from repro.verdict.judge import judge
-from repro.worker.probes.history_pool import Share, write_history
-from repro.worker.probes.pool import Part, write_pooled
-from repro.worker.probes.sketch import Trained, sketch_of, sums_of
+from repro.worker.capture.aggregate import ShardSample, ShardSketch, write_history, write_pooled
+from repro.worker.capture.sketch import UpdateState, sketch_of, stats_of
 from tests.support import write_case
 
 SHAPES = {"head.weight": (9, 8), "norm.weight": (8,)}
@@ -36,6 +35,8 @@ def tensors(seed, scale):
 
 @dataclass
 class Training:
+    """The values of one made-up pass. Its final weights are `start` plus `update`, reached in equal steps."""
+
     layout: str = "flat"
     start: dict = field(default_factory=lambda: tensors(1, 0.02))
     update: dict = field(default_factory=lambda: tensors(2, 0.005))
@@ -44,19 +45,23 @@ class Training:
     losses: list = field(default_factory=lambda: [5.5, 5.4, 5.3])
     data: str = "tokens"
     missing: list = field(default_factory=list)
+    """The executors that were asked for and are not installed."""
     end_by_rank: dict = field(default_factory=dict)
+    """The final weights of the ranks that differ from the others."""
+    gradients_by_rank: dict = field(default_factory=dict)
+    """The gradients in the history of the ranks that differ from the others."""
     later_gradients: dict = field(default_factory=dict)
-    """By step, in place of `gradients`."""
+    """The gradients of the steps at which they are not `gradients`."""
     precise: "Training | None" = None
     """Its repetition in a higher precision."""
     traits: dict = field(default_factory=dict)
-    """Of that calibration."""
+    """Further fields of the record of that calibration."""
     limit: int = 10**9
-    """Of a tensor's sample, where the job pools its snapshots."""
+    """The most elements in a tensor's sample, if rank 0 aggregates the snapshots."""
 
 
 def cut(name, tensor, layout, rank, ranks, limit=10**9):
-    """A rank's piece and its recorded values, worked out without the product's help."""
+    """Return a rank's shard and its recorded values, worked out without the product's help."""
     flat, row = tensor.reshape(-1), math.prod(tensor.shape[1:])
     share = {"whole": flat.size, "flat": math.ceil(flat.size / ranks)}.get(layout, math.ceil(len(tensor) / ranks) * row)
     offset = 0 if layout == "whole" else min(rank * share, flat.size)
@@ -71,41 +76,44 @@ def cut(name, tensor, layout, rank, ranks, limit=10**9):
 
 
 def part_of(name, tensor, layout, rank, ranks, limit, training=None):
-    """What a rank sends to be pooled. With `training`, `tensor` is where that ended."""
+    """Return what a rank sends to rank 0. With `training`, the tensor is a final weight of that training."""
     piece, sample = cut(name, tensor, layout, rank, ranks, limit)
 
-    def own(whole):
+    def local(whole):
         return whole.astype(np.float32).reshape(-1)[piece.offset : piece.offset + piece.count]
 
     squares = training and training.gradients.get(name, 0 * tensor) ** 2
-    trained = training and Trained(own(training.start[name]), own(squares), squares.mean())
-    return Part(piece, sample, sums_of(np, own(tensor), piece.offset, trained))
+    trained = training and UpdateState(local(training.start[name]), local(squares), squares.mean())
+    return ShardSample(piece, sample, stats_of(np, local(tensor), piece.indices, trained))
 
 
 def history_rows(training, step, rank, ranks):
+    """Return one rank's sketches of one step."""
     share = step / len(training.losses)
-    weights = {name: each + (share * training.update[name] if step else 0) for name, each in training.start.items()}
+    weights = {name: start + (share * training.update[name] if step else 0) for name, start in training.start.items()}
+    gradients = training.gradients_by_rank.get(rank, training.later_gradients.get(step, training.gradients))
     stages = {
-        "gradients": training.later_gradients.get(step, training.gradients) if step else {},
+        "gradients": gradients if step else {},
         "update": training.end_by_rank.get(rank, weights) if share == 1 else weights,
     }
     rows = {}
     for stage, values in stages.items():
         for name, tensor in values.items():
-            piece, own = cut(name, tensor, training.layout, rank, ranks)
-            rows[stage, name] = Share(piece.replica, piece.count, sketch_of(np, own, piece.offset))
+            piece, local = cut(name, tensor, training.layout, rank, ranks)
+            rows[stage, name] = ShardSketch(piece.replica, piece.count, sketch_of(np, local, piece.indices))
     return rows
 
 
 def write_calibration(folder, training, role, ranks):
-    found = records.CalibrationRecord(None, "the model is too large")
+    record = records.CalibrationRecord(None, "the model is too large")
     if training.precise:
         write_pass(folder, training.precise, f"{role}-precise", ranks)
-        found = records.CalibrationRecord("float32", **training.traits)
-    write_json(folder / "rank-0" / f"{role}-precise" / records.CALIBRATION, found)
+        record = records.CalibrationRecord("float32", **training.traits)
+    write_json(folder / "rank-0" / f"{role}-precise" / records.CALIBRATION, record)
 
 
 def write_pass(folder, training, role, ranks):
+    """Write the records of one finished pass into a launch folder that already has its job."""
     end = {name: training.start[name] + training.update[name] for name in training.start}
     job, pooled = Job.from_json((folder / records.JOB).read_text()), defaultdict(list)
     for rank in range(ranks):
@@ -114,7 +122,7 @@ def write_pass(folder, training, role, ranks):
             "start": training.start,
             "buffers": training.buffers,
             "gradients": training.gradients,
-            "gradient_rms": {name: np.abs(each) for name, each in training.gradients.items()},
+            "gradient_rms": {name: np.abs(gradient) for name, gradient in training.gradients.items()},
             "end": training.end_by_rank.get(rank, end),
         }
         for snapshot, values in snapshots.items():
@@ -142,21 +150,23 @@ def write_pass(folder, training, role, ranks):
 
 
 def prepare(options=None, machine=LAPTOP, **keys):
-    """The plan of a two-variant case, with its jobs written under ./records."""
+    """Plan a case with two variants, write its jobs under ./records, and return the plan."""
     plan = make_plan(RunOptions(str(write_case(**keys)), **(options or {})), machine)
-    for each in plan.variants:
-        for launch in each.launches:
-            folder = Path("records", each.variant.label, launch.name)
+    for planned in plan.variants:
+        for launch in planned.launches:
+            folder = Path("records", planned.variant.label, launch.name)
             write_json(folder / records.JOB, launch.job)
             write_json(folder / records.LAUNCH, records.LaunchRecord("exited", code=0))
     return plan
 
 
 def verdict_of(plan):
-    return json.loads(json.dumps(to_jsonable(judge(plan.question(), Path("records"))), allow_nan=False))
+    """Judge ./records, and return the verdict as it would be read back from JSON."""
+    return json.loads(json.dumps(to_jsonable(judge(plan.run_spec(), Path("records"))), allow_nan=False))
 
 
 def judged(second, first=None, control=None, **keys):
+    """Return the verdict on two trainings, of which `first` is the reference."""
     plan = prepare(**keys)
     ranks = plan.loaded.ranks
     write_pass(Path("records/first/values"), first or Training(), "main", ranks)
@@ -168,7 +178,7 @@ def judged(second, first=None, control=None, **keys):
 
 
 def make_run(options=None, first=None, second=None, **keys):
-    """The run folder ./run. Unless it is given, the second variant differs in its losses."""
+    """Write the run folder ./run. Unless it is given, the second variant differs in its losses."""
     plan = prepare(options, **keys)
     for name, training in (("first", first or Training()), ("second", second or Training(losses=[5.5, 9, 9]))):
         write_pass(Path("records", name, "values"), training, "main", plan.loaded.ranks)
@@ -176,8 +186,9 @@ def make_run(options=None, first=None, second=None, **keys):
 
 
 def keep_run(plan):
+    """Move ./records and the case into the run folder ./run."""
     Path("run").mkdir()
     shutil.move("records", "run")
     shutil.move("case.yaml", "run")
-    layout.write_run(Path("run"), layout.RunFile(1, plan.question(), describe(plan)))
+    layout.write_run_file(Path("run"), plan.run_spec(), describe(plan), plan.options)
     return Path("run")

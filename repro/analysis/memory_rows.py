@@ -1,7 +1,7 @@
 """The verdict's memory table: each variant's peak beside the reported one, and where the memory went.
 
 After the steps that give the peak, the worker traces one more step and attributes every allocation at its peak to a
-kind, a module and a tensor. This module scales that to the peak, and subtracts the reference's to explain a gap.
+kind, a module and a tensor. This module splits the peak in that way, and subtracts the reference's to explain a gap.
 """
 
 from contextlib import suppress

@@ -22,10 +22,10 @@ def tensors(seed, scale):
 
 
 def off(error, seed=0, only=None, values=None):
-    """The exact gradients, each off by that share of its length."""
+    """Return the exact gradients, each with an error of that share of its L2 norm."""
     values, noise = values or tensors(3, 1), tensors(100 + seed, 1)
     size = {name: error * np.linalg.norm(values[name]) / np.linalg.norm(noise[name]) for name in values}
-    return {name: each + noise[name] * size[name] * (only in (None, name)) for name, each in values.items()}
+    return {name: tensor + noise[name] * size[name] * (only in (None, name)) for name, tensor in values.items()}
 
 
 def run(**changes):
@@ -36,21 +36,23 @@ def reference(**changes):
     return run(precise=run(), **changes)
 
 
-@pytest.mark.parametrize(("own", "result"), [(0.001, "violated"), (0.03, "held")])
-def test_one_difference_is_a_fault_or_rounding_by_the_references_own_error(own, result):
-    first = reference(gradients=off(own))
+@pytest.mark.parametrize(("reference_error", "result"), [(0.001, "violated"), (0.03, "held")])
+def test_one_difference_is_a_fault_or_rounding_by_the_references_own_error(reference_error, result):
+    first = reference(gradients=off(reference_error))
 
-    found = finding(judged(run(gradients=off(0.05, 1, values=first.gradients)), first), "second", "gradients")
+    gradients = finding(judged(run(gradients=off(0.05, 1, values=first.gradients)), first), "second", "gradients")
 
-    assert (found["result"], found["limit_from"]) == (result, "calibration")
-    assert (found["value"], found["limit"]) == pytest.approx((0.05, MULTIPLE * max(own, FLOOR)), rel=0.02)
-    assert f"calibrated limit {found['limit']:.2g}" in found["summary"]
+    assert (gradients["result"], gradients["limit_from"]) == (result, "calibration")
+    assert (gradients["value"], gradients["limit"]) == pytest.approx(
+        (0.05, MULTIPLE * max(reference_error, FLOOR)), rel=0.02
+    )
+    assert f"calibrated limit {gradients['limit']:.2g}" in gradients["summary"]
 
 
 def test_the_limit_is_each_tensors_own():
     first = reference(gradients=off(0.03, only="wte.weight"))
     variants = [run(gradients=off(0.05, 1, name, first.gradients)) for name in ("wte.weight", "norm.weight")]
-    assert [results(fresh(each, first), "second")["gradients"] for each in variants] == ["held", "violated"]
+    assert [results(fresh(variant, first), "second")["gradients"] for variant in variants] == ["held", "violated"]
 
 
 def fresh(*sides, **keys):
@@ -63,7 +65,7 @@ def test_the_limit_is_each_steps_own():
     early, late = (fresh(run(later_gradients={3: off(0.03), step: off(0.05, 1)}), first) for step in (2, 3))
 
     assert not_held(late) == []
-    assert [(each["check"], each["step"]) for each in not_held(early)] == [("gradients", 2)]
+    assert [(row["check"], row["step"]) for row in not_held(early)] == [("gradients", 2)]
 
 
 def test_the_cause_has_the_first_step_and_the_first_tensor_of_the_backward():
@@ -74,7 +76,7 @@ def test_the_cause_has_the_first_step_and_the_first_tensor_of_the_backward():
 def test_a_small_factor_in_every_update_is_named_before_the_gradients_that_follow_from_it():
     small = tensors(2, 0.001)
     first = run(update=small, precise=run(update=small))
-    second = run(update={name: each * 1.01 for name, each in small.items()}, later_gradients={2: off(0.1)})
+    second = run(update={name: update * 1.01 for name, update in small.items()}, later_gradients={2: off(0.1)})
 
     cause = judged(second, first, dtype="float32")["cause"]
 
@@ -90,10 +92,10 @@ def test_a_shared_start_that_differs_is_not_put_down_to_the_meta_device():
 
 def test_a_small_gradient_must_be_there_however_large_the_others_are():
     def with_bias(gradient):
-        own = run()
-        gradients = own.gradients | ({"bias": np.full(8, gradient)} if gradient else {})
+        base = run()
+        gradients = base.gradients | ({"bias": np.full(8, gradient)} if gradient else {})
         bias = {"bias": np.ones(8)}
-        return run(start=own.start | bias, update=own.update | bias, gradients=gradients)
+        return run(start=base.start | bias, update=base.update | bias, gradients=gradients)
 
     verdict = judged(with_bias(0), replace(with_bias(1e-3), precise=with_bias(1e-3)), invariants=["gradients"])
 
@@ -115,7 +117,7 @@ def test_damage_to_what_no_invariant_reads_does_not_clear_a_claim(name):
 
 
 def scaled(factor, only=None):
-    return {name: each * (factor if only in (None, name) else 1) for name, each in tensors(3, 1).items()}
+    return {name: gradient * (factor if only in (None, name) else 1) for name, gradient in tensors(3, 1).items()}
 
 
 @pytest.mark.parametrize(
@@ -159,24 +161,24 @@ def test_a_wrong_reference_does_not_reproduce_a_claim_about_the_variant():
 
 def test_a_reference_just_under_the_cap_cannot_hide_a_doubled_gradient():
     first = reference(gradients=off(0.99 * CAP))
-    doubled = {name: 2 * each for name, each in first.gradients.items()}
+    doubled = {name: 2 * gradient for name, gradient in first.gradients.items()}
     assert results(judged(run(gradients=doubled), first), "second")["gradients"] == "violated"
 
 
 def test_a_stated_limit_needs_no_calibration():
     verdict = judged(run(), reference(gradients=scaled(2)), invariants=[{"check": "gradients", "rtol": 0.1}])
-    assert [(e["variant"], e["limit_from"]) for e in not_held(verdict)] == [("second", "case")]
+    assert [(row["variant"], row["limit_from"]) for row in not_held(verdict)] == [("second", "case")]
 
 
 @pytest.mark.parametrize(("second", "result"), [(off(0.3), "held"), (off(2, 1), "inconclusive")])
-def test_a_reference_that_drifts_past_the_cap_is_not_convicted_and_convicts_nobody(second, result):
+def test_a_reference_that_drifts_past_the_cap_is_not_violated_and_leaves_later_differences_undecided(second, result):
     first = reference(gradients=off(0.02), later_gradients={2: off(0.1), 3: off(0.3)})
     verdict = judged(run(later_gradients={3: second}), first)
     assert (results(verdict, "first"), results(verdict, "second")["gradients"]) == ({"completes": "held"}, result)
 
 
 @pytest.mark.parametrize("keys", [{"machine": GPUS}, {"model": "Mixtral-8x7B-v0.1"}])
-def test_where_the_cap_was_never_measured_it_does_not_convict(keys):
+def test_where_the_cap_was_never_measured_it_gives_no_violation(keys):
     verdict = judged(run(gradients=off(0.3)), reference(gradients=off(0.3)), **keys)
     assert verdict["status"] == "not_reproduced"
 
@@ -185,7 +187,7 @@ def test_where_the_cap_was_never_measured_it_does_not_convict(keys):
     ("traits", "result"),
     [({}, "violated"), ({"kinks": {"bfloat16": [0.001] * 3}}, "held"), ({"routes": True}, "inconclusive")],
 )
-def test_kinks_widen_the_limit_and_picks_leave_it_in_doubt(traits, result):
+def test_relu_boundaries_widen_the_limit_and_discrete_choices_leave_it_undecided(traits, result):
     assert results(judged(run(gradients=off(0.05)), reference(traits=traits)), "second")["gradients"] == result
 
 
@@ -196,12 +198,12 @@ def test_a_model_too_large_to_calibrate_gets_the_default_limits_and_says_so():
 
 
 @pytest.mark.parametrize(("error", "result"), [(0.1, "inconclusive"), (1.0, "violated")])
-def test_on_a_gpu_a_default_limit_convicts_only_past_any_calibrated_one(error, result):
+def test_on_a_gpu_a_default_limit_gives_a_violation_only_past_any_calibrated_one(error, result):
     assert results(judged(run(gradients=off(error)), run(), machine=GPUS), "second")["gradients"] == result
 
 
 @pytest.mark.parametrize(("error", "result"), [(0.05, "held"), (0.15, "inconclusive"), (0.3, "violated")])
-def test_the_default_limit_of_weights_convicts_only_well_past_it(error, result):
+def test_the_default_limit_of_weights_gives_a_violation_only_well_past_it(error, result):
     second = run(update=off(error, values=tensors(2, 0.05)))
     assert results(judged(second, run(update=tensors(2, 0.05))), "second")["weights"] == result
 
@@ -213,7 +215,7 @@ def test_a_calibration_on_other_batches_is_not_used():
 
 @pytest.mark.parametrize("name", ["main/history.npz", "main-precise/history.npz", "main-precise/calibration.json"])
 @pytest.mark.parametrize("damage", ["delete", "truncate"])
-def test_a_damaged_calibration_never_passes_or_convicts(name, damage):
+def test_a_damaged_calibration_never_gives_a_pass_or_a_violation(name, damage):
     plan = prepare()
     write_pass(Path("records/first/values"), reference(), "main", 2)
     write_pass(Path("records/second/values"), run(gradients=scaled(2)), "main", 2)

@@ -12,7 +12,7 @@ ALL = ["local_shapes", "weight_shapes", "weights", "loss", "gradients"]
 
 
 def times(factor, values):
-    return {name: factor * each for name, each in values.items()}
+    return {name: factor * tensor for name, tensor in values.items()}
 
 
 def test_equal_runs_hold():
@@ -23,7 +23,7 @@ def test_equal_runs_hold():
 @pytest.mark.parametrize("layout", ["rows", "dtensor", "whole"])
 def test_another_layout_changes_only_the_local_shapes(layout):
     verdict = judged(Training(layout=layout), invariants=ALL)
-    assert [each["check"] for each in not_held(verdict)] == ["local_shapes"]
+    assert [row["check"] for row in not_held(verdict)] == ["local_shapes"]
     assert verdict["cause"]["kind"] == "layout"
 
 
@@ -45,12 +45,14 @@ def test_another_layout_changes_only_the_local_shapes(layout):
 )
 def test_each_difference_trips_its_check_and_is_named(change, violated, cause):
     verdict = judged(Training(**change), invariants=ALL)
-    assert [(each["check"], each["result"]) for each in not_held(verdict)] == [(each, "violated") for each in violated]
+    assert [(row["check"], row["result"]) for row in not_held(verdict)] == [(check, "violated") for check in violated]
     assert verdict["cause"]["kind"] == cause
 
 
 def test_a_tensor_of_another_shape_violates_weight_shapes_and_leaves_values_undecided():
-    turned = {key: {name: each.T for name, each in tensors(1, 1).items()} for key in ("start", "update", "gradients")}
+    turned = {
+        key: {name: tensor.T for name, tensor in tensors(1, 1).items()} for key in ("start", "update", "gradients")
+    }
     verdict = judged(Training(**turned))
     assert finding(verdict, "second", "weight_shapes")["summary"] == "head.weight is (8, 9), and (9, 8) in first"
     assert results(verdict, "second")["weights"] == "inconclusive"
@@ -75,10 +77,10 @@ def test_weights_that_never_moved_prove_nothing():
     assert results(judged(frozen, frozen), "second")["weights"] == "inconclusive"
 
 
-def test_a_broken_reference_convicts_nobody():
+def test_a_broken_reference_leaves_the_variant_undecided():
     broken = Training(update=times(math.nan, tensors(2, 1)), losses=[5.5, math.nan, math.nan])
     verdict = judged(Training(), broken, invariants=["weights", "loss"])
-    assert [each["result"] for each in not_held(verdict)] == ["inconclusive"] * 2
+    assert [row["result"] for row in not_held(verdict)] == ["inconclusive"] * 2
 
 
 @pytest.mark.parametrize(
@@ -96,7 +98,7 @@ def test_zero_tolerance_means_equal():
 
 @pytest.mark.parametrize("keys", [{"model": "Mixtral-8x7B-v0.1"}, {"machine": GPUS}])
 @pytest.mark.parametrize(("invariant", "result"), [({}, "inconclusive"), ({"rtol": 0.1}, "violated")])
-def test_a_default_limit_does_not_convict_where_it_was_never_measured(keys, invariant, result):
+def test_a_default_limit_gives_no_violation_where_it_was_never_measured(keys, invariant, result):
     drifted = Training(update=times(1.3, tensors(2, 0.005)))
     verdict = judged(drifted, invariants=[{"check": "weights", **invariant}], **keys)
     assert results(verdict, "second")["weights"] == result
@@ -120,7 +122,7 @@ def test_there_is_no_control_to_report_where_the_starts_are_equal():
     assert results(judged(Training(), control=Training(), start="own"), "second", "control") == {}
 
 
-def test_weights_that_differ_unasked_cast_doubt_on_a_pass_of_the_loss():
+def test_weights_that_differ_unasked_make_a_pass_of_the_loss_inconclusive():
     bug = {"violates": ["loss"], "shows_at": ["cpu"]}
     verdict = judged(Training(update=times(0, tensors(2, 1))), invariants=["loss"], bug=bug)
     assert (not_held(verdict), verdict["status"]) == ([], "inconclusive")
@@ -156,7 +158,7 @@ def test_fixed_expects_a_pass():
 
 @pytest.mark.parametrize("name", ["end.npz", "end.json", "start.npz", "steps.jsonl", "summary.json", "../../job.json"])
 @pytest.mark.parametrize("damage", ["delete", "truncate"])
-def test_a_damaged_record_never_passes_or_convicts(name, damage):
+def test_a_damaged_record_never_gives_a_pass_or_a_violation(name, damage):
     plan = prepare()
     for variant in ("first", "second"):
         write_pass(Path("records", variant, "values"), Training(), "main", 2)
@@ -173,6 +175,6 @@ def test_shards_that_overlap_are_no_tensor():
     path = Path("records/second/values/rank-1/main/end.json")
     path.write_text(json.dumps([piece | {"offset": 0} for piece in json.loads(path.read_text())]))
 
-    found = finding(verdict_of(plan), "second", "weight_shapes")
-    assert (found["result"], found["value"]) == ("violated", len(SHAPES))
-    assert "overlap" in found["summary"]
+    shapes = finding(verdict_of(plan), "second", "weight_shapes")
+    assert (shapes["result"], shapes["value"]) == ("violated", len(SHAPES))
+    assert "overlap" in shapes["summary"]

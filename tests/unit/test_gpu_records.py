@@ -34,22 +34,22 @@ def ask(**changes):
 
 def scale_peaks(launch, factor):
     def change(memory):
-        memory["peaks"] = {stretch: round(size * factor) for stretch, size in memory["peaks"].items()}
+        memory["peaks"] = {phase: round(size * factor) for phase, size in memory["peaks"].items()}
 
     alter(f"records/{launch}/rank-*/main/memory.json", change)
 
 
-def row(found, variant, cell=None):
-    return next(each for each in found["memory"] if (each["cell"], each["variant"]) == (cell, variant))
+def row(judged, variant, cell=None):
+    return next(entry for entry in judged["memory"] if (entry["cell"], entry["variant"]) == (cell, variant))
 
 
 @pytest.mark.parametrize("cell", ["stablecode-8k", "stablecode-16k", "llama-3-8b"])
 @pytest.mark.parametrize(("variant", "share"), [("fsdp2-inductor", 0.005), ("fsdp1-inductor", 0.01)])
 def test_one_gpu_gives_the_figures_of_eight(cell, variant, share):
-    found = row(verdict(gpu_run("thunder-1176")), variant, cell)
-    assert found["peak"]["allocated"] == pytest.approx(found["reported"], rel=share)
-    assert sum(found["by_kind"].values()) == found["peak"]["allocated"]
-    assert found["by_kind"]["unattributed"] < 0.01 * found["peak"]["allocated"]
+    memory = row(verdict(gpu_run("thunder-1176")), variant, cell)
+    assert memory["peak"]["allocated"] == pytest.approx(memory["reported"], rel=share)
+    assert sum(memory["by_kind"].values()) == memory["peak"]["allocated"]
+    assert memory["by_kind"]["unattributed"] < 0.01 * memory["peak"]["allocated"]
 
 
 def test_a_pass_on_other_versions_does_not_close_thunder_1176():
@@ -61,7 +61,7 @@ def test_a_pass_on_other_versions_does_not_close_thunder_1176():
     assert ["single-gpu/thunder-alone", "~71.82", "yes", "77.02", "-6.75%"] in lines
 
 
-def test_the_reporters_gap_would_reproduce_but_not_without_the_fusers():
+def test_the_reporters_gap_would_reproduce_but_not_without_nvfuser():
     copy("thunder-1176")
     scale_peaks("stablecode-8k/fsdp2-thunder/memory", 1.6)
     assert verdict()["status"] == "failed_differently"
@@ -74,9 +74,9 @@ def test_the_reporters_gap_would_reproduce_but_not_without_the_fusers():
 
 
 def test_a_real_excess_trips_the_ratio_and_is_explained():
-    found = verdict(gpu_run("no-fusion"))
-    gap = row(found, "unfused")["gap"]
-    assert (found["status"], found["cause"]["kind"]) == ("reproduced", "memory")
+    judged = verdict(gpu_run("no-fusion"))
+    gap = row(judged, "unfused")["gap"]
+    assert (judged["status"], judged["cause"]["kind"]) == ("reproduced", "memory")
     assert (next(iter(gap["by_kind"])), gap["by_module"][0]["module"]) == ("saved for backward", "Block")
     assert gap["attributed"] >= 0.9
 
@@ -110,7 +110,7 @@ def test_a_planted_retention_has_its_kind(cell, variant, kind):
 def test_three_depths_give_the_full_one_unless_they_bend():
     copy("extrapolation")
     peaks = [row(verdict(), name)["peak"] for name in ("full-depth", "three-depths")]
-    assert [each["basis"] for each in peaks] == ["measured", "extrapolated"]
+    assert [peak["basis"] for peak in peaks] == ["measured", "extrapolated"]
     assert peaks[1]["allocated"] == pytest.approx(peaks[0]["allocated"], rel=0.005)
 
     scale_peaks("three-depths/memory-4-layers", 1.02)
@@ -127,27 +127,27 @@ def test_an_extrapolated_figure_near_its_limit_decides_nothing():
 
 
 def test_out_of_memory_is_a_result_with_its_phase_and_bytes():
-    found = verdict(gpu_run("out-of-memory"))
-    failure = found["failures"]["eager"]
+    judged = verdict(gpu_run("out-of-memory"))
+    failure = judged["failures"]["eager"]
     assert (failure["kind"], failure["phase"], failure["requested_bytes"]) == ("device_oom", "forward", 1.25 * 2**30)
-    assert (found["status"], row(found, "eager")["fits"]) == ("reproduced", "no")
+    assert (judged["status"], row(judged, "eager")["fits"]) == ("reproduced", "no")
 
 
 @pytest.mark.parametrize(
-    ("card", "result"), [(None, "inconclusive"), (200e9, "violated"), (228e9, "inconclusive"), (300e9, "held")]
+    ("gpu_memory", "result"), [(None, "inconclusive"), (200e9, "violated"), (228e9, "inconclusive"), (300e9, "held")]
 )
-def test_running_out_on_a_smaller_card_than_the_reporters(card, result):
+def test_running_out_on_a_smaller_gpu_than_the_reporters(gpu_memory, result):
     copy("out-of-memory")
-    ask(gpu_memory=card)
+    ask(gpu_memory=gpu_memory)
     assert finding(verdict(), "eager", "completes")["result"] == result
 
 
 @pytest.mark.parametrize(
-    ("card", "fits", "result"), [(30e9, "no", "violated"), (36e9, "perhaps", "held"), (40e9, "yes", "held")]
+    ("gpu_memory", "fits", "result"), [(30e9, "no", "violated"), (36e9, "perhaps", "held"), (40e9, "yes", "held")]
 )
-def test_a_larger_card_tells_whether_the_reporters_would_do(card, fits, result):
+def test_a_larger_gpu_tells_whether_the_reporters_would_do(gpu_memory, fits, result):
     copy("thunderfx-fsdp2-memory")
-    ask(gpu_memory=card)
+    ask(gpu_memory=gpu_memory)
     assert (row(verdict(), "thunder")["fits"], finding(verdict(), "thunder", "completes")["result"]) == (fits, result)
 
 
@@ -158,7 +158,7 @@ def test_a_ceiling_binds_the_reference_too(ceiling, result):
     assert finding(verdict(), "inductor", "peak_memory")["result"] == result
 
 
-def test_fake_collectives_decide_neither_times_nor_experts():
+def test_fake_collectives_decide_neither_times_nor_the_memory_of_an_moe_model():
     copy("thunderfx-fsdp2-memory")
     ask(invariants=[{"check": "step_time", "max_ratio": 9}, {"check": "peak_memory", "max_ratio": 9}])
     alter("run.json", lambda run: run["question"]["units"][1].update(has_experts=True))
@@ -171,9 +171,9 @@ def test_with_several_ranks_the_worst_counts_with_rank_0_beside_it():
     shutil.copytree("run/records/thunder/memory/rank-0", "run/records/thunder/memory/rank-1")
     alter("records/thunder/memory/job.json", lambda job: job.update(ranks=2))
     alter("records/thunder/memory/rank-1/main/memory.json", lambda memory: memory["peaks"].update(backward=12 * 10**9))
-    found = finding(verdict(), "thunder", "peak_memory")
-    assert found["result"] == "violated"
-    assert found["summary"].startswith("12.00 GB on rank 1 (9.80 GB on rank 0)")
+    peak = finding(verdict(), "thunder", "peak_memory")
+    assert peak["result"] == "violated"
+    assert peak["summary"].startswith("12.00 GB on rank 1 (9.80 GB on rank 0)")
 
 
 @pytest.mark.parametrize(("limit", "result"), [(1.1, "held"), (0.95, "inconclusive"), (0.8, "violated")])
@@ -190,8 +190,8 @@ def test_device_memory_that_grows_steadily_is_a_leak_and_one_jump_is_not(gained,
     copy("one-rank")
     path = Path("run/records/thunder/memory/rank-0/main/growth.jsonl")
     samples = [json.loads(line) for line in path.read_text().splitlines()]
-    grown = [each | {"device_bytes": each["device_bytes"] + gained(step)} for step, each in enumerate(samples)]
-    path.write_text("".join(f"{json.dumps(each)}\n" for each in grown))
+    grown = [sample | {"device_bytes": sample["device_bytes"] + gained(step)} for step, sample in enumerate(samples)]
+    path.write_text("".join(f"{json.dumps(sample)}\n" for sample in grown))
     assert finding(verdict(), "thunder", "memory_growth")["result"] == result
 
 
@@ -205,3 +205,13 @@ def test_an_invariant_with_nothing_to_compare_has_not_held():
     copy("thunderfx-fsdp2-memory")
     alter("run.json", lambda run: run["question"]["units"].pop())
     assert verdict()["status"] == "inconclusive"
+
+
+def test_a_launch_with_an_unknown_name_is_not_taken_for_a_reduced_depth():
+    copy("extrapolation")
+    expected = row(verdict(), "three-depths")["peak"]
+    shutil.copytree("run/records/three-depths/memory-2-layers", "run/records/three-depths/resume")
+    alter("run.json", lambda run: [unit["launches"].append("resume") for unit in run["question"]["units"]])
+
+    assert row(verdict(), "three-depths")["peak"] == expected
+    assert finding(verdict(), "three-depths", "completes")["summary"].endswith("at 2, 3 and 4 layers")

@@ -1,4 +1,4 @@
-"""The checks that judge a variant on its own, and the life of a claim."""
+"""The checks that judge a variant on its own, and the claims about them."""
 
 import math
 from pathlib import Path
@@ -26,17 +26,17 @@ NAN = tensors(3, 1) | {"norm.weight": tensors(3, math.inf)["norm.weight"]}
 def test_finite_names_what_broke_first(change, kind, step, tensor):
     verdict = judged(Training(**change), invariants=["finite"])
 
-    assert [(each["variant"], each["result"]) for each in not_held(verdict)] == [("second", "violated")]
+    assert [(row["variant"], row["result"]) for row in not_held(verdict)] == [("second", "violated")]
     assert [verdict["cause"][key] for key in ("kind", "step", "tensor")] == [kind, step, tensor]
 
 
 def test_replicas_that_differ_by_less_than_any_tolerance_are_reported_unasked():
     healthy = Training()
-    end = {name: (each + healthy.update[name]) * (1 + 1e-6) for name, each in healthy.start.items()}
+    end = {name: (start + healthy.update[name]) * (1 + 1e-6) for name, start in healthy.start.items()}
 
     verdict = judged(Training(layout="whole", end_by_rank={1: end}))
 
-    assert [(each["check"], each["step"]) for each in not_held(verdict)] == [("replicas", 3)]
+    assert [(row["check"], row["step"]) for row in not_held(verdict)] == [("replicas", 3)]
     assert "rank 1 holds a different" in verdict["cause"]["summary"]
 
 
@@ -75,11 +75,11 @@ def test_replicas_that_disagree_alike_in_a_rerun_are_no_matter_of_chance():
     assert results(verdict_of(plan), "only")["repeatable"] == "held"
 
 
-def reloaded(found, **bug):
+def reloaded(record, **bug):
     plan = prepare(variants={"only": {}}, invariants=["reload"], bug=bug or None)
     write_pass(Path("records/only/values"), Training(), "main", 2)
-    if found:
-        write_json(Path("records/only/values/rank-0/main", records.RELOAD), found)
+    if record:
+        write_json(Path("records/only/values/rank-0/main", records.RELOAD), record)
     return verdict_of(plan)
 
 
@@ -88,7 +88,7 @@ DROPPED = records.ReloadRecord("state_dict()", load_error="RuntimeError", missin
 
 
 @pytest.mark.parametrize(
-    ("found", "result"),
+    ("record", "result"),
     [
         (records.ReloadRecord("state_dict()", export_error="KeyError: 'x'"), "violated"),
         (records.ReloadRecord("state_dict()", export_error="OutOfMemoryError: CUDA out of memory"), "inconclusive"),
@@ -97,17 +97,17 @@ DROPPED = records.ReloadRecord("state_dict()", load_error="RuntimeError", missin
         (None, "inconclusive"),
     ],
 )
-def test_an_export_that_fails_counts_unless_the_machine_is_to_blame(found, result):
-    assert finding(reloaded(found), "only", "reload")["result"] == result
+def test_an_export_that_fails_counts_unless_the_machine_is_to_blame(record, result):
+    assert finding(reloaded(record), "only", "reload")["result"] == result
 
 
 @pytest.mark.parametrize(
     "bug",
     [{"violates": [{"check": "reload", "says": "size mismatch"}]}, {"violates": ["reload"], "error": "size mismatch"}],
 )
-@pytest.mark.parametrize(("found", "status"), [(SHARDS, "reproduced"), (DROPPED, "failed_differently")])
-def test_another_violation_of_the_claimed_check_is_a_different_failure(bug, found, status):
-    assert reloaded(found, **bug)["status"] == status
+@pytest.mark.parametrize(("record", "status"), [(SHARDS, "reproduced"), (DROPPED, "failed_differently")])
+def test_another_violation_of_the_claimed_check_is_a_different_failure(bug, record, status):
+    assert reloaded(record, **bug)["status"] == status
 
 
 def test_a_signature_may_quote_the_refusal_as_torch_words_it():
@@ -118,5 +118,5 @@ def test_a_signature_may_quote_the_refusal_as_torch_words_it():
 def test_a_bug_of_one_scale_gets_that_scale_and_passes_at_no_other():
     keys = {"machine": GPUS, "bug": {"violates": ["loss"], "only_at": ["cpu"]}}
 
-    assert (prepare(**keys).scale, prepare(**keys).question().doubts) == ("cpu", [])
+    assert (prepare(**keys).scale, prepare(**keys).run_spec().doubts) == ("cpu", [])
     assert judged(Training(), options={"scale": "full"}, **keys)["status"] == "inconclusive"

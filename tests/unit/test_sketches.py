@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from repro.results.tensors import MARGIN
-from repro.worker.probes import sketch
-from repro.worker.probes.sketch import sums_of
+from repro.worker.capture import sketch
+from repro.worker.capture.sketch import stats_of
 from tests.support import finding, results
 from tests.synthetic import Training, judged, part_of, prepare, verdict_of, write_pass
 
@@ -36,7 +36,7 @@ def both_ways(second, first=None, **keys):
     verdicts = []
     for limit in (10**9, LIMIT):
         shutil.rmtree("records", ignore_errors=True)
-        sides = [replace(each, limit=limit) for each in (second, first or healthy())]
+        sides = [replace(training, limit=limit) for training in (second, first or healthy())]
         verdicts.append(judged(*sides, gpus_per_node=RANKS, **keys))
     return verdicts
 
@@ -45,8 +45,8 @@ def both_ways(second, first=None, **keys):
 def test_shards_add_up_to_the_whole(rows, layout, ranks):
     tensor = np.random.default_rng(rows).normal(size=(rows, 3))
 
-    whole = part_of("w", tensor, "whole", 0, 1, LIMIT).sums
-    added = reduce(add, (part_of("w", tensor, layout, rank, ranks, LIMIT).sums for rank in range(ranks)))
+    whole = part_of("w", tensor, "whole", 0, 1, LIMIT).stats
+    added = reduce(add, (part_of("w", tensor, layout, rank, ranks, LIMIT).stats for rank in range(ranks)))
 
     assert added.totals.checksum == whole.totals.checksum
     assert added.totals.squares == pytest.approx((tensor**2).sum())
@@ -55,24 +55,26 @@ def test_shards_add_up_to_the_whole(rows, layout, ranks):
 
 def test_chunks_add_up_and_indices_may_pass_32_bits(monkeypatch):
     values = noise(0, 1).reshape(-1)
-    at_once = sums_of(np, values, 2**33)
+    at_once = stats_of(np, values, range(2**33, 2**34))
     monkeypatch.setattr(sketch, "CHUNK", 7001)
 
     assert (
-        sums_of(np, values, 2**33).totals.checksum == at_once.totals.checksum != sums_of(np, values, 0).totals.checksum
+        stats_of(np, values, range(2**33, 2**34)).totals.checksum
+        == at_once.totals.checksum
+        != stats_of(np, values, range(0, 2**34)).totals.checksum
     )
-    np.testing.assert_allclose(sums_of(np, values, 2**33).sketches, at_once.sketches, atol=1e-9)
+    np.testing.assert_allclose(stats_of(np, values, range(2**33, 2**34)).sketches, at_once.sketches, atol=1e-9)
 
 
 @pytest.mark.parametrize("where", [np.s_[:, :], np.s_[5:8], np.s_[:, 7], np.s_[3, 4]], ids=str)
 @pytest.mark.parametrize("constant", [False, True])
-def test_a_sketch_keeps_length_wherever_the_difference_lies(where, constant):
+def test_a_sketch_keeps_the_l2_norm_wherever_the_difference_lies(where, constant):
     ratios = []
     for seed in range(40):
         difference = np.zeros(SHAPE)
         difference[where] = (np.ones(SHAPE) if constant else noise(seed, 1))[where]
-        length = np.linalg.norm(sums_of(np, difference.reshape(-1), seed * 10**6).sketches)
-        ratios.append(length / np.linalg.norm(difference))
+        l2_norm = np.linalg.norm(stats_of(np, difference.reshape(-1), range(seed * 10**6, 2**34)).sketches)
+        ratios.append(l2_norm / np.linalg.norm(difference))
     assert 1 / MARGIN < min(ratios) <= max(ratios) < MARGIN
 
 
@@ -91,16 +93,16 @@ UNSAMPLED = np.s_[1:3]
     [
         (healthy("rows", seed=7), []),
         (healthy("whole", seed=8), []),
-        (changed("gradients", np.s_[:], lambda each: each * 2), ["gradients"]),
-        (changed("gradients", UNSAMPLED, lambda each: each * 4), ["gradients"]),
-        (changed("gradients", np.s_[1, 1], lambda each: np.nan), ["gradients"]),
-        (changed("update", np.s_[:112], lambda each: each * 0), ["weights"]),
-        (changed("update", UNSAMPLED, lambda each: each + 0.1), ["weights"]),
-        (changed("update", np.s_[1, 1], lambda each: np.inf), ["weights"]),
-        (changed("start", UNSAMPLED, lambda each: each + 0.1), ["weights"]),
+        (changed("gradients", np.s_[:], lambda values: values * 2), ["gradients"]),
+        (changed("gradients", UNSAMPLED, lambda values: values * 4), ["gradients"]),
+        (changed("gradients", np.s_[1, 1], lambda values: np.nan), ["gradients"]),
+        (changed("update", np.s_[:112], lambda values: values * 0), ["weights"]),
+        (changed("update", UNSAMPLED, lambda values: values + 0.1), ["weights"]),
+        (changed("update", np.s_[1, 1], lambda values: np.inf), ["weights"]),
+        (changed("start", UNSAMPLED, lambda values: values + 0.1), ["weights"]),
         # The sample alone would take this one element for 783 of them.
-        (changed("update", np.s_[0, 0], lambda each: each + 0.03), []),
-        (changed("gradients", np.s_[0, 0], lambda each: each + 5), []),
+        (changed("update", np.s_[0, 0], lambda values: values + 0.03), []),
+        (changed("gradients", np.s_[0, 0], lambda values: values + 5), []),
     ],
 )
 @pytest.mark.filterwarnings("ignore:invalid value")
@@ -110,33 +112,37 @@ def test_the_verdict_is_that_of_the_exact_comparison(second, violated):
     assert [check for check, result in results(exact, "second").items() if result != "held"] == violated
     assert results(sketched, "second") == results(exact, "second")
     assert (sketched["cause"] or {}).get("kind") == (exact["cause"] or {}).get("kind")
-    errors = [finding(each, "second", "gradients")["value"] or 0 for each in (exact, sketched)]
+    errors = [finding(verdict, "second", "gradients")["value"] or 0 for verdict in (exact, sketched)]
     assert errors[1] == pytest.approx(errors[0], rel=0.2)
 
 
 @pytest.mark.parametrize(
     ("invariant", "second", "result"),
     [
-        ({"check": "weights", "atol": 1e-3}, changed("update", np.s_[:12], lambda each: each + 5e-3), "violated"),
-        ({"check": "weights", "atol": 1e-3}, changed("update", UNSAMPLED, lambda each: each + 0.01), "inconclusive"),
-        ({"check": "weights"}, changed("update", np.s_[:48], lambda each: each * 0), "violated"),
-        ({"check": "weights", "rtol": 0.055}, changed("update", np.s_[:4], lambda each: each * 0), "inconclusive"),
+        ({"check": "weights", "atol": 1e-3}, changed("update", np.s_[:12], lambda values: values + 5e-3), "violated"),
+        (
+            {"check": "weights", "atol": 1e-3},
+            changed("update", UNSAMPLED, lambda values: values + 0.01),
+            "inconclusive",
+        ),
+        ({"check": "weights"}, changed("update", np.s_[:48], lambda values: values * 0), "violated"),
+        ({"check": "weights", "rtol": 0.055}, changed("update", np.s_[:4], lambda values: values * 0), "inconclusive"),
         (
             {"check": "gradients", "atol": 0.1, "rtol": 0.01},
-            changed("gradients", UNSAMPLED, lambda each: each + 1),
+            changed("gradients", UNSAMPLED, lambda values: values + 1),
             "inconclusive",
         ),
         ({"check": "gradients", "rtol": 0.009}, healthy("rows", seed=7), "inconclusive"),
     ],
 )
-def test_what_the_exact_comparison_convicts_never_passes(invariant, second, result):
-    found = [results(each, "second")[invariant["check"]] for each in both_ways(second, invariants=[invariant])]
-    assert found == ["violated", result]
+def test_what_the_exact_comparison_violates_never_passes(invariant, second, result):
+    outcomes = [results(verdict, "second")[invariant["check"]] for verdict in both_ways(second, invariants=[invariant])]
+    assert outcomes == ["violated", result]
 
 
 def test_noise_within_atol_passes():
-    found = both_ways(healthy("rows", seed=7), invariants=[{"check": "weights", "atol": 1e-3}])
-    assert [each["status"] for each in found] == ["not_reproduced"] * 2
+    verdicts = both_ways(healthy("rows", seed=7), invariants=[{"check": "weights", "atol": 1e-3}])
+    assert [verdict["status"] for verdict in verdicts] == ["not_reproduced"] * 2
 
 
 def test_the_factor_of_a_wrong_scale_is_named():
@@ -146,10 +152,10 @@ def test_the_factor_of_a_wrong_scale_is_named():
 
 def test_updates_from_gradients_that_are_all_rounding_raise_no_alarm():
     first, second = healthy(), healthy("rows")
-    for sign, each in ((1, first), (-1, second)):
-        each.gradients["w"][UNSAMPLED], each.update["w"][UNSAMPLED] = 1e-9 * sign, 0.005 * sign
+    for sign, training in ((1, first), (-1, second)):
+        training.gradients["w"][UNSAMPLED], training.update["w"][UNSAMPLED] = 1e-9 * sign, 0.005 * sign
 
-    assert [each["status"] for each in both_ways(second, first, dtype="float32")] == ["not_reproduced"] * 2
+    assert [verdict["status"] for verdict in both_ways(second, first, dtype="float32")] == ["not_reproduced"] * 2
 
 
 def test_a_rare_flip_that_falls_into_the_sample_raises_no_alarm():
@@ -158,21 +164,21 @@ def test_a_rare_flip_that_falls_into_the_sample_raises_no_alarm():
     second.update["w"][UNSAMPLED] += 0.02  # With gradients that make it count for nothing, but lift the upper bound.
     first.gradients["w"][UNSAMPLED] = second.gradients["w"][UNSAMPLED] = 1e-9
 
-    assert [results(each, "second")["weights"] for each in both_ways(second, first)] == ["held"] * 2
+    assert [results(verdict, "second")["weights"] for verdict in both_ways(second, first)] == ["held"] * 2
 
 
 def test_starts_that_differ_in_one_unsampled_element_are_told_apart():
-    second = changed("start", np.s_[1, 1], lambda each: each * 1.01)
+    second = changed("start", np.s_[1, 1], lambda values: values * 1.01)
     second.losses = [9, 9, 9]
-    assert [each["cause"]["kind"] for each in both_ways(second)] == ["initial_weights"] * 2
+    assert [verdict["cause"]["kind"] for verdict in both_ways(second)] == ["initial_weights"] * 2
 
 
-def test_one_replica_that_strays_is_kept():
+def test_one_replica_that_differs_is_kept():
     second = healthy("whole", seed=7)
     end = second.start["w"] + second.update["w"]
     second.end_by_rank = {2: {"w": end + 1e-5}, 5: {"w": second.start["w"]}}
 
-    assert [results(each, "second")["weights"] for each in both_ways(second)] == ["violated"] * 2
+    assert [results(verdict, "second")["weights"] for verdict in both_ways(second)] == ["violated"] * 2
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:200], lambda data: b""])

@@ -8,13 +8,13 @@ RESULTS = {"+": "held", "!": "violated", "?": "inconclusive"}
 
 
 def status(findings, bug=None, with_signature=()):
-    """`findings` reads like `b.loss!`: variant, check, result. Variant `a` is the reference."""
-    parsed = [(*each[:-1].split("."), RESULTS[each[-1]]) for each in findings.split()]
-    found = [Finding(check, variant, None, "main", result, "", None, None) for variant, check, result in parsed]
-    found.sort(key=lambda each: each.variant)
-    if found[0].variant != "a":
-        found.insert(0, Finding("completes", "a", None, "main", "held", "", None, None))
-    return decide(found, bug and Bug.model_validate(bug), set(with_signature), [])[0]
+    """Return the status for findings written like `b.loss!`: variant, check and result. The reference is `a`."""
+    parsed = [(*word[:-1].split("."), RESULTS[word[-1]]) for word in findings.split()]
+    rows = [Finding(check, variant, None, "main", result, "", None, None) for variant, check, result in parsed]
+    rows.sort(key=lambda finding: finding.variant)
+    if rows[0].variant != "a":
+        rows.insert(0, Finding("completes", "a", None, "main", "held", "", None, None))
+    return decide(rows, bug and Bug.model_validate(bug), set(with_signature), [])[0]
 
 
 @pytest.mark.parametrize(
