@@ -20,7 +20,7 @@ from repro.results.finding import Inconclusive
 from repro.results.reader import PassRecords
 from repro.results.tensors import epsilon, norm
 
-Quantity = Literal["loss", "gradients", "weights"]
+BoundedQuantity = Literal["loss", "gradients", "weights"]
 """What is compared within a tolerance."""
 
 MULTIPLE = 4
@@ -45,7 +45,7 @@ class Bounds:
     """The limit for a run without a calibration."""
 
 
-BOUNDS: dict[str, dict[Quantity, Bounds]] = {
+BOUNDS: dict[str, dict[BoundedQuantity, Bounds]] = {
     "bfloat16": {
         "gradients": Bounds(2**-8, 0.2, 0.05),
         "loss": Bounds(1e-4, 0.02, 2e-3),

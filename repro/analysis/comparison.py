@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from repro.analysis.calibration import BOUNDS, MULTIPLE, NoiseFloor, Quantity, coarsest
+from repro.analysis.calibration import BOUNDS, MULTIPLE, BoundedQuantity, NoiseFloor, coarsest
 from repro.case.invariants import Invariant
 from repro.protocol.records import Snapshot, Stage
 from repro.results.finding import LIMIT_NAMES, CheckResult, Inconclusive, LimitSource
@@ -143,7 +143,7 @@ class Comparison:
         """Whether the sides had the same tensors, initial weights and batches, so that training made any difference."""
         return not (self.shape_problems or self.unequal_tensors("start") or self.first_step_with_other_data)
 
-    def tolerance(self, quantity: Quantity, invariant: Invariant | None = None) -> Tolerance:
+    def tolerance(self, quantity: BoundedQuantity, invariant: Invariant | None = None) -> Tolerance:
         """Return the tolerance that the invariant states, or else the default one.
 
         If there is a calibration, the source says so. The caller then derives its limits from `noise_floor`.
@@ -153,7 +153,7 @@ class Comparison:
         source: LimitSource = "calibration" if self.noise_floor else "default"
         return Tolerance(BOUNDS[self.precision][quantity].default, 0.0, source)
 
-    def unless_limit_is_unproven(self, result: CheckResult, quantity: Quantity) -> CheckResult:
+    def unless_limit_is_unproven(self, result: CheckResult, quantity: BoundedQuantity) -> CheckResult:
         """Return the result, but make a violation inconclusive if healthy runs are not known to stay under its limit.
 
         A limit that the case states is always trusted. So is any limit if a value is not finite, or if the runs did

@@ -24,7 +24,7 @@ from repro.utils.text import suggest
 
 CheckName = Annotated[str, OneOf(CHECKS)]
 ScaleName = Annotated[str, OneOf(SCALES)]
-_Text = Annotated[str, Field(min_length=1)]
+_NonEmptyText = Annotated[str, Field(min_length=1)]
 
 
 def _check_size(value: Any) -> Any:
@@ -104,9 +104,9 @@ class Claim(Schema):
     """The cell of the matrix in which it is violated. If this is left out, any cell meets the claim."""
     code: str | None = None
     """The kind of violation, as one of the check's codes. A violation with another code is a different failure."""
-    tensor: _Text | None = None
+    tensor: _NonEmptyText | None = None
     """The full name of the parameter or module that the finding must be about."""
-    says: _Text | None = None
+    says: _NonEmptyText | None = None
     """Text that the finding must contain, in any letter case. Prefer `code`, which does not depend on wording."""
 
     @model_validator(mode="after")
@@ -143,7 +143,7 @@ class Bug(Schema):
 
     violates: list[Claim] = []
     """The invariants that are violated. The bug is reproduced only if all of them are."""
-    error: _Text | None = None
+    error: _NonEmptyText | None = None
     """Text that the message of a crash contains. It implies a claim on `completes`, unless `reload` is claimed."""
     shows_at: list[ScaleName] = []
     """The scales smaller than full that are known to show the bug. A pass at any other is inconclusive."""

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from repro.analysis.calibration import Quantity
+from repro.analysis.calibration import BoundedQuantity
 from repro.analysis.comparison import Comparison
 from repro.analysis.context import CheckContext
 from repro.analysis.divergence import first_divergence
@@ -41,5 +41,5 @@ def _compare(runs: Comparison) -> CheckResult:
         return CheckResult("held", "its rerun differs by no more than rounding", limit_from=source)
     details = (first.step, first.tensor, "different_values", first.kind)
     result = CheckResult("violated", f"its rerun diverges {first}", first.error, first.limit, source, *details)
-    quantity: Quantity = "weights" if first.kind == "update" else "gradients" if first.tensor else "loss"
+    quantity: BoundedQuantity = "weights" if first.kind == "update" else "gradients" if first.tensor else "loss"
     return runs.unless_limit_is_unproven(result, quantity)
