@@ -199,6 +199,6 @@ def test_a_bases_own_torch_is_never_an_exact_match(changes, match):
         resolved_stack.key, resolved_stack.lock.text, {"torch": "2.5.0a0+1"}, ["torch"], False, [], {}
     )
 
-    resolved_stack.adopt(replace(installed, **changes))
+    plan = plan.with_stack(resolved_stack.as_installed(replace(installed, **changes)))
 
-    assert plan.question().stack_match == match
+    assert plan.run_spec().stack_match == match
