@@ -12,7 +12,7 @@ from repro.container import docker_client
 from repro.launch.base import InImage
 from repro.launch.site import load_site
 from repro.run.options import RunOptions
-from repro.run.plan import make_plan
+from repro.run.planner import make_plan
 from repro.run.requests import request_for
 from repro.stack.interpreter import InstalledStack
 from repro.utils.errors import BadInput
