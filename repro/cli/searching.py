@@ -42,7 +42,7 @@ def bisect(
     as_json: JsonFlag = False,
 ) -> None:
     """Find the two neighbouring builds between which a case broke or was fixed."""
-    from repro.report.searches import bisected_text
+    from repro.report.markdown import bisected_text
     from repro.search.builds import over_images, over_versions
     from repro.utils.redact import Redactor
 
