@@ -92,9 +92,9 @@ def _list_files(package: str, progress: Progress) -> list[tuple[str, datetime | 
             with PyPISimple(index) as client, suppress(NoSuchProjectError):
                 listed = client.get_project_page(package, timeout=60).packages
                 return files + [(file.version or "", file.upload_time) for file in listed if not file.is_yanked]
-        except RequestException as error:
+        except (RequestException, ValueError) as error:  # A page that is no index raises ValueError.
             # PyTorch's index answers 403 for the packages that it does not have.
-            if getattr(error.response, "status_code", None) != 403:
+            if getattr(getattr(error, "response", None), "status_code", None) != 403:
                 reason = re.sub(r"(?<=://)[^\s/]+@", "", str(error))
                 raise CannotRun(f"could not list the versions of {package}: {INDEX_UNREACHABLE}. {reason}") from None
     return files

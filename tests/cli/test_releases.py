@@ -33,6 +33,10 @@ class Index(BaseHTTPRequestHandler):
     def do_GET(self):
         if self.headers["Authorization"] != f"Basic {base64.b64encode(LOGIN.encode()).decode()}":
             return self.send_error(401)
+        if self.path.startswith("/portal/"):
+            self.send_response(200)
+            self.send_header("Content-Type", "text/plain")
+            return self.end_headers()
         if self.path not in UPLOADS:
             return self.send_error(403 if self.path.startswith("/forbidding/") else 404)
         files = [
@@ -76,6 +80,15 @@ def test_the_first_index_that_has_the_package_is_used_with_the_find_links_folder
     monkeypatch.setenv("UV_INDEX", f"{server}/empty {server}/forbidding {server}/nightly")
 
     assert published("gate", "1.0", None, print) == {"1.5": date(2024, 5, 1), "1.6": None}
+
+
+def test_a_page_that_is_no_index_is_an_error_that_shows_no_password(server, monkeypatch):
+    monkeypatch.setenv("UV_DEFAULT_INDEX", f"{server}/portal")
+
+    with pytest.raises(CannotRun, match=r"could not list the versions of gate.*text/plain") as error:
+        published("gate", "1.0", None, print)
+
+    assert "hidden-word" not in str(error.value)
 
 
 def test_an_index_that_refuses_the_login_is_an_error_that_shows_no_password(server, monkeypatch):
