@@ -38,8 +38,8 @@ class ModelFamily:
     """The default tolerances were measured on this family, so exceeding one on CPU ranks is a violation."""
     depth_key: str | None = None
     """The key of its config that holds the number of layers."""
-    output_modules: tuple[str, ...] = ()
-    """The modules that run last in the forward although the model defines them first."""
+    output_modules: tuple[str, ...] = ("lm_head",)
+    """The modules that are taken to run last in the forward, wherever the model defines them."""
 
     @property
     def trains_itself(self) -> bool:
@@ -62,7 +62,6 @@ LITGPT = ModelFamily(
     initializes_like_benchmark=True,
     has_measured_tolerances=True,
     depth_key="n_layer",
-    output_modules=("lm_head",),
 )
 """The family of Thunder's benchmark, which the flag `model_name` selects too."""
 

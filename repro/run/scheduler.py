@@ -14,7 +14,6 @@ from repro.launch.base import InImage, LaunchRequest
 from repro.launch.table import launcher_of
 from repro.protocol import records
 from repro.protocol.io import write_json
-from repro.registry.checks import CHECKS
 from repro.results.failures import first_failure
 from repro.results.reader import LaunchRecords
 from repro.results.run_spec import MEMORY, VALUES
@@ -148,7 +147,7 @@ class Scheduler:
             replace(spec, units=[unit for unit in spec.units if unit.label in labels]), self.folder / RECORDS
         )
         findings = [finding for finding in verdict.findings if finding.role == "main"]
-        for claim in spec.bug.claims if spec.bug else []:
+        for claim in spec.claims:
             for finding in candidates(claim, findings):
                 self.display.say(f"So far: {finding.check} {finding.result} for {finding.label}: {finding.summary}")
         if verdict.status == "reproduced":
@@ -160,7 +159,7 @@ class Scheduler:
             return []
         findings = judge(self.plan.run_spec(), self.folder / RECORDS).findings
         violated = [finding for finding in findings if finding.result == "violated"]
-        labels = {finding.label for finding in violated if CHECKS[finding.check].depends_on_start}
+        labels = {finding.label for finding in violated if finding.spec.depends_on_start}
         labels -= {finding.label for finding in findings if finding.role == "control"}
         return [planned for planned in self.plan.variants if planned.variant.label in labels]
 

@@ -21,7 +21,7 @@ from repro.results.reader import LaunchRecords
 from repro.results.run_spec import UNLIMITED
 from repro.run.plan import Plan, VariantPlan
 from repro.verdict.judge import Verdict
-from repro.verdict.status import candidates
+from repro.verdict.status import candidates, claim_matches
 
 ExpandedCase = dict[str, Any]
 """The data of a case file in which no variant inherits anything."""
@@ -75,16 +75,12 @@ def _met_claims(plan: Plan, verdict: Verdict) -> dict[Claim, Finding]:
     def meeting(claim: Claim) -> list[Finding]:
         eligible = candidates(claim, findings) if bug else findings
         same_check = [finding for finding in violated if finding in eligible and finding.check == claim.check]
-        return [finding for finding in same_check if _matches(claim, finding)] or same_check
+        return [finding for finding in same_check if claim_matches(claim, finding)] or same_check
 
     claims = bug.claims if bug else [Claim(check=finding.check) for finding in violated]
     cell = meeting(claims[0])[0].cell
     in_cell = {claim: [finding for finding in meeting(claim) if finding.cell == cell] for claim in claims}
     return {claim: met[0] for claim, met in in_cell.items() if met}
-
-
-def _matches(claim: Claim, finding: Finding) -> bool:
-    return (claim.says or "").casefold() in finding.summary.casefold()
 
 
 def _gpu_keys(plan: Plan) -> dict[str, Any]:

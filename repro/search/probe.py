@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Literal
 
 from repro.case.invariants import Bug
-from repro.registry.checks import CHECKS
 from repro.results.finding import Finding
 from repro.run import folder as layout
 from repro.run.plan import Plan
@@ -103,7 +102,7 @@ class Prober:
 def signature_of(verdict: Verdict, bug: Bug | None) -> tuple[str, ...]:
     """Return what tells this failure from another that meets the same claims: its cause, errors and excess memory."""
     violated = [finding for finding in verdict.findings if finding.role == "main" and finding.result == "violated"]
-    past_a_ceiling = [finding for finding in violated if "gpu_memory" in CHECKS[finding.check].needs]
+    past_a_ceiling = [finding for finding in violated if finding.spec.limits_peak_memory]
     failures = [verdict.failures[finding.label] for finding in violated if finding.label in verdict.failures]
     if past_a_ceiling:  # A smaller model with the same excess no longer runs out of memory.
         failures = [failure for failure in failures if failure.kind != "device_oom"]

@@ -16,7 +16,7 @@ from packaging.markers import Marker
 from packaging.requirements import Requirement
 
 from repro.protocol.io import write_text
-from repro.stack.releases import release_date
+from repro.stack.releases import files_chosen_by_uv, release_date
 from repro.stack.spec import Stack, StackSpec, override, package_name
 from repro.stack.uv import Progress, UvFailed, uv_compile
 from repro.utils.cache import held_part, used
@@ -124,13 +124,8 @@ def _compile(packages: list[str], pins: list[str], spec: StackSpec, as_of: date,
 
 
 def _pin_date(pin: str, spec: StackSpec, progress: Progress) -> date:
-    """Return a pin's release date, or today if it has none. uv looks it up, so every kind of index works."""
-    import tomli
-
-    text = uv_compile([pin], spec.oldest_python, "pylock.toml", "", ["--no-deps"], f"find {pin}", progress)
-    packages = tomli.loads(text).get("packages", [])
-    files = [file for package in packages for file in [package.get("sdist", {}), *package.get("wheels", [])]]
-    return release_date(file.get("upload-time") for file in files) or date.today()
+    """Return a pin's release date, or today if it has none."""
+    return release_date(time for _, time in files_chosen_by_uv(pin, spec.oldest_python, progress)) or date.today()
 
 
 def _without_version(requirement: str) -> str:

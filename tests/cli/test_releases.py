@@ -3,6 +3,7 @@
 import base64
 import json
 import threading
+import zipfile
 from datetime import date
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
@@ -82,10 +83,22 @@ def test_the_first_index_that_has_the_package_is_used_with_the_find_links_folder
     assert published("gate", "1.0", None, print) == {"1.5": date(2024, 5, 1), "1.6": None}
 
 
+def test_an_index_that_is_a_folder_is_listed_through_uv(server, monkeypatch):
+    Path("simple/gate").mkdir(parents=True)
+    for version in ("0.9", "1.0", "1.1.dev1", "1.1", "2.0"):
+        with zipfile.ZipFile(f"simple/gate/gate-{version}-py3-none-any.whl", "w") as wheel:
+            wheel.writestr(f"gate-{version}.dist-info/METADATA", f"Name: gate\nVersion: {version}\n")
+    links = [f'<a href="{wheel.name}">{wheel.name}</a>' for wheel in Path("simple/gate").iterdir()]
+    Path("simple/gate/index.html").write_text("".join(links))
+    monkeypatch.setenv("UV_DEFAULT_INDEX", Path("simple").resolve().as_uri())
+
+    assert list(published("gate", "1.0", "1.1", print)) == ["1.0", "1.1.dev1", "1.1"]
+
+
 def test_a_page_that_is_no_index_is_an_error_that_shows_no_password(server, monkeypatch):
     monkeypatch.setenv("UV_DEFAULT_INDEX", f"{server}/portal")
 
-    with pytest.raises(CannotRun, match=r"could not list the versions of gate.*text/plain") as error:
+    with pytest.raises(CannotRun, match=r"(?s)could not find gate.*text/plain") as error:
         published("gate", "1.0", None, print)
 
     assert "hidden-word" not in str(error.value)
@@ -94,7 +107,7 @@ def test_a_page_that_is_no_index_is_an_error_that_shows_no_password(server, monk
 def test_an_index_that_refuses_the_login_is_an_error_that_shows_no_password(server, monkeypatch):
     monkeypatch.setenv("UV_DEFAULT_INDEX", f"{server}/default".replace("hidden", "wrong"))
 
-    with pytest.raises(CannotRun, match=r"could not list the versions of gate.*401") as error:
+    with pytest.raises(CannotRun, match=r"(?s)could not find gate.*401") as error:
         published("gate", "1.0", None, print)
 
     assert "wrong-word" not in str(error.value)
