@@ -1,7 +1,5 @@
 """Writes records so that a reader never sees half of one, and decides which environment variables they may hold."""
 
-from __future__ import annotations
-
 import dataclasses
 import errno
 import json

@@ -1,7 +1,5 @@
 """The records that ranks and launchers write, and the names of their files. docs/run-folder.md describes them."""
 
-from __future__ import annotations
-
 import signal
 from dataclasses import dataclass, field
 from pathlib import Path

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+Shape = tuple[int, ...]
 Layout = Literal["whole", "flat", "rows", "dtensor"]
 """How a rank stores its part: all of the tensor, a 1-D slice (FSDP1), padded rows (Thunder) or a DTensor's rows."""
 
@@ -47,11 +48,11 @@ class ShardSpec:
     """
 
     name: str
-    shape: tuple[int, ...]
+    shape: Shape
     """The shape of the whole tensor."""
     dtype: str
     layout: Layout
-    local_shape: tuple[int, ...]
+    local_shape: Shape
     replica: int
     offset: int
     count: int
@@ -59,13 +60,7 @@ class ShardSpec:
 
     @classmethod
     def at(
-        cls,
-        location: ShardLocation,
-        name: str,
-        shape: tuple[int, ...],
-        dtype: str,
-        local_shape: tuple[int, ...],
-        sample_limit: int,
+        cls, location: ShardLocation, name: str, shape: Shape, dtype: str, local_shape: Shape, sample_limit: int
     ) -> ShardSpec:
         """Describe the local tensor at `location`, with a sample of at most `sample_limit` elements of the whole."""
         elements = math.prod(shape)

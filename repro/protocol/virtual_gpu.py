@@ -4,8 +4,6 @@ A new GPU is a row of `GPUS` and a `GpuName`. The host looks for the tools befor
 build.
 """
 
-from __future__ import annotations
-
 import os
 import platform
 import shutil

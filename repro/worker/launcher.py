@@ -38,13 +38,13 @@ def launch(folder: Path, node: str = "0", nodes: str = "1", address: str = "127.
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(job.ranks), LOCAL_WORLD_SIZE="1")
         _supervise(folder, job, address)
         return
-    from torch.distributed.launcher.api import LaunchConfig, elastic_launch
-
     # Forked ranks share one import of the stack. A process that may have touched CUDA cannot be forked.
     forks = job.device == "cpu"
     if forks and not job.model.family.trains_itself:
-        _import_stack(job)
-        startup_tuning.before_forking(job)
+        with startup_tuning.importing_for_fork(job):
+            _import_stack(job)
+    from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+
     is_only_node = nodes == "1"
     config = LaunchConfig(
         min_nodes=int(nodes),

@@ -36,9 +36,7 @@ class OperatorCall:
         """Yield each parameter of the operator's schema that was given a value, with that value."""
         parameters = self.operator._schema.arguments
         yield from zip(parameters, self.arguments, strict=False)
-        yield from (
-            (parameter, self.keywords[parameter.name]) for parameter in parameters if parameter.name in self.keywords
-        )
+        yield from ((param, self.keywords[param.name]) for param in parameters if param.name in self.keywords)
 
     def written_tensors(self) -> list[torch.Tensor]:
         """Return the CUDA tensors among the arguments that the operator changes."""

@@ -10,13 +10,13 @@ import torch.distributed as dist
 from repro.protocol import records
 from repro.protocol.io import write_json
 from repro.protocol.job import Job, Pass, precise_pass
-from repro.worker import compat, operators
+from repro.worker import compat, operators, startup_tuning
 from repro.worker.capture.high_precision_run import calibrate, copy_start
 from repro.worker.capture.recorder import HistoryRecorder, ValueRecorder
 from repro.worker.capture.reload import record_reload
 from repro.worker.memory.profiler import profile
 from repro.worker.rank_log import RankLog, Unsupported
-from repro.worker.train import PhaseLogger, Trainer
+from repro.worker.train import PhaseLogger, Trainer, TrainingObserver
 from repro.worker.virtual_gpu.values import SmallValues
 from repro.worker.wrapped_model import WrappedModel, build_wrapped_model
 
@@ -80,10 +80,10 @@ def _run_pass(model: WrappedModel, training_pass: Pass, log: RankLog) -> None:
     else:
         log.enter("record")
         if training_pass.start == "shared":
-            model.load_shared_start()
+            model.adapter.load_start(model.inner, list(model.parameters()), list(model.buffers()))
         start = copy_start(model)
         log.enter("optimizer")
-        Trainer(model).run(PhaseLogger(log), ValueRecorder(model, log), HistoryRecorder(model, log))
+        Trainer(model).run(PhaseLogger(log), ValueRecorder(model, log), HistoryRecorder(model, log), _Tuner(job))
     _write_summary(model, log)
     _wait_for_peers(job)
     if job.reload and training_pass.role == "main":
@@ -93,6 +93,16 @@ def _run_pass(model: WrappedModel, training_pass: Pass, log: RankLog) -> None:
         log.pass_name = precise_pass(training_pass.role)
         calibrate(model, start, log)
         _wait_for_peers(job)
+
+
+class _Tuner(TrainingObserver):
+    """Tells `startup_tuning` when a step has ended."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    def on_step_end(self, step: int) -> None:
+        startup_tuning.after_step(self._job)
 
 
 def _write_summary(model: WrappedModel, log: RankLog) -> None:

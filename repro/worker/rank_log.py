@@ -50,10 +50,8 @@ class RankLog:
         installed = list(distributions()) if os.environ["RANK"] == "0" else []
         # The list is reversed so that, of two copies of a package, the one that is imported wins.
         versions = {str(package.metadata["Name"]): package.version for package in reversed(installed)}
-        device = gpu or f"{platform.machine()} CPU"
-        environment = records.RankEnvironment(
-            platform.python_version(), dict(sorted(versions.items())), device, total, taken, variables
-        )
+        packages, device = dict(sorted(versions.items())), gpu or f"{platform.machine()} CPU"
+        environment = records.RankEnvironment(platform.python_version(), packages, device, total, taken, variables)
         write_json(self.folder / records.ENVIRONMENT, environment)
 
     def enter(self, phase: records.Phase, step: int | None = None) -> None:

@@ -88,10 +88,6 @@ class WrappedModel:
         for path, buffer in self.inner.named_buffers() if self.is_recorded else ():
             yield self._shard(path, self.compiler.buffer(self.module, path, buffer), self.strategy.unsharded)
 
-    def load_shared_start(self) -> None:
-        """Have the adapter give the model the initial weights that all variants share."""
-        self.adapter.load_start(self.inner, list(self.parameters()), list(self.buffers()))
-
     def _shard(self, path: str, tensor: torch.Tensor, location: ShardLocation) -> LocalShard:
         name = _WRAPPER_NAMES.sub("", path)
         local_shape = tuple(local_tensor(tensor).shape)

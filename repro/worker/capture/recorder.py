@@ -139,8 +139,9 @@ class HistoryRecorder(TrainingObserver):
 
     def _sketch_output(self, step: int, batch_index: int, name: str, calls: Counter[str], *hook_args: Any) -> None:
         """Add the first dense floating-point tensor that a module returned to that module's sketch of this step."""
-        _module, _inputs, outputs = hook_args
-        output = next(filter(_is_dense_and_floating, tree_leaves(outputs)), None)
+        output = next(
+            filter(_is_dense_and_floating, tree_leaves(hook_args[2])), None
+        )  # They are module, inputs, outputs.
         if output is None or torch._C._functorch.is_functorch_wrapped_tensor(output):
             return
         calls[name] += 1

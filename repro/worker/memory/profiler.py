@@ -62,7 +62,8 @@ def profile(model: WrappedModel, config: ProfilingConfig, log: RankLog) -> None:
         # If the traced step left garbage too, then every step does, and it belongs in the figure.
         if garbage and not _collect_garbage():
             meter.write_record(garbage)
-    trainer.run(phases, _GrowthSampler(model, log), steps=range(extra_step, extra_step + config.growth_steps))
+    growth_steps = range(extra_step, extra_step + config.growth_steps)
+    trainer.run(phases, _GrowthSampler(model, trainer.state, log), steps=growth_steps)
 
 
 class _StepTimer(TrainingObserver):
@@ -107,11 +108,8 @@ class _PeakMeter(TrainingObserver):
 class _GrowthSampler(TrainingObserver):
     """Records what is still allocated after each step, once garbage has been collected."""
 
-    def __init__(self, model: WrappedModel, log: RankLog) -> None:
-        self._on_gpu, self._log = model.device.type == "cuda", log
-
-    def on_start(self, state: TrainingState) -> None:
-        self._state = state
+    def __init__(self, model: WrappedModel, state: TrainingState, log: RankLog) -> None:
+        self._on_gpu, self._state, self._log = model.device.type == "cuda", state, log
 
     def on_step_end(self, step: int) -> None:
         self._state.output = None

@@ -89,13 +89,11 @@ class ModelAdapter(ABC):
         """Initialize a model after `to_empty`. Only families that can be built on the meta device need this."""
         raise NotImplementedError
 
-    def share_start(self, model: torch.nn.Module) -> None:
+    def share_start(self, model: torch.nn.Module) -> None:  # noqa: B027
         """Give the model the shared initial weights, once, before any wrapper has seen it."""
-        return
 
-    def load_start(self, model: torch.nn.Module, parameters: list[LocalShard], buffers: list[LocalShard]) -> None:
+    def load_start(self, model: torch.nn.Module, parameters: list[LocalShard], buffers: list[LocalShard]) -> None:  # noqa: B027
         """Overwrite this rank's shards with the shared initial weights, before each pass that starts from them."""
-        return
 
 
 def make_adapter(job: Job, device: torch.device) -> ModelAdapter:

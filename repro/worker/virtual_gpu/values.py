@@ -56,7 +56,8 @@ class SmallValues:
 
     def __call__(self, call: OperatorCall, run: Callable[[], Any]) -> Any:
         read, written = call.read_tensors(), call.written_tensors()
-        computable = _is_repeatable(call) and all(self._stand_in.virtual_gpu_knows(*_span(tensor)) for tensor in read)
+        is_random = torch.Tag.nondeterministic_seeded in call.operator.tags
+        computable = not is_random and all(self._stand_in.virtual_gpu_knows(*_span(tensor)) for tensor in read)
         if computable and read and not written and _has_dynamic_shape(call):
             return _moved(_on_cpu(call), read[0].device)
 
@@ -90,10 +91,6 @@ class SmallValues:
         )
         signal.raise_signal(records.STACK_SIGNAL)
         os._exit(1)  # An exception could not leave the C code that called us.
-
-
-def _is_repeatable(call: OperatorCall) -> bool:
-    return torch.Tag.nondeterministic_seeded not in call.operator.tags
 
 
 def _has_dynamic_shape(call: OperatorCall) -> bool:
