@@ -139,9 +139,8 @@ class HistoryRecorder(TrainingObserver):
 
     def _sketch_output(self, step: int, batch_index: int, name: str, calls: Counter[str], *hook_args: Any) -> None:
         """Add the first dense floating-point tensor that a module returned to that module's sketch of this step."""
-        output = next(
-            filter(_is_dense_and_floating, tree_leaves(hook_args[2])), None
-        )  # They are module, inputs, outputs.
+        # A forward hook is given the module, its inputs and its outputs.
+        output = next(filter(_is_dense_and_floating, tree_leaves(hook_args[2])), None)
         if output is None or torch._C._functorch.is_functorch_wrapped_tensor(output):
             return
         calls[name] += 1
