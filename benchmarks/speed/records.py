@@ -16,12 +16,12 @@ import yaml
 from repro.launch.machine import Machine
 from repro.protocol import records
 from repro.protocol.io import to_jsonable, write_json, write_text
-from repro.protocol.job import FORMAT, Job, PassName
+from repro.protocol.job import Job, PassName
 from repro.protocol.shards import ShardLocation, ShardSpec
 from repro.run import folder as layout
 from repro.run.describe import describe
 from repro.run.options import RunOptions
-from repro.run.plan import make_plan
+from repro.run.planner import make_plan
 from repro.worker.capture.aggregate import ShardSketch, StepSketches, write_history, write_indexed_arrays
 
 _BLOCK = {"norm_1": (4096,), "attn.attn": (6144, 4096), "attn.proj": (4096, 4096), "norm_2": (4096,)}
@@ -47,7 +47,7 @@ def write_run(folder: Path, ranks: int, steps: int) -> None:
     }
     write_text(folder / layout.CASE, yaml.safe_dump(case, sort_keys=False))
     plan = make_plan(RunOptions(str(folder / layout.CASE), "full"), Machine(ranks, 10**15, 80 * 10**9))
-    layout.write_run(folder, layout.RunFile(FORMAT, plan.question(), describe(plan)))
+    layout.write_run_file(folder, plan.run_spec(), describe(plan), plan.options)
     for number, planned in enumerate(plan.variants):
         launch, job = folder / layout.RECORDS / planned.variant.label / "values", planned.launches[0].job
         write_json(launch / records.JOB, job)

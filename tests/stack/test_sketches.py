@@ -3,13 +3,12 @@
 import json
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
+from repro.pipeline import run_case
 from repro.run.options import RunOptions
-from repro.run.plan import make_plan
-from repro.run.prepare import execute
+from repro.run.planner import make_plan
 from tests.stack import planted
 from tests.support import repro, results, write_case
 from tests.synthetic import LAPTOP
@@ -19,9 +18,11 @@ pytestmark = pytest.mark.stack
 
 def verdict_with(case, out, **changes):
     plan = make_plan(RunOptions(str(case)), LAPTOP)
+    variants = []
     for variant in plan.variants:
-        variant.launches = [replace(launch, job=replace(launch.job, **changes)) for launch in variant.launches]
-    execute(plan, Path(out), SimpleNamespace(say=print, status=print))
+        launches = [replace(launch, job=replace(launch.job, **changes)) for launch in variant.launches]
+        variants.append(replace(variant, launches=launches))
+    run_case(replace(plan, variants=variants), Path(out))
     return json.loads(repro("judge", out, "--json").stdout)
 
 

@@ -1,1 +1,0 @@
-"""Temporary: old names that tests/synthetic.py still imports. repro.worker.capture has the code."""

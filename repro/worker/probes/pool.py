@@ -1,9 +1,0 @@
-"""Temporary: old names that tests/synthetic.py still imports. repro.worker.capture has the code."""
-
-# ruff: noqa
-# mypy: ignore-errors
-from repro.worker.capture.aggregate import ShardSample, write_pooled
-
-
-class Part(ShardSample):
-    sums = property(lambda self: self.stats)
