@@ -6,9 +6,9 @@ is linear in the text, the second figure is about four times the first.
 
 import time
 
-from repro.importer.draft import draft_of
-from repro.importer.release_index import load_release_index
-from repro.importer.report import MOST_BYTES, read_report
+from repro.importer.draft import make_draft
+from repro.importer.environment import load_release_index
+from repro.importer.report import MAX_REPORT_BYTES, read_report
 
 COMMAND = (
     "torchrun --nproc-per-node 8 benchmark_litgpt.py --model_name phi-2 --distributed_mode fsdp --compile thunder\n"
@@ -39,11 +39,11 @@ def import_seconds(text: str, size: int) -> float:
     raw = (COMMAND + "\n" + text * (size // len(text)))[:size].encode()
     index = load_release_index()
     began = time.process_time()
-    draft_of(read_report(raw, "report"), None, index)
+    make_draft(read_report(raw, "report"), None, index)
     return time.process_time() - began
 
 
 if __name__ == "__main__":
     for name, text in REPEATED_TEXTS.items():
-        small, large = import_seconds(text, MOST_BYTES // 4), import_seconds(text, MOST_BYTES)
+        small, large = import_seconds(text, MAX_REPORT_BYTES // 4), import_seconds(text, MAX_REPORT_BYTES)
         print(f"{name:<16} {small:6.2f} s {large:6.2f} s  {large / small:4.1f} times", flush=True)

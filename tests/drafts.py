@@ -3,11 +3,11 @@
 from functools import cache
 from pathlib import Path
 
-from repro.importer.draft import draft_of, draft_text
-from repro.importer.release_index import load_release_index
+from repro.importer.draft import format_draft, make_draft
+from repro.importer.environment import load_release_index
 from repro.importer.report import read_report
 from repro.run.options import RunOptions
-from repro.run.plan import make_plan
+from repro.run.planner import make_plan
 from tests.synthetic import LAPTOP
 
 SCRIPT = "benchmark_litgpt.py"
@@ -18,10 +18,10 @@ _release_index = cache(load_release_index)
 
 def imported(text, day=None):
     """Return the draft of a report, after checking that its YAML is a valid case that can be planned."""
-    draft = draft_of(read_report(text if isinstance(text, bytes) else text.encode(), "report"), day, _release_index())
-    Path("draft.yaml").write_text(draft_text(draft), encoding="utf-8")
+    draft = make_draft(read_report(text if isinstance(text, bytes) else text.encode(), "report"), day, _release_index())
+    Path("draft.yaml").write_text(format_draft(draft), encoding="utf-8")
     if not draft.runnable:
-        python = draft_text(draft).rpartition("model:\n")[2]
+        python = format_draft(draft).rpartition("model:\n")[2]
         Path("bug.py").write_text("".join(line[2:] + "\n" for line in python.splitlines()))
     make_plan(RunOptions("draft.yaml", "cpu"), LAPTOP)
     return draft

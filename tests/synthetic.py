@@ -16,7 +16,7 @@ from repro.protocol.job import Job
 from repro.run import folder as layout
 from repro.run.describe import describe
 from repro.run.options import RunOptions
-from repro.run.plan import make_plan
+from repro.run.planner import make_plan
 from repro.verdict.judge import judge
 from repro.worker.capture.aggregate import ShardSample, ShardSketch, write_history, write_pooled
 from repro.worker.capture.sketch import UpdateState, sketch_of, stats_of

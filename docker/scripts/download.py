@@ -35,9 +35,8 @@ def run_again_with_dependencies(stack_name: str, base_reference: str) -> int:
 
 def install(stack_name: str, base_reference: str, probed: str) -> None:
     """Write the stack and the runner into /opt/repro. `probed` is what probe.py printed on the base's Python."""
-    from repro.container.base_image import BaseImage
     from repro.container.reference import NAMESPACE
-    from repro.container.stages import RunnerStage, StackStage
+    from repro.container.stages import BaseImage, RunnerStage, StackStage
     from repro.protocol.io import write_json
     from repro.protocol.records import Image
     from repro.stack.interpreter import IMAGE, stack_key

@@ -65,7 +65,7 @@ def validate(
 ) -> None:
     """Check cases without running them."""
     from repro.case.load import find_case, load_case
-    from repro.models.validate import check_models
+    from repro.models.base import check_models
 
     problems = []
     for file in files:
@@ -105,15 +105,15 @@ def import_report(
     ] = None,
 ) -> None:
     """Print a draft case for a bug report. Runs nothing, and uses no network."""
-    from repro.importer.draft import NO_COMMAND, draft_of, draft_text
-    from repro.importer.release_index import load_release_index
-    from repro.importer.report import MOST_BYTES, read_report
+    from repro.importer.draft import NO_COMMAND, format_draft, make_draft
+    from repro.importer.environment import load_release_index
+    from repro.importer.report import MAX_REPORT_BYTES, read_report
     from repro.utils.yaml_file import read_bytes
 
     name = "standard input" if file == "-" else file
-    raw = sys.stdin.buffer.read(MOST_BYTES + 1) if file == "-" else read_bytes(Path(file), MOST_BYTES)
-    draft = draft_of(read_report(raw, name), day.date() if day else None, load_release_index())
-    sys.stdout.buffer.write(draft_text(draft).encode())  # A case is UTF-8, whatever the locale.
+    raw = sys.stdin.buffer.read(MAX_REPORT_BYTES + 1) if file == "-" else read_bytes(Path(file), MAX_REPORT_BYTES)
+    draft = make_draft(read_report(raw, name), day.date() if day else None, load_release_index())
+    sys.stdout.buffer.write(format_draft(draft).encode())  # A case is UTF-8, whatever the locale.
     sys.stdout.flush()
     for question in draft.questions:
         print(f"{name}: open question: {question}", file=sys.stderr)

@@ -40,7 +40,7 @@ def lock(
 def releases() -> None:
     """Print the table of releases that `import` goes by, as the index has it today."""
     from repro.report.console import ProgressDisplay
-    from repro.stack.releases import shipped_releases_now
+    from repro.stack.pin_sources import shipped_releases_now
 
     with ProgressDisplay() as display:
         table = shipped_releases_now(display.say)

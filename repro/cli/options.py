@@ -121,7 +121,7 @@ def plan_from(options: RunOptions) -> "Plan":
 def _build_local_pins(pins: list[str]) -> list[str]:
     """Return the pins, with each path of a checkout or a wheel replaced by the pin of the wheel in the cache."""
     from repro.report.console import ProgressDisplay
-    from repro.stack.local_wheel import local_pin, names_a_path
+    from repro.stack.pin_sources import local_pin, names_a_path
 
     # A shell does not expand the tilde of `--pin=~/thunder`.
     as_path = {pin: Path(pin).expanduser() if pin.startswith("~/") else Path(pin) for pin in pins}

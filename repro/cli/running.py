@@ -115,7 +115,7 @@ def bundle(
 def _print_commands_and_exit(plan: "Plan", folder: Path, as_json: bool) -> NoReturn:
     """Print what each launch would run, for `--dry-run`. The exit code is 3 if any launch cannot run."""
     from repro.report.console import ProgressDisplay
-    from repro.run.requests import dry_run
+    from repro.run.scheduler import dry_run
 
     with ProgressDisplay() as display:
         launches = list(dry_run(plan, folder, display.say))

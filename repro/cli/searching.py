@@ -43,7 +43,7 @@ def bisect(
 ) -> None:
     """Find the two neighbouring builds between which a case broke or was fixed."""
     from repro.report.markdown import bisected_text
-    from repro.search.builds import over_images, over_versions
+    from repro.search.bisect import over_images, over_versions
     from repro.utils.redact import Redactor
 
     versions = (package, oldest, newest)

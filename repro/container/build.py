@@ -13,10 +13,9 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
-from repro.container.base_image import BaseImage
 from repro.container.docker_client import DockerDaemon, follow
 from repro.container.reference import NAMESPACE
-from repro.container.stages import Stage, read_files
+from repro.container.stages import BaseImage, ImageStage, read_files
 from repro.protocol.io import write_json
 from repro.protocol.records import Image
 from repro.stack.interpreter import IMAGE
@@ -26,7 +25,7 @@ from repro.utils.cache import file_lock, held_part
 from repro.utils.errors import CannotRun
 
 
-def tags(base: str, stages: Sequence[Stage]) -> list[str]:
+def tags(base: str, stages: Sequence[ImageStage]) -> list[str]:
     """Return the tag of each stage without asking a Docker daemon. `base` must end in the base's digest or id."""
     inputs, stage_tags = hashlib.sha256(base.rpartition("sha256:")[2].encode()), []
     for stage in stages:
@@ -35,7 +34,7 @@ def tags(base: str, stages: Sequence[Stage]) -> list[str]:
     return stage_tags
 
 
-def build(daemon: DockerDaemon, base: str, stages: Sequence[Stage], progress: Progress) -> Image:
+def build(daemon: DockerDaemon, base: str, stages: Sequence[ImageStage], progress: Progress) -> Image:
     """Build the stages that come after the last one that the daemon has, and return the final image."""
     exact_base = base if "@" in base else f"{base} {daemon.ensure_image(base, progress)}"
     stage_tags = tags(exact_base, stages)
@@ -50,12 +49,12 @@ def build(daemon: DockerDaemon, base: str, stages: Sequence[Stage], progress: Pr
     return Image(stage_tags[-1], exact_base, parent)
 
 
-def _context_files(stage: Stage) -> dict[str, bytes]:
+def _context_files(stage: ImageStage) -> dict[str, bytes]:
     """Return the stage's own files together with those that every build of the Dockerfile needs."""
     return read_files([paths.DOCKER / "Dockerfile", paths.DOCKER / "scripts/finish.py"], paths.DOCKER) | stage.files()
 
 
-def _build_stage(daemon: DockerDaemon, parent: str, stage: Stage, image: Image, progress: Progress) -> None:
+def _build_stage(daemon: DockerDaemon, parent: str, stage: ImageStage, image: Image, progress: Progress) -> None:
     """Stage the build context in the cache, where uv can hard-link the packages, and build it on `parent`."""
     with tempfile.TemporaryDirectory(prefix="repro-context-", dir=held_part("builds")) as scratch:
         context = Path(scratch)

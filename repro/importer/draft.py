@@ -49,7 +49,7 @@ class Draft:
     """The report has a command of the benchmark. Otherwise `case` is a skeleton that still needs its workload."""
 
 
-def draft_of(report: Report, day: date | None, index: ReleaseIndex) -> Draft:
+def make_draft(report: Report, day: date | None, index: ReleaseIndex) -> Draft:
     """Return the draft case of a report. `day` is the date that the user gave, if any."""
     questions = Questions()
     all_lines = split_lines(report.text)
@@ -76,7 +76,7 @@ def draft_of(report: Report, day: date | None, index: ReleaseIndex) -> Draft:
     return Draft({key: value for key, value in case.items() if value}, questions.as_list(), runnable=bool(runs))
 
 
-def draft_text(draft: Draft) -> str:
+def format_draft(draft: Draft) -> str:
     """Return a draft as YAML, with its questions in a comment at the top, and a skeleton's workload at the bottom."""
     comments = ["A draft by `repro import`." if draft.runnable else f"A skeleton by `repro import`: {NO_COMMAND}."]
     if draft.questions:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date
+from functools import cache, partial
 from typing import Any
 
 from packaging.utils import canonicalize_name
@@ -15,10 +16,11 @@ from packaging.version import InvalidVersion, Version
 
 from repro.importer.questions import Questions
 from repro.importer.report import Line, leading_date
-from repro.models.litgpt.catalogue import Catalogue
+from repro.models.litgpt.catalogue import Catalogue, known_catalogue
 from repro.protocol.virtual_gpu import GPUS, GpuName
-from repro.stack.releases import Releases
-from repro.stack.spec import StackSpec, package_name, pinned_version
+from repro.stack.pin_sources import Releases, shipped_releases
+from repro.stack.spec import StackSpec, package_name, pinned_version, shipped_stack
+from repro.utils import paths
 from repro.utils.text import listing
 
 _PACKAGE_ALIASES = {"pytorch": "torch", "thunder": "lightning-thunder"}
@@ -247,3 +249,10 @@ def _guess_day(
     basis, day = next((basis, day) for basis, day in guesses.items() if day)
     questions.ask(f"which date? It decides what the flags mean. The draft has {day}, {basis}; --date sets another")
     return day
+
+
+def load_release_index() -> ReleaseIndex:
+    """Read the shipped releases, stacks and model catalogues. These are the only files that the importer reads."""
+    stacks = sorted(map(shipped_stack, paths.shipped(paths.STACKS)), key=lambda stack: stack.spec.as_of)
+    specs = {stack.name: stack.spec for stack in stacks}
+    return ReleaseIndex(shipped_releases(), specs, cache(partial(known_catalogue, None)))

@@ -15,7 +15,7 @@ from markdown_it import MarkdownIt
 from repro.utils.errors import BadInput
 from repro.utils.yaml_file import decode
 
-MOST_BYTES = 512 * 1024
+MAX_REPORT_BYTES = 512 * 1024
 """The size of the largest report that is accepted."""
 MAX_LINE_LENGTH = 8192
 """The number of characters that are read of a line or a command. It bounds any work that is quadratic in one."""
@@ -64,7 +64,7 @@ class Line:
 
 def read_report(raw: bytes, name: str) -> Report:
     """Decode a report, or raise `BadInput` with a message that begins with `name`."""
-    text = decode(raw, name, MOST_BYTES)
+    text = decode(raw, name, MAX_REPORT_BYTES)
     if not text.strip():
         raise BadInput(f"{name}: the report is empty")
     if not re.match(r'\s*(\[\s*)?\{\s*"', text):

@@ -1,4 +1,7 @@
-"""The interface between a run and a launcher: the request, the progress callbacks, and the launcher itself."""
+"""The interface between a run and a launcher: the request, the progress callbacks, and the launcher itself.
+
+`launcher_of` finds the code of a site's launcher through its row in the registry.
+"""
 
 import hashlib
 import socket
@@ -12,6 +15,7 @@ from repro.launch.ranks import job_variables
 from repro.launch.site import Site
 from repro.protocol import records
 from repro.protocol.job import Job
+from repro.registry import load
 from repro.stack.interpreter import InstalledStack, Interpreter
 
 
@@ -102,3 +106,10 @@ class Launcher:
     """Return the shell commands that `launch` would run, for `--dry-run`."""
     unavailable: Callable[[Site], str | None]
     """Return why the launcher cannot be used from this machine, or None if it can."""
+
+
+def launcher_of(site: Site) -> Launcher:
+    """Import and return the launcher that starts the ranks on a site."""
+    spec = site.launcher_spec
+    launcher: Launcher = load(spec.container_code if spec.container_code and site.in_containers else spec.code)
+    return launcher

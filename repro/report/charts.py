@@ -15,7 +15,7 @@ from matplotlib.colors import BoundaryNorm, ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from repro.analysis.memory_rows import MemoryRow
+from repro.analysis.memory import MemoryRow
 from repro.protocol.records import MemoryKind
 from repro.report.view import measured_peak_text, reported_peak_text
 from repro.verdict.chart_data import ByStep

@@ -47,7 +47,7 @@ class ChartSection:
 def render_run(report: RedactedReport) -> str:
     """Return the page of one run."""
     result, issue = report.result, report.result.description.issue or ""
-    has_charts = result.details.courses or result.verdict.memory
+    has_charts = result.details.curves or result.verdict.memory
     return _render(
         "report.html",
         report.redact,
@@ -55,7 +55,7 @@ def render_run(report: RedactedReport) -> str:
         view=report.view,
         exit_code=result.verdict.exit_code,
         issue=issue if re.fullmatch(r"https?://\S+", issue) else None,
-        left_out=result.details.courses_left_out,
+        left_out=result.details.curves_left_out,
         **(_draw_charts(report) if has_charts else {"sections": [], "memory": []}),
     )
 
@@ -84,20 +84,20 @@ def _draw_charts(report: RedactedReport) -> dict[str, Any]:
     from repro.report.charts import BANDS, ChartDrawer
 
     draw, details, sections, memory = ChartDrawer(report.line), report.result.details, [], []
-    for curves in details.courses:
+    for curves in details.curves:
         charts = [Chart("Loss", draw.losses(curves.losses), _describe_losses(curves))]
-        if curves.shares:
-            svg = draw.error_ratios(curves.shares, steps=max(map(len, curves.losses.values())))
+        if curves.ratios_by_check:
+            svg = draw.error_ratios(curves.ratios_by_check, steps=max(map(len, curves.losses.values())))
             charts.append(Chart("Error against its limit", svg, _describe_error_ratios(curves)))
         heatmaps = [
             Chart(_HEATMAP_CAPTIONS[stage], draw.heatmap(by_layer), _describe_first_excess(by_layer))
-            for stage, by_layer in curves.departures.items()
+            for stage, by_layer in curves.ratios_by_layer.items()
         ]
         sections.append(ChartSection(_heading(curves), charts, heatmaps, curves.calibrated))
     for cell, group in groupby(report.result.verdict.memory, key=lambda row: row.cell):
         rows = list(group)
         description = "Measured above, reported below." if any(row.reported for row in rows) else "As in the tables."
-        memory.append(Chart(cell or "Peak memory", draw.memory(rows, details.card), description))
+        memory.append(Chart(cell or "Peak memory", draw.memory(rows, details.gpu_memory), description))
     return {"sections": sections, "memory": memory, "bands": BANDS}
 
 
@@ -113,7 +113,7 @@ def _describe_losses(curves: TrainingCurves) -> str:
 
 def _describe_error_ratios(curves: TrainingCurves) -> str:
     """Say where the limit is first passed, but never call an inconclusive check within its limit."""
-    decided = {check: ratios for check, ratios in curves.shares.items() if check not in curves.undecided}
+    decided = {check: ratios for check, ratios in curves.ratios_by_check.items() if check not in curves.undecided}
     if not curves.undecided:
         return _describe_first_excess(decided)
     others = f" The others: {_describe_first_excess(decided)}" if decided else ""

@@ -11,7 +11,7 @@ from repro.utils.redact import Redactor
 from repro.utils.text import count, listing, printable
 
 if TYPE_CHECKING:
-    from repro.search.builds import Bisected, Probed
+    from repro.search.bisect import Bisected, Probed
 
 _OUTCOMES = {"shows": "shows the bug", "passes": "passes", "differs": "fails in another way", "unknown": "undecided"}
 _MAX_QUOTED_LENGTH = 400

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import get_args
 
-from repro.analysis.memory_rows import MemoryRow
+from repro.analysis.memory import MemoryRow
 from repro.protocol import records
 from repro.registry.scales import SCALES
 from repro.results.failures import Failure, innermost_frame

@@ -3,10 +3,10 @@
 import importlib.util
 from dataclasses import dataclass
 
+from repro.launch.base import launcher_of
 from repro.launch.launchers import docker_hosts
 from repro.launch.machine import Machine
 from repro.launch.site import Site
-from repro.launch.table import launcher_of
 from repro.protocol.virtual_gpu import GPUS
 from repro.registry.launchers import LAUNCHERS, RUNTIMES, LauncherSpec, RuntimeSpec, launchers_taking
 from repro.registry.scales import SCALES, ScaleSpec
@@ -117,7 +117,7 @@ def _docker(site: Site) -> Availability:
     if missing := docker_hosts.unavailable(site):
         return Availability(False, missing)
     descriptions = []
-    for daemon in docker_hosts.engines_of(site):
+    for daemon in docker_hosts.daemons_of(site):
         try:
             with daemon.asked_to("ask for Docker's version") as api:
                 info = api.info()

@@ -102,11 +102,6 @@ def _new_default_folder(case: str) -> Path:
         folder = Path(f"{first}-{attempt}")
 
 
-def write_run(folder: Path, run: RunFile) -> None:
-    """Write `run.json`."""
-    write_text(folder / RUN, TypeAdapter(RunFile).dump_json(run, indent=2).decode() + "\n")
-
-
 def write_run_file(folder: Path, spec: RunSpec, description: Description, options: RunOptions) -> None:
     """Write `run.json`. It stores the options of `RerunOptions` only, with the scale at which the run took place."""
     run = RunFile(FORMAT, spec, description, replace(options, scale=spec.scale))

@@ -10,9 +10,9 @@ from repro.container import docker_client
 from repro.container.build import build, tags
 from repro.container.docker_client import DockerDaemon
 from repro.container.reference import NAMESPACE, is_ours, split
-from repro.container.stages import CaseStage, OwnStackStage, RunnerStage, StackStage, Stage
+from repro.container.stages import CaseStage, ImageStage, OwnStackStage, RunnerStage, StackStage
 from repro.launch.base import InImage
-from repro.launch.launchers.docker_hosts import engines_of
+from repro.launch.launchers.docker_hosts import daemons_of
 from repro.launch.site import Site
 from repro.protocol.records import Image
 from repro.run.plan import Plan
@@ -42,7 +42,7 @@ def ensure_image(plan: Plan, stack: ResolvedStack, progress: Progress) -> Resolv
     site = plan.site
     if stack.image:
         return stack
-    builder, *other_daemons = engines_of(site, plan.most_nodes)
+    builder, *other_daemons = daemons_of(site, plan.most_nodes)
     local = reference = site.image or build(builder, _base_image(stack), _stages(plan, stack, progress), progress).tag
     if site.registry and not site.image and site.launcher_spec.is_remote:
         reference = _in_registry(site.registry, local)
@@ -65,7 +65,7 @@ def ask_worker_in_image(plan: Plan, stack: ResolvedStack) -> Callable[[str], str
     variables = [f"{name}={value}" for name, value in installed.environment.items()]
     python = f"{stack_folder(stack.key)}/bin/python"
     shell = ["env", "-u", "PYTHONPATH", *variables, "bash", "-c", _ASK_WORKER, str(ROOT), python]
-    return lambda command: engines_of(plan.site)[0].output(image.reference, [*shell, command], "run the worker")
+    return lambda command: daemons_of(plan.site)[0].output(image.reference, [*shell, command], "run the worker")
 
 
 def planned_image(plan: Plan, stack: ResolvedStack, progress: Progress) -> InImage:
@@ -75,7 +75,7 @@ def planned_image(plan: Plan, stack: ResolvedStack, progress: Progress) -> InIma
     if reference is None:
         base = _base_image(stack)
         try:
-            exact_base = base if "@" in base else engines_of(site)[0].image_id(base)
+            exact_base = base if "@" in base else daemons_of(site)[0].image_id(base)
         except CannotRun:
             exact_base = None
         reference = tags(exact_base, _stages(plan, stack, progress))[-1] if exact_base else _UNKNOWN_TAG
@@ -91,7 +91,7 @@ def case_image(plan: Plan, progress: Progress) -> tuple[DockerDaemon, Image]:
     if len(bases) > 1:
         raise BadInput(f"one image cannot be built on {listing(bases)}; give the site a `base_image`")
     stages = [_stack_stage(plan, stack.resolved(progress), progress) for stack in stacks]
-    daemon = engines_of(plan.site)[0]
+    daemon = daemons_of(plan.site)[0]
     return daemon, build(daemon, bases[0], [*stages, RunnerStage(), _case_stage(plan, progress)], progress)
 
 
@@ -126,7 +126,7 @@ def _in_registry(registry: str, tag: str) -> str:
     return f"{registry}:{split(tag)[1]}"
 
 
-def _stages(plan: Plan, stack: ResolvedStack, progress: Progress) -> Sequence[Stage]:
+def _stages(plan: Plan, stack: ResolvedStack, progress: Progress) -> Sequence[ImageStage]:
     first = OwnStackStage(stack.key) if stack.uses_base_image_as_is else _stack_stage(plan, stack, progress)
     return [first, RunnerStage()]
 

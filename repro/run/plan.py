@@ -177,8 +177,6 @@ class Plan:
             other_gpu=gpu.mismatch,
         )
 
-    question = run_spec
-
     def _caveats(self, match: StackMatch) -> list[str]:
         """Return the reasons why this run might pass although the bug is there. With any, a pass is inconclusive."""
         case, gpu, caveats = self.loaded.case, self.jobs.gpu, []
@@ -250,9 +248,3 @@ def claimed_variants(loaded: LoadedCase) -> list[Variant]:
         return any(is_reference or claim.variant in (None, variant.name) for claim in claims)
 
     return list(filter(is_claimed, loaded.variants))
-
-
-def make_plan(options: RunOptions, machine: Machine) -> Plan:
-    from repro.run.planner import make_plan
-
-    return make_plan(options, machine)

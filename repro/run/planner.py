@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from repro.case.load import LoadedCase, find_case, load_case
-from repro.container.base_image import built_with_torch
+from repro.container.stages import built_with_torch
 from repro.launch.machine import Machine
 from repro.launch.site import Site, check_image, load_site
 from repro.registry.launchers import DOCKER_RUNTIME, RUNTIMES
@@ -14,7 +14,7 @@ from repro.run.plan import Plan, VariantPlan, claimed_variants
 from repro.run.resolved_stack import ResolvedStack
 from repro.run.scale import ScaleChooser, TargetGpu, node_of
 from repro.stack.interpreter import this_image
-from repro.stack.spec import check_each_once, check_pin, override, package_name
+from repro.stack.spec import check_no_repeats, check_pin, override, package_name
 from repro.utils.errors import BadInput
 from repro.utils.text import suggest
 
@@ -124,7 +124,7 @@ def _requested_pins(options: RunOptions, loaded: LoadedCase) -> list[str]:
     They replace the case's pins. They may not replace a variant's own, since those are what the case compares.
     """
     try:
-        pins = check_each_once([check_pin(pin) for pin in options.pins])
+        pins = check_no_repeats([check_pin(pin) for pin in options.pins])
     except ValueError as error:
         raise BadInput(f"--pin: {error}") from None
     if options.fixed:

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from repro.case.source import copies_folder
-from repro.launch.table import launcher_of
+from repro.launch.base import launcher_of
 from repro.models.base import ask_worker, sizing_of
 from repro.protocol import records
 from repro.protocol.io import write_json, write_text

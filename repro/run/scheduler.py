@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Protocol
 
 from repro.case.schema import Case
-from repro.launch.base import InImage, LaunchRequest
-from repro.launch.table import launcher_of
+from repro.launch.base import InImage, LaunchRequest, launcher_of
 from repro.protocol import records
 from repro.protocol.io import write_json
 from repro.results.failures import first_failure

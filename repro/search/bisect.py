@@ -7,12 +7,12 @@ from typing import Literal
 
 from packaging.version import InvalidVersion, Version
 
-from repro.launch.launchers.docker_hosts import engines_of
+from repro.launch.launchers.docker_hosts import daemons_of
 from repro.protocol.job import FORMAT
 from repro.run.plan import Plan
 from repro.run.planner import make_plan
 from repro.search.probe import FEW_LAYERS, ProbeOutcome, Prober, ProbeResult, has_layers_to_spare, quicker
-from repro.stack.releases import published
+from repro.stack.pin_sources import published
 from repro.stack.spec import check_pin, override, package_name
 from repro.stack.uv import Progress
 from repro.utils.errors import BadInput, CannotRun
@@ -131,7 +131,7 @@ def over_images(plan: Plan, images: list[str], prober: Prober, progress: Progres
         raise BadInput("--image: give two or more different images, the oldest first")
     plans = {image: make_plan(replace(plan.options, inside=image), plan.machine) for image in images}
     _require_runnable(*plans.values())
-    daemon = engines_of(plans[images[0]].site)[0]
+    daemon = daemons_of(plans[images[0]].site)[0]
     daemon.image_id(images[0])  # If the daemon does not answer, that must not be taken for a fault of one image.
 
     def probe(image: str, layers: int | None) -> tuple[ProbeResult, str | None]:

@@ -16,7 +16,7 @@ from packaging.markers import Marker
 from packaging.requirements import Requirement
 
 from repro.protocol.io import write_text
-from repro.stack.releases import files_chosen_by_uv, release_date
+from repro.stack.pin_sources import files_chosen_by_uv, release_date
 from repro.stack.spec import Stack, StackSpec, override, package_name
 from repro.stack.uv import Progress, UvFailed, uv_compile
 from repro.utils.cache import held_part, used

@@ -55,7 +55,7 @@ def check_pin(text: str) -> str:
     return pin
 
 
-def check_each_once(requirements: list[str]) -> list[str]:
+def check_no_repeats(requirements: list[str]) -> list[str]:
     """Return the requirements unchanged. Raise ValueError if two of them are for the same package."""
     names = list(map(package_name, requirements))
     if len(set(names)) < len(names):
@@ -63,7 +63,7 @@ def check_each_once(requirements: list[str]) -> list[str]:
     return requirements
 
 
-Pins = Annotated[list[Annotated[str, AfterValidator(check_pin)]], AfterValidator(check_each_once)]
+Pins = Annotated[list[Annotated[str, AfterValidator(check_pin)]], AfterValidator(check_no_repeats)]
 
 
 def override(requirements: list[str], pins: list[str]) -> list[str]:
@@ -90,20 +90,20 @@ def oldest_python(python_range: str) -> str:
 
 PythonRange = Annotated[str, AfterValidator(_check_python)]
 Packages = Annotated[
-    list[Annotated[str, AfterValidator(check_requirement)]], Field(min_length=1), AfterValidator(check_each_once)
+    list[Annotated[str, AfterValidator(check_requirement)]], Field(min_length=1), AfterValidator(check_no_repeats)
 ]
 
 
 class GpuGroup(Schema):
-    """What a stack gains on a GPU."""
+    """The packages that a stack installs only for runs on a GPU, real or virtual."""
 
     packages: Packages
     python: PythonRange | None = None
-    """Where these packages are built for fewer Pythons than the rest."""
+    """The Python versions for GPU runs, if these packages support fewer than the rest of the stack does."""
 
 
 class StackSpec(Schema):
-    """A pinned software set."""
+    """A set of packages: some pinned, and the others as they were on one day."""
 
     as_of: date
     """Packages that are not pinned get the newest release of this day."""

@@ -20,7 +20,9 @@ _SHOWN_ERRORS = 10
 class Schema(BaseModel):
     """A mapping in which unknown keys are errors, dashes stand for underscores, and null means the default."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True, use_attribute_docstrings=True
+    )
 
     aliases: ClassVar[dict[str, str]] = {}
     """Other accepted spellings of keys, each with the key that it stands for."""

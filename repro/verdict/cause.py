@@ -5,7 +5,7 @@ from itertools import chain
 
 from repro.analysis.comparison import Comparison
 from repro.analysis.divergence import compare_losses, first_divergence
-from repro.analysis.memory_breakdown import describe_shares, sentence_about
+from repro.analysis.memory import describe_shares, sentence_about
 from repro.checks.gradients import gradients
 from repro.checks.shapes import LAYOUT_NAMES, local_differences
 from repro.checks.weights import weights

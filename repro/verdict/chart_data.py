@@ -33,9 +33,9 @@ class TrainingCurves:
     role: Role
     losses: dict[str, list[float]]
     """The loss at each step by variant, with the reference first."""
-    shares: dict[str, ByStep]
+    ratios_by_check: dict[str, ByStep]
     """For each check that compares values, its error divided by its limit. Anything above 1 is over the limit."""
-    departures: dict[Stage, dict[str, ByStep]]
+    ratios_by_layer: dict[Stage, dict[str, ByStep]]
     """For each stage and layer, in the order of the forward, the worst tensor's error divided by its rounding limit."""
     calibrated: bool = False
     """The rounding limits come from a calibration, and not from the defaults."""
@@ -51,29 +51,31 @@ class Details:
     """The findings that could meet a claim of the report."""
     environments: dict[str, records.RankEnvironment] = field(default_factory=dict)
     """The packages and the device that rank 0 had, by the variant's label."""
-    card: int | None = None
+    gpu_memory: int | None = None
     """The memory of the reporter's GPU, in bytes."""
     began: float | None = None
     """The Unix time of the first event of the first launch."""
     seconds: float = 0.0
     """The durations of all planned launches, added up."""
-    courses: list[TrainingCurves] = field(default_factory=list)
+    curves: list[TrainingCurves] = field(default_factory=list)
     """The curves of a few passes. Variants with a violation are chosen before the others."""
-    courses_left_out: int = 0
+    curves_left_out: int = 0
     """The number of further passes that have no curves here."""
 
 
 def details_of(cells: list[CellEvaluator]) -> Details:
     """Collect the details from the evaluated cells of a run, leaving out whatever cannot be read."""
     run, main = cells[0].run, [finding for cell in cells for finding in cell.results if finding.role == "main"]
-    details = Details([finding for claim in run.claims for finding in candidates(claim, main)], card=run.gpu_memory)
+    details = Details(
+        [finding for claim in run.claims for finding in candidates(claim, main)], gpu_memory=run.gpu_memory
+    )
     passes = [(cell, variant, role) for cell in cells for variant, role in _passes_to_chart(cell)]
     violating = {finding.label for finding in main if finding.result == "violated"}
     by_priority = sorted(range(len(passes)), key=lambda index: passes[index][1].ref.label not in violating)
     for index in sorted(by_priority[:_MOST_CHARTED]):
         with suppress(Inconclusive):  # The findings say what could not be read.
-            details.courses.append(_training_curves(*passes[index]))
-    details.courses_left_out = max(0, len(passes) - _MOST_CHARTED)
+            details.curves.append(_training_curves(*passes[index]))
+    details.curves_left_out = max(0, len(passes) - _MOST_CHARTED)
     for variant in (variant for cell in cells for variant in cell.variants):
         for launch_records in variant.planned:
             with suppress(Inconclusive):

@@ -7,7 +7,7 @@ from typing import get_args
 from repro.analysis.calibration import MULTIPLE
 from repro.analysis.comparison import Comparison
 from repro.analysis.context import CheckContext
-from repro.analysis.memory_rows import memory_rows
+from repro.analysis.memory import memory_rows
 from repro.analysis.reference_check import ReferenceCalibration
 from repro.case.invariants import Invariant
 from repro.protocol.job import Role

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ConfigDict, TypeAdapter, with_config
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
-from repro.analysis.memory_rows import MemoryRow
+from repro.analysis.memory import MemoryRow
 from repro.case.invariants import ScaleName
 from repro.checks.completes import matches_signature
 from repro.protocol.job import FORMAT

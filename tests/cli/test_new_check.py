@@ -30,7 +30,7 @@ from repro.verdict.chart_data import details_of
 from repro.verdict.judge import examine
 
 _, cells = examine(read_run(pathlib.Path("run")).question, pathlib.Path("run/records"))
-print(json.dumps(details_of(cells).courses[0].shares))
+print(json.dumps(details_of(cells).curves[0].ratios_by_check))
 """
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from repro.stack.releases import published
+from repro.stack.pin_sources import published
 from repro.utils.errors import CannotRun
 
 LOGIN = "someone:hidden-word"

@@ -81,12 +81,14 @@ def test_the_charts_have_the_findings_own_figures_and_place_the_fault():
     second = Training(losses=[5.5, 5.4, 9], later_gradients={2: wrong})
     result = with_details(judge_folder(make_run(first=Training(precise=Training()), second=second)))
 
-    (curves,), findings = result.details.courses, {finding.check: finding for finding in result.verdict.findings}
+    (curves,), findings = result.details.curves, {finding.check: finding for finding in result.verdict.findings}
     assert curves.losses == {"first": [5.5, 5.4, 5.3], "second": [5.5, 5.4, 9]}
     for check, step in (("gradients", 2), ("loss", 3)):
-        assert [n for n, share in curves.shares[check].items() if share > 1] == [findings[check].step] == [step]
-        assert curves.shares[check][step] == pytest.approx(findings[check].value / findings[check].limit)
-    past = [(layer, n) for layer, steps in curves.departures["gradients"].items() for n in steps if steps[n] > 1]
+        assert (
+            [n for n, share in curves.ratios_by_check[check].items() if share > 1] == [findings[check].step] == [step]
+        )
+        assert curves.ratios_by_check[check][step] == pytest.approx(findings[check].value / findings[check].limit)
+    past = [(layer, n) for layer, steps in curves.ratios_by_layer["gradients"].items() for n in steps if steps[n] > 1]
     assert past == [("norm", 2)]
     assert "First past the limit at step 2: norm." in report("run", "html")
 

@@ -13,7 +13,7 @@ from repro.launch.base import InImage
 from repro.launch.site import load_site
 from repro.run.options import RunOptions
 from repro.run.planner import make_plan
-from repro.run.requests import request_for
+from repro.run.scheduler import request_for
 from repro.stack.interpreter import InstalledStack
 from repro.utils.errors import BadInput
 from tests.support import NEWEST, ROOT, repro, run, write_case, write_site

@@ -37,7 +37,7 @@ def first_dockerd(daemon_folder):
 
 
 @pytest.fixture(scope="session")
-def second_engine(daemon_folder):
+def second_dockerd(daemon_folder):
     """Start an empty Docker daemon, which stands for another machine."""
     daemon = Dockerd(daemon_folder / "second")
     yield daemon
@@ -61,7 +61,7 @@ def cluster(daemon_folder):
 
 
 @pytest.fixture
-def engine(first_dockerd, monkeypatch):
+def dockerd(first_dockerd, monkeypatch):
     """Make the first Docker daemon the default one. The test must leave no container and no network on it."""
     monkeypatch.setenv("DOCKER_HOST", first_dockerd.address)
     yield first_dockerd
@@ -88,9 +88,9 @@ def pushed(first_dockerd, registry, daemon_folder):
 
 
 @pytest.fixture(scope="session")
-def pulled_into(second_engine, pushed):
+def pulled_into(second_dockerd, pushed):
     """Return the second Docker daemon after it has pulled that image by digest. Before, it has none of the stack."""
     assert "@sha256:" in pushed["pushed"]
-    assert "repro" not in second_engine("images", "--format={{.Repository}}")
-    second_engine("pull", pushed["pushed"])
-    return second_engine
+    assert "repro" not in second_dockerd("images", "--format={{.Repository}}")
+    second_dockerd("pull", pushed["pushed"])
+    return second_dockerd

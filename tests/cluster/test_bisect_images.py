@@ -9,9 +9,9 @@ pytestmark = MARKS
 WRITE = "import pathlib, site; pathlib.Path(site.getsitepackages()[0], 'gate.py').write_text('FACTOR = {}')"
 
 
-def test_a_break_is_found_between_two_images_with_one_between_that_cannot_be_had(engine, pushed, registry):
+def test_a_break_is_found_between_two_images_with_one_between_that_cannot_be_had(dockerd, pushed, registry):
     old, new = (
-        engine.derive(f"test/nightly:{day}", f'FROM {pushed["tag"]}\nRUN python3 -c "{WRITE.format(factor)}"')
+        dockerd.derive(f"test/nightly:{day}", f'FROM {pushed["tag"]}\nRUN python3 -c "{WRITE.format(factor)}"')
         for day, factor in ((1, "1"), (3, "1e999"))
     )
     keys = {"variants": {"only": {}}, "invariants": ["finite"], "bug": {"violates": ["finite"]}}

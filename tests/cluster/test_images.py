@@ -58,15 +58,15 @@ def build(case, *arguments, base=BASE, **environment):
     return repro("image", case, "--site", write_site(base_image=base), *arguments, **environment)
 
 
-def layers(engine, image):
-    return json.loads(engine("inspect", "--format={{json .RootFS.Layers}}", image.strip()))
+def layers(dockerd, image):
+    return json.loads(dockerd("inspect", "--format={{json .RootFS.Layers}}", image.strip()))
 
 
 @pytest.fixture
-def hollow_ngc(engine):
+def hollow_ngc(dockerd):
     """A base with the traits of an NGC image, whose torch is an empty package."""
     metadata = f"Metadata-Version: 2.1\\nName: torch\\nVersion: {NGC_TORCH}\\n"
-    return engine.derive(
+    return dockerd.derive(
         "test/hollow-ngc:1",
         f"""FROM {BASE}
 RUN mkdir -p /site/torch/lib /site/torch-2.4.0a0.dist-info {SITE_PACKAGES} && echo /site > {SITE_PACKAGES}/site.pth \\
@@ -77,7 +77,7 @@ ENV LD_LIBRARY_PATH=/site/torch/lib:/usr/local/cuda/lib64
     )
 
 
-def test_editing_a_case_rebuilds_only_the_last_layer(engine, monkeypatch):
+def test_editing_a_case_rebuilds_only_the_last_layer(dockerd, monkeypatch):
     packages = {"lightning-thunder": "thunder"}
     site, case = write_site(base_image=BASE).resolve(), small_case(monkeypatch, packages).resolve()
     first = subprocess.check_output(["make", "-sC", ROOT, "image", f"CASE={case}", f"SITE={site}", "ARGS="], text=True)
@@ -87,21 +87,21 @@ def test_editing_a_case_rebuilds_only_the_last_layer(engine, monkeypatch):
     assert (again.stdout, again.stderr) == (first, "")
     assert edited.stdout != first
     assert edited.stderr == "", "no stage before the last has anything to say"
-    before, after = layers(engine, first), layers(engine, edited.stdout)
+    before, after = layers(dockerd, first), layers(dockerd, edited.stdout)
     assert (before[:-1], before[-1] == after[-1]) == (after[:-1], False)
-    assert engine("run", "--rm", first.strip(), "lightning-thunder-tool") == "from the lock"
+    assert dockerd("run", "--rm", first.strip(), "lightning-thunder-tool") == "from the lock"
 
 
-def test_an_image_that_was_built_under_a_private_umask_works_for_any_user(engine, monkeypatch):
+def test_an_image_that_was_built_under_a_private_umask_works_for_any_user(dockerd, monkeypatch):
     case, site = small_case(monkeypatch, {"private": "private"}), write_site(base_image=BASE)
 
     image = subprocess.check_output([*REPRO, "image", case, "--site", site], text=True, umask=0o077).strip()
 
-    assert engine("run", "--rm", "--user=1234", image, "private-tool") == "from the lock"
-    assert engine("run", "--rm", image, "find", "/opt/repro", "!", "-perm", "-o+r") == ""
+    assert dockerd("run", "--rm", "--user=1234", image, "private-tool") == "from the lock"
+    assert dockerd("run", "--rm", image, "find", "/opt/repro", "!", "-perm", "-o+r") == ""
 
 
-def test_a_saved_image_has_no_secret_and_no_path_of_this_machine(engine, second_engine, pulled_into, monkeypatch):
+def test_a_saved_image_has_no_secret_and_no_path_of_this_machine(dockerd, second_dockerd, pulled_into, monkeypatch):
     env = {"HF_TOKEN": "in-the-case", "DATA": f"{Path.home()}/my-data"}
     case = small_case(monkeypatch, {"lightning-thunder": "thunder"}, env=env)
 
@@ -116,53 +116,53 @@ def test_a_saved_image_has_no_secret_and_no_path_of_this_machine(engine, second_
     assert build(case, "--save", "image.tar").returncode == 2
 
     tag = result.stdout.strip()
-    docker_client.copy(DockerDaemon(engine.address), tag, DockerDaemon(second_engine.address), print)
-    assert layers(second_engine, tag) == layers(engine, tag)
-    second_engine("rmi", tag)
-    assert tag in second_engine("load", "--input=image.tar")
+    docker_client.copy(DockerDaemon(dockerd.address), tag, DockerDaemon(second_dockerd.address), print)
+    assert layers(second_dockerd, tag) == layers(dockerd, tag)
+    second_dockerd("rmi", tag)
+    assert tag in second_dockerd("load", "--input=image.tar")
 
 
-def test_ctrl_c_ends_a_build_and_leaves_no_container(engine, monkeypatch):
+def test_ctrl_c_ends_a_build_and_leaves_no_container(dockerd, monkeypatch):
     stall = "import sys, time; sys.orig_argv[-1].endswith('finish.py') and time.sleep(3600)"
-    base = engine.derive(
+    base = dockerd.derive(
         "test/slow:1", f'FROM {BASE}\nRUN mkdir -p {SITE_PACKAGES} && echo "{stall}" > {SITE_PACKAGES}/s.pth'
     )
     case = small_case(monkeypatch, {"lightning-thunder": "thunder"})
     host = subprocess.Popen([*REPRO, "image", case, "--site", write_site(base_image=base)])
-    wait_for(lambda: "finish.py" in engine("ps", "--no-trunc") or host.poll() is not None)
+    wait_for(lambda: "finish.py" in dockerd("ps", "--no-trunc") or host.poll() is not None)
 
     host.send_signal(signal.SIGINT)
 
     assert host.wait() == 130
-    wait_for(lambda: not engine.leftovers(), 60)
+    wait_for(lambda: not dockerd.leftovers(), 60)
 
 
-def test_the_build_fails_if_the_bases_torch_is_swapped(engine, hollow_ngc, monkeypatch):
+def test_the_build_fails_if_the_bases_torch_is_swapped(dockerd, hollow_ngc, monkeypatch):
     kept = build(small_case(monkeypatch, {"lightning-thunder": "thunder", "torch": "torch"}), base=hollow_ngc)
     swapped = build(small_case(monkeypatch, {"lightning-thunder": "thunder", "bundler": "torch"}), base=hollow_ngc)
 
-    assert engine("run", "--rm", kept.stdout.strip(), "python", "-c", "import torch") == "from the base"
+    assert dockerd("run", "--rm", kept.stdout.strip(), "python", "-c", "import torch") == "from the base"
     assert (swapped.returncode, swapped.stdout) == (3, "")
     assert "the base's torch was swapped" in swapped.stderr
 
 
-def test_a_torch_under_test_replaces_the_bases_and_its_libraries(engine, hollow_ngc, monkeypatch):
+def test_a_torch_under_test_replaces_the_bases_and_its_libraries(dockerd, hollow_ngc, monkeypatch):
     bug = {"violates": ["loss"], "fixed_in": ["torch==100"]}
     case = small_case(monkeypatch, {"lightning-thunder": "thunder", "torch": "torch"}, bug=bug)
 
     image = build(case, base=hollow_ngc).stdout.strip()
 
-    assert engine("run", "--rm", image, "python", "-c", "import torch") == "from the lock"
-    stack = json.loads(engine("run", "--rm", image, "cat", "/opt/repro/first-stack/stack.json"))
+    assert dockerd("run", "--rm", image, "python", "-c", "import torch") == "from the lock"
+    stack = json.loads(dockerd("run", "--rm", image, "cat", "/opt/repro/first-stack/stack.json"))
     assert (stack["kept"], stack["environment"]) == ([], {"LD_LIBRARY_PATH": "/usr/local/cuda/lib64"})
 
 
 @pytest.fixture
-def ngc_stand_in(engine, pushed):
+def ngc_stand_in(dockerd, pushed):
     """A base with a real torch under NVIDIA's kind of version, and the Thunder of July 2024 beside it."""
     others = "! -name 'torch' ! -name 'torch-*' ! -name 'torchgen' ! -name 'functorch' ! -name 'nvidia*'"
     others += " ! -name 'triton*' ! -name 'numpy*' ! -name 'thunder' ! -name 'lightning_thunder*'"
-    return engine.derive(
+    return dockerd.derive(
         "test/ngc:24.07-py3",
         f"""FROM {pushed["tag"]}
 ENV PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
@@ -180,35 +180,35 @@ def september_case():
     return write_case(stack="2024-09", variants=variants, invariants=["weights", "loss"])
 
 
-def test_on_a_stand_in_for_ngc_torch_stays_and_thunder_is_replaced(engine, ngc_stand_in):
+def test_on_a_stand_in_for_ngc_torch_stays_and_thunder_is_replaced(dockerd, ngc_stand_in):
     image = build(september_case(), base=ngc_stand_in).stdout.strip()
 
-    verdict = json.loads(engine("run", "--rm", "--network=none", f"--volume={Path.cwd()}:/work", image, "--json"))
+    verdict = json.loads(dockerd("run", "--rm", "--network=none", f"--volume={Path.cwd()}:/work", image, "--json"))
 
     assert_ran_september_on_the_bases_torch(verdict)
 
 
-def test_plain_docker_build_makes_an_image_of_a_shipped_stack_that_runs_a_case(engine, ngc_stand_in):
+def test_plain_docker_build_makes_an_image_of_a_shipped_stack_that_runs_a_case(dockerd, ngc_stand_in):
     """The build downloads from this machine's package index, so the base is given this machine's certificates."""
     Path("base").mkdir()
     shutil.copy(os.environ.get("SSL_CERT_FILE") or requests.certs.where(), "base/ca.pem")
     Path("base/Dockerfile").write_text(
         f"FROM {ngc_stand_in}\nCOPY ca.pem /\nENV SSL_CERT_FILE=/ca.pem PIP_CERT=/ca.pem"
     )
-    engine("build", "--tag=test/ngc:trusting", "base")
+    dockerd("build", "--tag=test/ngc:trusting", "base")
     image, arguments = "thunder-repro/2024-09:by-hand", ["REPRO_STACK=2024-09", "BASE=test/ngc:trusting"]
     if index := os.environ.get("UV_DEFAULT_INDEX") or _pip_index():
         arguments.append(f"PIP_INDEX_URL={index}")
     options = ["--network=host", f"--tag={image}", *(f"--build-arg={argument}" for argument in arguments)]
 
-    engine("build", "--file=docker/Dockerfile", *options, ".", cwd=ROOT)
+    dockerd("build", "--file=docker/Dockerfile", *options, ".", cwd=ROOT)
 
     docker_run = ["run", "--rm", "--network=none", f"--volume={Path.cwd()}:/work", image]
-    verdict = json.loads(engine(*docker_run, "repro", "run", september_case(), "--json"))
+    verdict = json.loads(dockerd(*docker_run, "repro", "run", september_case(), "--json"))
     assert_ran_september_on_the_bases_torch(verdict)
     assert image in json.dumps(verdict["images"])
-    assert "thunder-866" in engine(*docker_run, "repro", "list")
-    assert {".git", ".venv", "tests"}.isdisjoint(engine(*docker_run, "ls", "-A", "/opt/repro").split())
+    assert "thunder-866" in dockerd(*docker_run, "repro", "list")
+    assert {".git", ".venv", "tests"}.isdisjoint(dockerd(*docker_run, "ls", "-A", "/opt/repro").split())
 
 
 def assert_ran_september_on_the_bases_torch(verdict):
@@ -223,14 +223,14 @@ def assert_ran_september_on_the_bases_torch(verdict):
     )
 
 
-def test_an_image_of_another_stack_is_refused(engine, pushed):
+def test_an_image_of_another_stack_is_refused(dockerd, pushed):
     code, verdict = run(write_case(stack="2024-09"), "--image", pushed["tag"])
 
     assert (code, verdict["status"]) == (3, "inconclusive")
     assert "built for another stack" in verdict["failures"]["first"]["message"]
 
 
-def test_lock_pins_the_base_where_the_registry_answers_and_the_build_pulls_it(engine, registry):
+def test_lock_pins_the_base_where_the_registry_answers_and_the_build_pulls_it(dockerd, registry):
     base = f"{registry}/base:1"
     stack = {"as_of": "2024-07-29", "packages": ["six==1.16.0"], "base": base}
     case = write_case(stack=stack)
@@ -240,9 +240,9 @@ def test_lock_pins_the_base_where_the_registry_answers_and_the_build_pulls_it(en
     assert (unanswered.returncode, case.read_text()) == (0, before)
     assert "keeps its bare tag" in unanswered.stderr
 
-    engine("tag", BASE, base)
-    digest = engine("push", base).split("digest: ")[1].split()[0]
-    engine("rmi", base)
+    dockerd("tag", BASE, base)
+    digest = dockerd("push", base).split("digest: ")[1].split()[0]
+    dockerd("rmi", base)
     assert str(case) in repro("lock", case).stdout.split()
     assert case.read_text() == before.replace(base, f"{base}@{digest}")
     assert json.loads(repro("image", case, "--json").stdout)["base"] == f"{base}@{digest}"

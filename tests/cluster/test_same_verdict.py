@@ -39,7 +39,7 @@ def nodes():
     return {node["name"]: node["ranks"] for node in launch["nodes"]}
 
 
-def test_one_container_through_make(engine, from_a_venv):
+def test_one_container_through_make(dockerd, from_a_venv):
     site, out = write_site(runtime="docker", base_image=BASE).resolve(), Path("out").resolve()
     variables = ["CASE=thunder-866", f"SITE={site}", f"ARGS=--out {out} {' '.join(ONE_NODE)}"]
 
@@ -48,13 +48,13 @@ def test_one_container_through_make(engine, from_a_venv):
     verdict = json.loads((out / "verdict.json").read_text())
     assert answer(verdict) == from_a_venv
     (image,) = verdict["images"]
-    assert image["id"] == engine("inspect", "--format={{.Id}}", image["tag"])
-    assert image["base"] == f"{BASE} {engine('inspect', '--format={{.Id}}', BASE)}"
+    assert image["id"] == dockerd("inspect", "--format={{.Id}}", image["tag"])
+    assert image["base"] == f"{BASE} {dockerd('inspect', '--format={{.Id}}', BASE)}"
     packages = json.loads((out / "records/thunder/values/rank-0/environment.json").read_text())["packages"]
     assert (packages["torch"], "pydantic" in packages) == ("2.4.0", False)
 
 
-def test_two_containers(engine, from_a_venv):
+def test_two_containers(dockerd, from_a_venv):
     _, verdict = run("thunder-866", "--site", write_site(runtime="docker", base_image=BASE), *TWO_NODES)
 
     assert answer(verdict) == from_a_venv
@@ -77,8 +77,8 @@ def test_pulled_by_digest_and_run_offline_by_a_user(pulled_into, pushed, from_a_
     assert {path.stat().st_uid for path in mounted.rglob("*")} == {4321}
 
 
-def test_two_docker_daemons(engine, pulled_into, registry, from_a_venv):
-    hosts = [engine.address, pulled_into.address]
+def test_two_docker_daemons(dockerd, pulled_into, registry, from_a_venv):
+    hosts = [dockerd.address, pulled_into.address]
     site = write_site(runtime="docker", launcher="hosts", hosts=hosts, base_image=BASE, registry=f"{registry}/repro")
 
     _, verdict = run("thunder-866", "--site", site, *TWO_NODES)
@@ -89,7 +89,7 @@ def test_two_docker_daemons(engine, pulled_into, registry, from_a_venv):
     assert pulled_into.leftovers() == []
 
 
-def test_two_slurm_nodes_with_docker(engine, slurm, pushed, from_a_venv):
+def test_two_slurm_nodes_with_docker(dockerd, slurm, pushed, from_a_venv):
     site = write_site(runtime="docker", launcher="slurm")
     arguments = ["thunder-866", "--site", site, "--image", pushed["pushed"], *TWO_NODES]
     printed = repro("run", *arguments, "--out", "out", "--dry-run").stdout
@@ -102,7 +102,7 @@ def test_two_slurm_nodes_with_docker(engine, slurm, pushed, from_a_venv):
     assert Path("out/records/thunder/values/job.sbatch").read_text() in printed
 
 
-def test_the_virtual_gpu_gives_one_figure_in_a_venv_and_in_a_container(engine):
+def test_the_virtual_gpu_gives_one_figure_in_a_venv_and_in_a_container(dockerd):
     flags = {"distributed_mode": "fsdp", "max_iters": 2, "n_layers": 2}
     case = write_case(flags=flags, variants={"only": {}}, invariants=[{"check": "peak_memory", "max": "80 GB"}])
     site = write_site(runtime="docker", base_image=BASE)

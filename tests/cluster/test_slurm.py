@@ -47,7 +47,7 @@ def test_a_job_that_waits_past_the_deadline(slurm):
     assert "is waiting (JobHeldUser), and the site's queue deadline of 2 s has passed" in failure(trained=False)[2]
 
 
-def test_scancel_ends_the_whole_run(engine, slurm):
+def test_scancel_ends_the_whole_run(dockerd, slurm):
     case = endless(variants={"only": {}, "next": {}})
     with training(case, docker_site(launcher="slurm")):
         slurm("scancel", job := slurm.jobs()[0])
@@ -76,21 +76,21 @@ def test_a_folder_that_slurm_would_misread_is_refused(slurm):
     assert (result.returncode, "as a pattern" in result.stdout) == (3, True)
 
 
-def test_a_killed_node(engine, slurm):
+def test_a_killed_node(dockerd, slurm):
     with training(endless(), docker_site(launcher="slurm")):
-        engine("kill", engine.node(1))
+        dockerd("kill", dockerd.node(1))
 
     assert failure() == ("node_failed", "node 1 (n2)", "it was killed (SIGKILL)")
 
 
-def test_a_paused_node(engine, slurm):
+def test_a_paused_node(dockerd, slurm):
     with training(endless(), docker_site(launcher="slurm")):
-        engine("pause", engine.node(1))
+        dockerd("pause", dockerd.node(1))
 
     assert failure() == ("node_failed", "node 1 (n2)", "it has been silent for 10 s")
 
 
-def test_ctrl_c(engine, slurm):
+def test_ctrl_c(dockerd, slurm):
     with training(endless(), docker_site(launcher="slurm")) as host:
         host.send_signal(signal.SIGINT)
 
@@ -98,7 +98,7 @@ def test_ctrl_c(engine, slurm):
     assert failure() == ("not_run", None, "the run was interrupted")
 
 
-def test_a_container_gets_only_the_jobs_gpus(engine, slurm):
+def test_a_container_gets_only_the_jobs_gpus(dockerd, slurm):
     site = docker_site(launcher="slurm", ulimits={"memlock": None})
 
     run(endless(gpus_per_node=2), "--site", site)
@@ -109,7 +109,7 @@ def test_a_container_gets_only_the_jobs_gpus(engine, slurm):
     )
 
 
-def test_doctor_finds_them(engine, slurm):
+def test_doctor_finds_them(dockerd, slurm):
     doctor = json.loads(repro("doctor", "--json").stdout)
 
     assert [name for name, runtime in doctor["runtimes"].items() if runtime["available"]] == ["venv", "docker"]

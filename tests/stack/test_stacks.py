@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from repro.stack.lock import Lock, base_lock, committed_lock, moved, pinned_lock
-from repro.stack.releases import published, shipped_releases
+from repro.stack.pin_sources import published, shipped_releases
 from repro.stack.spec import Stack, StackSpec, shipped_stack
 from repro.stack.venv import ensure_venv
 from repro.utils.errors import CannotRun

@@ -51,6 +51,7 @@ def row(verdict, variant):
     return next(row for row in verdict["memory"] if row["variant"] == variant)
 
 
+@pytest.mark.further_stack
 def test_two_layers_of_thunder_1176_show_the_tensors_that_are_saved_in_excess():
     case = yaml.safe_load((ROOT / "cases" / "thunder-1176.yaml").read_text())
     case["matrix"] = {"stablecode-8k": case["matrix"]["stablecode-8k"] | {"variants": list(case["variants"])[:2]}}
@@ -74,6 +75,7 @@ def test_two_layers_of_thunder_1176_show_the_tensors_that_are_saved_in_excess():
     )
 
 
+@pytest.mark.further_stack
 @pytest.mark.parametrize("fixed", [False, True], ids=["torch 2.11", "torch 2.13"])
 def test_on_cuda_13_a_gap_is_traced_to_the_operator_and_the_module(fixed):
     shipped = yaml.safe_load((ROOT / "cases" / "pytorch-181761.yaml").read_text())

@@ -47,6 +47,7 @@ def test_a_variant_that_differs_by_chance_does_not_match_its_rerun():
     assert "does not match its own rerun" in verdict["cause"]["summary"]
 
 
+@pytest.mark.further_stack
 def test_a_reference_that_sums_its_gradients_is_itself_violated():
     stack = {"as_of": "2025-09-11", "packages": ["torch==2.8.0"]}
     variants = {"fsdp2": {"flags": {"distributed_mode": "fsdp2"}}, "ddp": {"flags": DDP}}

@@ -13,7 +13,7 @@ import pytest
 
 from repro.importer.report import read_report
 from repro.run.options import RunOptions
-from repro.run.plan import make_plan
+from repro.run.planner import make_plan
 from repro.utils.errors import BadInput
 from tests.drafts import COMMAND, imported
 from tests.support import ROOT
@@ -100,7 +100,7 @@ def test_any_case_gives_a_plan_or_a_clear_error(seed):
     for _ in range(ROUNDS):
         Path("case.yaml").write_bytes(mutated([draw.choice(cases)], draw))
         with suppress(BadInput):
-            make_plan(RunOptions("case.yaml", "cpu"), LAPTOP).question()
+            make_plan(RunOptions("case.yaml", "cpu"), LAPTOP).run_spec()
             valid += 1
     assert 0 < valid < ROUNDS
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from repro.importer import claims
-from repro.importer.report import MOST_BYTES
+from repro.importer.report import MAX_REPORT_BYTES
 from repro.registry.checks import CHECKS
 from tests.drafts import COMMAND, asks, imported
 from tests.support import REPRO, repro
@@ -201,7 +201,7 @@ def test_a_text_with_no_command_says_so_and_offers_a_workload():
     ("content", "message"),
     [
         (b" \n", "is empty"),
-        (b"x" * (MOST_BYTES + 1), "limit of 512 KiB"),
+        (b"x" * (MAX_REPORT_BYTES + 1), "limit of 512 KiB"),
         (b'{"title": "cut', "begins like JSON"),
         (b'[{"body": "x"}]', "not one issue"),
         (b"caf\xe9", "not UTF-8"),

@@ -112,7 +112,7 @@ def test_an_interrupted_command_exits_130(command, monkeypatch):
     monkeypatch.setenv("UV_OFFLINE", "1")
     monkeypatch.setattr("repro.suite.run_case", interrupt)
     monkeypatch.setattr("repro.pipeline.run_case", interrupt)
-    monkeypatch.setattr("repro.search.builds.over_versions", interrupt)
+    monkeypatch.setattr("repro.search.bisect.over_versions", interrupt)
     assert invoke(*command.split(), write_case(bug={"violates": ["loss"]}), "--scale", "cpu").exit_code == 130
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from repro.protocol import records
 from repro.protocol.io import write_json
-from repro.report.searches import bisected_text
+from repro.report.markdown import bisected_text
 from repro.run import folder as layout
 from repro.run.options import RunOptions
 from repro.run.planner import make_plan
@@ -17,7 +17,7 @@ from repro.search.bisect import Bisected, Probed
 from repro.search.dimensions import case_at, dimensions_of
 from repro.search.expanded_case import expand_case, write_expanded
 from repro.search.probe import Prober
-from repro.stack.local_wheel import local_pin
+from repro.stack.pin_sources import local_pin
 from repro.utils.redact import Redactor
 from repro.verdict.judge import judge
 from tests.synthetic import GPUS, LAPTOP, Training, prepare, tensors, write_pass

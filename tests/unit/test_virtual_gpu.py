@@ -6,7 +6,7 @@ from typing import get_args
 
 import pytest
 
-from repro.analysis.memory_breakdown import sentence_about, surplus
+from repro.analysis.memory import sentence_about, surplus
 from repro.protocol import records
 from repro.protocol.io import write_json
 from repro.protocol.virtual_gpu import GPUS, GpuName

@@ -39,7 +39,7 @@ _EXIT_SECONDS = 3
 _REMOVE_SECONDS = 15
 
 
-def engines_of(site: Site, nodes: int | None = None) -> list[DockerDaemon]:
+def daemons_of(site: Site, nodes: int | None = None) -> list[DockerDaemon]:
     """Return the distinct Docker daemons that a launch on that many nodes uses. With None, return all of the site's."""
     addresses = dict.fromkeys(host.engine for host in site.hosts[:nodes])
     return [DockerDaemon(address) for address in addresses] or [DockerDaemon()]
@@ -69,7 +69,7 @@ class DockerNodes(NodeGroup):
     def start(self) -> None:
         """Create the private network if there is to be one, and start a container for each node."""
         name = self.request.name
-        for daemon in engines_of(self.request.site, self.request.nodes):
+        for daemon in daemons_of(self.request.site, self.request.nodes):
             self._claims.enter_context(_claim(daemon, name))
         if self._has_private_network:
             with self._daemons[0].asked_to("make a network for the nodes") as api:
@@ -135,7 +135,7 @@ class DockerNodes(NodeGroup):
             client.wait()
         leftovers = []
         with self._claims:
-            for daemon in engines_of(self.request.site, self.request.nodes):
+            for daemon in daemons_of(self.request.site, self.request.nodes):
                 try:
                     _remove_launch(daemon, self.request.name)
                 except CannotRun as error:
@@ -215,7 +215,7 @@ def unavailable(site: Site) -> str | None:
     if shutil.which("docker") is None:
         return "the docker command is not installed"
     try:
-        for daemon in engines_of(site):
+        for daemon in daemons_of(site):
             with daemon.asked_to("start containers") as api:
                 api.ping()
     except CannotRun as error:

@@ -1,3 +1,0 @@
-from repro.models.base import check_models
-
-__all__ = ["check_models"]

@@ -1,1 +1,0 @@
-from repro.report.markdown import bisected_text as bisected_text

@@ -1,3 +1,0 @@
-from repro.run.scheduler import dry_run, request_for
-
-__all__ = ["dry_run", "request_for"]
