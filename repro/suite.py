@@ -11,7 +11,7 @@ from repro.pipeline import run_case
 from repro.protocol.io import write_json
 from repro.protocol.job import FORMAT
 from repro.report.formats import warn_if_reports_fail, write_suite_reports
-from repro.report.summary import CaseRow, SuiteResult, SuiteSummary
+from repro.report.view import CaseRow, SuiteResult, SuiteSummary
 from repro.run.folder import RUN, SUMMARY, claim_folder, judge_folder, with_details
 from repro.run.options import RunOptions
 from repro.run.plan import Plan

@@ -13,6 +13,7 @@ from repro.launch.machine import Machine
 from repro.protocol import records
 from repro.protocol.io import append_json, to_jsonable, write_json
 from repro.protocol.job import Job
+from repro.protocol.shards import ShardSpec, sample_stride
 from repro.run import folder as layout
 from repro.run.describe import describe
 from repro.run.options import RunOptions
@@ -68,9 +69,9 @@ def cut(name, tensor, layout, rank, ranks, limit=10**9):
     count = min(share, flat.size - offset)
     rows = {"rows": share // row, "dtensor": count // row, "whole": len(tensor)}
     local_shape = (count,) if layout == "flat" else (rows[layout], *tensor.shape[1:])
-    stride = records.sample_stride(flat.size, limit)
+    stride = sample_stride(flat.size, limit)
     replica = rank if layout == "whole" else 0
-    piece = records.ShardSpec(name, tensor.shape, "bfloat16", layout, local_shape, replica, offset, count, stride)
+    piece = ShardSpec(name, tensor.shape, "bfloat16", layout, local_shape, replica, offset, count, stride)
     indices = np.arange(offset, offset + count)
     return piece, flat[indices[indices % stride == 0]].astype(np.float32)
 

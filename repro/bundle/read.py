@@ -9,7 +9,7 @@ import tarfile
 import tempfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from gzip import BadGzipFile
 from pathlib import Path
@@ -22,6 +22,7 @@ from repro.run.options import MAX_COUNT, RerunOptions, RunOptions
 from repro.stack.lock import Lock, digest
 from repro.utils.cache import held_part
 from repro.utils.errors import BadInput
+from repro.utils.yaml_file import read_bytes
 
 MAX_BYTES, MAX_FILES = 2 * 10**9, 500_000
 _GZIP_MAGIC = b"\x1f\x8b"
@@ -76,13 +77,9 @@ def apply_bundle(options: RunOptions) -> RunOptions:
 
 
 def _is_gzip_file(path: Path) -> bool:
-    try:
-        if not path.is_file():
-            return False
-        with path.open("rb") as file:
-            return file.read(2) == _GZIP_MAGIC
-    except OSError:
-        return False
+    with suppress(OSError, BadInput):
+        return path.is_file() and read_bytes(path, len(_GZIP_MAGIC)).startswith(_GZIP_MAGIC)
+    return False
 
 
 def _checked(sent: RerunOptions | None) -> RerunOptions:

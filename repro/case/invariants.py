@@ -4,7 +4,6 @@ import re
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import (
-    AfterValidator,
     BeforeValidator,
     ByteSize,
     Discriminator,
@@ -34,16 +33,9 @@ def _check_size(value: Any) -> Any:
     return value
 
 
-Size = Annotated[ByteSize, BeforeValidator(_check_size), WithJsonSchema({"type": "string", "examples": ["80 GB"]})]
-
-
-def _check_positive(size: int) -> int:
-    if size <= 0:
-        raise ValueError("must be above 0")
-    return size
-
-
-PositiveSize = Annotated[Size, AfterValidator(_check_positive)]
+_SIZE_SCHEMA = WithJsonSchema({"type": "string", "examples": ["80 GB"]})
+Size = Annotated[ByteSize, BeforeValidator(_check_size), _SIZE_SCHEMA]
+PositiveSize = Annotated[ByteSize, Field(gt=0), BeforeValidator(_check_size), _SIZE_SCHEMA]
 
 
 class Invariant(Schema):
@@ -112,9 +104,8 @@ class Claim(Schema):
     @model_validator(mode="after")
     def _check_code(self) -> "Claim":
         if self.code is not None and self.code not in self.spec.codes:
-            raise key_error(
-                "code", f"{self.check} has no code {self.code!r:.80}; {suggest(self.code, self.spec.codes)}"
-            )
+            hint = suggest(self.code, self.spec.codes)
+            raise key_error("code", f"{self.check} has no code {self.code!r:.80}; {hint}")
         return self
 
     @property

@@ -38,9 +38,8 @@ class LoadedCase:
     @property
     def divisors(self) -> set[int]:
         """The world sizes and shard group sizes of all variants. A model is downscaled alike for all of them."""
-        return {
-            size for variant in self.variants for size in (variant.ranks, variant.resolved_flags.sharding.group_size)
-        }
+        group_sizes = {variant.resolved_flags.sharding.group_size for variant in self.variants}
+        return group_sizes | {variant.ranks for variant in self.variants}
 
     @property
     def has_script(self) -> bool:
@@ -76,9 +75,8 @@ def load_case(path: Path, nodes: int | None = None, gpus_per_node: int | None = 
     case = case.model_copy(update={"nodes": nodes, "gpus_per_node": gpus_per_node})
     variants = [OverrideChain.of(document, case, *name).resolve(*name, day, case.batches == "same") for name in names]
     files = {name: text for variant in variants for name, text in variant.source.files.items()}
-    loaded = LoadedCase(
-        path.stem, document, case, day, variants, nodes * gpus_per_node, stated_nodes * stated_gpus, files
-    )
+    ranks, stated_ranks = nodes * gpus_per_node, stated_nodes * stated_gpus
+    loaded = LoadedCase(path.stem, document, case, day, variants, ranks, stated_ranks, files)
     _check_sources(loaded)
     return loaded
 

@@ -185,10 +185,8 @@ class Case(Overrides):
 
     def cells(self) -> dict[str | None, list[str]]:
         """Return the names of the variants in each cell. A case without a matrix has one cell, named None."""
-        cells: dict[str | None, list[str]] = {
-            name: cell.variants or list(self.variants) for name, cell in self.matrix.items()
-        }
-        return cells or {None: list(self.variants)}
+        everyone = list(self.variants)
+        return {name: cell.variants or everyone for name, cell in self.matrix.items()} or {None: everyone}
 
 
 def case_json_schema() -> dict[str, Any]:

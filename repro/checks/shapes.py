@@ -2,7 +2,7 @@
 
 from repro.analysis.comparison import Comparison
 from repro.analysis.context import CheckContext
-from repro.protocol.records import Layout, ShardSpec
+from repro.protocol.shards import Layout, ShardSpec
 from repro.results.finding import CheckResult
 
 LAYOUT_NAMES: dict[Layout, str] = {

@@ -52,7 +52,7 @@ def list_cases(as_json: JsonFlag = False) -> None:
 @with_run_options("case", "scale", "gpu", "site", "nodes", "ranks_per_node", "pins", "fixed", "cells", "image")
 def show(options: RunOptions, as_json: JsonFlag = False) -> None:
     """Print what `run` would do, with every choice resolved. Installs nothing."""
-    from repro.report.plan import plan_data, plan_text
+    from repro.run.describe import plan_data, plan_text
 
     plan = plan_from(options)
     print(json_text(plan_data(plan)) if as_json else plan_text(plan).rstrip())

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from repro.cli.options import JsonFlag, json_text, plan_from, stack_names, with_run_options
+from repro.cli.options import JsonFlag, json_text, plan_from, progress_display, stack_names, with_run_options
 from repro.registry.scales import CPU_SCALE
 from repro.run.options import RunOptions
 from repro.utils.errors import BadInput
@@ -29,20 +29,18 @@ def lock(
     ],
 ) -> None:
     """Resolve a stack into a lock with hashes and LitGPT's model catalogue, and pin its base image by digest."""
-    from repro.report.console import ProgressDisplay
     from repro.run.locking import lock_stacks
 
-    with ProgressDisplay() as display:
+    with progress_display() as display:
         written = list(lock_stacks(stack, display.say))
     print(*written, sep="\n")
 
 
 def releases() -> None:
     """Print the table of releases that `import` goes by, as the index has it today."""
-    from repro.report.console import ProgressDisplay
     from repro.stack.pin_sources import shipped_releases_now
 
-    with ProgressDisplay() as display:
+    with progress_display() as display:
         table = shipped_releases_now(display.say)
     print(table)
 
@@ -56,12 +54,11 @@ def image(
 ) -> None:
     """Build an image that runs the case on its own, and print its name."""
     from repro.container import docker_client
-    from repro.report.console import ProgressDisplay
     from repro.run.images import case_image
 
     _check_destinations(push, save)
     plan = plan_from(replace(options, scale=CPU_SCALE.name))
-    with ProgressDisplay() as display:
+    with progress_display() as display:
         daemon, built = case_image(plan, display.say)
         if save:
             docker_client.save(daemon, built.tag, save, display.say)
@@ -95,10 +92,9 @@ def doctor(options: RunOptions, as_json: JsonFlag = False) -> None:
     """Say which scales, runtimes and launchers this machine offers, and what is missing for the others."""
     from repro.launch.machine import this_machine
     from repro.launch.site import load_site
-    from repro.report.console import ProgressDisplay
     from repro.run.doctor import examine
 
-    with ProgressDisplay():
+    with progress_display():
         topics = examine(load_site(options.site), this_machine())
     lines = []
     for topic, rows in topics.items():
@@ -135,10 +131,9 @@ def cache(
 
 def _prune_cache(older_than: float, downloads: bool) -> tuple[object, list[str]]:
     """Prune the cache, and return what was removed, both as data for `--json` and as lines of text."""
-    from repro.report.console import ProgressDisplay
     from repro.stack.prune import prune
 
-    with ProgressDisplay() as display:
+    with progress_display() as display:
         removed = prune(older_than, downloads, display.say)
     freed = size(removed.bytes - removed.shared_bytes)
     lines = [f"Removed {removed.entries} of the entries in {cache_folder()}, which freed {freed}"]

@@ -19,6 +19,7 @@ from repro.utils import paths
 from repro.utils.errors import BadInput
 
 if TYPE_CHECKING:
+    from repro.report.console import ProgressDisplay
     from repro.run.plan import Plan
 
 CommandFunction = Callable[..., None]
@@ -45,6 +46,13 @@ _ScaleChoice = Enum("_ScaleChoice", {name: name for name in SCALES}, type=str)  
 def json_text(data: object) -> str:
     """Return what `--json` prints for the data, which may hold dataclasses."""
     return json.dumps(to_jsonable(data), indent=2)
+
+
+def progress_display() -> "ProgressDisplay":
+    """Return a new progress display. Its module is imported only now, so that `repro --help` starts quickly."""
+    from repro.report.console import ProgressDisplay
+
+    return ProgressDisplay()
 
 
 def with_run_options(*names: str) -> Callable[[CommandFunction], CommandFunction]:
@@ -120,10 +128,9 @@ def plan_from(options: RunOptions) -> "Plan":
 
 def _build_local_pins(pins: list[str]) -> list[str]:
     """Return the pins, with each path of a checkout or a wheel replaced by the pin of the wheel in the cache."""
-    from repro.report.console import ProgressDisplay
     from repro.stack.pin_sources import local_pin, names_a_path
 
     # A shell does not expand the tilde of `--pin=~/thunder`.
     as_path = {pin: Path(pin).expanduser() if pin.startswith("~/") else Path(pin) for pin in pins}
-    with ProgressDisplay() as display:
+    with progress_display() as display:
         return [local_pin(as_path[pin], display.say) if names_a_path(pin) else pin for pin in pins]

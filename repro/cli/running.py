@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
-from repro.cli.options import JsonFlag, case_names, json_text, plan_from, with_run_options
+from repro.cli.options import JsonFlag, case_names, json_text, plan_from, progress_display, with_run_options
 from repro.protocol.io import write_text
 from repro.report.formats import FORMATS, format_for
 from repro.run.options import RunOptions
@@ -114,10 +114,9 @@ def bundle(
 
 def _print_commands_and_exit(plan: "Plan", folder: Path, as_json: bool) -> NoReturn:
     """Print what each launch would run, for `--dry-run`. The exit code is 3 if any launch cannot run."""
-    from repro.report.console import ProgressDisplay
     from repro.run.scheduler import dry_run
 
-    with ProgressDisplay() as display:
+    with progress_display() as display:
         launches = list(dry_run(plan, folder, display.say))
     if as_json:
         rows = [{"launch": name, "commands": commands, "cannot_run": reason} for name, commands, reason in launches]

@@ -126,10 +126,8 @@ def check_models(loaded: LoadedCase) -> bool:
         lock = committed_lock(variant.stack)
         if sizing := sizing_of(variant):
             versions = locked_versions(lock) if lock and not variant.pins else {}
-            model = sizing.load(
-                variant, versions | pinned_versions(override(variant.stack.spec.packages, variant.pins))
-            )
-            if model:
+            pinned = pinned_versions(override(variant.stack.spec.packages, variant.pins))
+            if model := sizing.load(variant, versions | pinned):
                 model.for_cpu(variant, loaded.divisors)
             all_checked &= model is not None
     return all_checked

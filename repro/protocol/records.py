@@ -6,9 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from repro.protocol.job import PassName
-from repro.protocol.shards import Layout as Layout
-from repro.protocol.shards import ShardSpec as ShardSpec
-from repro.protocol.shards import sample_stride as sample_stride
+from repro.protocol.shards import ShardSpec
 
 Phase = Literal[
     "import", "connect", "build", "shard", "compile", "record", "forward", "backward", "optimizer", "script"

@@ -5,6 +5,7 @@ add a row to `_ROWS` here. docs/checks.md has an example.
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 Need = Literal["values", "history", "calibration", "export", "rerun", "profile", "growth", "gpu_memory", "gpu_time"]
@@ -75,6 +76,15 @@ class CheckSpec:
 
 
 _COMPARED_VALUES: tuple[Need, ...] = ("values", "history", "calibration")
+_value_comparison = partial(
+    CheckSpec,
+    needs=_COMPARED_VALUES,
+    options=("rtol", "atol"),
+    compares=True,
+    depends_on_start=True,
+    explained_by="first_divergence",
+)
+"""Returns the row of a check that compares what training computed, within a tolerance."""
 
 # These four rows have names because the judge also runs them in its own right: the first for every case, and the
 # others to find the cause of a difference in values.
@@ -85,42 +95,27 @@ COMPLETES = CheckSpec(
     judges_reference=True,
     if_unlisted="judge",
 )
-LOSS = CheckSpec(
+LOSS = _value_comparison(
     name="loss",
     function="repro.checks.loss:loss",
-    needs=_COMPARED_VALUES,
-    options=("rtol", "atol"),
     codes=("loss_mismatch", "nonfinite_loss", WRONG_REFERENCE),
-    compares=True,
-    depends_on_start=True,
-    explained_by="first_divergence",
     curve="repro.checks.loss:curve",
 )
-GRADIENTS = CheckSpec(
+GRADIENTS = _value_comparison(
     name="gradients",
     function="repro.checks.gradients:gradients",
-    needs=_COMPARED_VALUES,
-    options=("rtol", "atol"),
     codes=(
         *("gradient_mismatch", "scaled_by_rank_count", "scaled_by_other_factor", "nonfinite_gradient"),
         *("missing_gradient", "unexpected_gradient", "not_averaged", "broken_tie", WRONG_REFERENCE),
     ),
-    compares=True,
-    depends_on_start=True,
     if_unlisted="note_violation",
-    explained_by="first_divergence",
     curve="repro.checks.gradients:curve",
 )
-WEIGHTS = CheckSpec(
+WEIGHTS = _value_comparison(
     name="weights",
     function="repro.checks.weights:weights",
-    needs=_COMPARED_VALUES,
-    options=("rtol", "atol"),
     codes=("weight_mismatch", "nonfinite_weight", WRONG_REFERENCE),
-    compares=True,
-    depends_on_start=True,
     if_unlisted="note_violation",
-    explained_by="first_divergence",
 )
 
 _ROWS = [

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from repro.protocol.io import write_json, write_text
 
 if TYPE_CHECKING:
-    from repro.report.summary import SuiteResult
+    from repro.report.view import SuiteResult
     from repro.run.folder import RunResult
 
 

@@ -12,7 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from repro.report.formats import FORMATS
 from repro.report.redacted import RedactedReport
-from repro.report.summary import SuiteResult
+from repro.report.view import SuiteResult
 from repro.utils.text import count, label, listing, printable
 from repro.verdict.chart_data import ByStep, TrainingCurves
 

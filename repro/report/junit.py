@@ -8,8 +8,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 from repro.registry.checks import COMPLETES
 from repro.report import markdown
 from repro.report.redacted import RedactedReport
-from repro.report.summary import CaseRow, SuiteResult
-from repro.report.view import with_role
+from repro.report.view import CaseRow, SuiteResult, with_role
 from repro.results.finding import Finding
 from repro.utils.text import printable
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from repro.report.redacted import RedactedReport
-from repro.report.summary import SuiteResult
+from repro.report.view import SuiteResult
 from repro.utils.redact import Redactor
 from repro.utils.text import count, listing, printable
 

@@ -9,8 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from repro.report.console import PlainConsole
-from repro.report.summary import SuiteResult
-from repro.report.view import FindingGroup, MemoryTable, view_of
+from repro.report.view import FindingGroup, MemoryTable, SuiteResult, view_of
 from repro.run.folder import RunResult
 from repro.utils.text import count, printable
 

@@ -1,20 +1,24 @@
-"""Chooses and words what the report of a run says, for every format to lay out.
+"""Chooses and words what the report of a run, or of several cases, says, for every format to lay out.
 
 Everything here is plain text that is neither escaped nor redacted, and much of it was written by other people.
 """
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
-from typing import get_args
+from pathlib import Path
+from typing import Literal, get_args
 
 from repro.analysis.memory import MemoryRow
 from repro.protocol import records
+from repro.protocol.job import FORMAT
 from repro.registry.scales import SCALES
 from repro.results.failures import Failure, innermost_frame
-from repro.results.finding import Finding, Result
+from repro.results.finding import Finding, Result, Status
 from repro.run.folder import RECORDS, RunResult
+from repro.utils.redact import Redactor
 from repro.utils.text import count, label
 from repro.verdict.judge import Verdict
 
@@ -218,3 +222,73 @@ def _table(headings: list[str], rows: list[list[str]], note: str = "") -> Memory
     """Return a table without its empty columns."""
     kept = [column for column in range(len(headings)) if any(row[column] for row in rows)]
     return MemoryTable([headings[column] for column in kept], [[row[column] for column in kept] for row in rows], note)
+
+
+CaseOutcome = Literal["as expected", "not as expected", "undecided", "skipped"]
+
+
+@dataclass(frozen=True)
+class CaseRow:
+    """One case in `summary.json`."""
+
+    case: str
+    scale: str
+    status: Status | Literal["skipped"]
+    as_expected: bool | None
+    reason: str
+    """The warning of an unexpected pass, or the cause of a violation, or else the reason for the status."""
+    folder: str | None = None
+    """The run folder, once the case has been judged."""
+
+    @classmethod
+    def of(cls, result: RunResult) -> "CaseRow":
+        """Return the row of a judged run."""
+        verdict = result.verdict
+        explained = verdict.cause.summary if verdict.cause and verdict.status != "inconclusive" else verdict.reason
+        reason = unexpected_pass(verdict) or explained
+        return cls(verdict.case, verdict.scale, verdict.status, verdict.as_expected, reason, str(result.folder))
+
+    @property
+    def outcome(self) -> CaseOutcome:
+        """How this case counts in the total."""
+        if self.status in ("skipped", "inconclusive"):
+            return "skipped" if self.status == "skipped" else "undecided"
+        return "as expected" if self.as_expected else "not as expected"
+
+
+@dataclass(frozen=True)
+class SuiteSummary:
+    """The contents of `summary.json`."""
+
+    cases: list[CaseRow]
+    format: int = FORMAT
+
+    @property
+    def exit_code(self) -> int:
+        """1 if any case is not as expected; otherwise 3 if any is undecided or all were skipped; otherwise 0."""
+        outcomes = {row.outcome for row in self.cases}
+        if "not as expected" in outcomes:
+            return 1
+        return 3 if "undecided" in outcomes or outcomes == {"skipped"} else 0
+
+    @property
+    def total(self) -> str:
+        """The number of cases with each outcome, as in "3 as expected, 1 skipped"."""
+        counts = Counter(row.outcome for row in self.cases)
+        return ", ".join(f"{counts[outcome]} {outcome}" for outcome in get_args(CaseOutcome) if counts[outcome])
+
+
+@dataclass(frozen=True)
+class SuiteResult:
+    """The folder of `repro all`, with its summary and its runs."""
+
+    folder: Path
+    summary: SuiteSummary
+    runs: dict[str, RunResult]
+    """The results of the cases that ran, with their details, by the case's name."""
+
+    def redact(self, text: str) -> str:
+        """Return the text without the secrets of this environment or of any case that ran."""
+        for case in [result.case for result in self.runs.values()] or [""]:
+            text = Redactor(case)(text)
+        return text

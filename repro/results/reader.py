@@ -18,6 +18,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from repro.protocol import records
 from repro.protocol.job import Job, PassName
+from repro.protocol.shards import ShardSpec
 from repro.results.finding import Inconclusive
 from repro.results.history import History, HistoryRow, in_execution_order
 from repro.results.tensors import FullTensor, epsilon, reassemble, unpool
@@ -38,7 +39,7 @@ class LaunchRecords:
         self.name, self.folder = name, folder
         self.passes = {role: PassRecords(self, role) for role in get_args(PassName)}
         self.main = self.passes["main"]
-        self._layouts: dict[records.ShardSpec | None, dict[int, records.ShardSpec]] = {}
+        self._layouts: dict[ShardSpec | None, dict[int, ShardSpec]] = {}
 
     def read(self, kind: type[T], path: Path) -> T:
         """Read a JSON file as an instance of `kind`."""
@@ -207,9 +208,9 @@ class PassRecords:
             index = _adapter(list[records.AggregatedTensor]).validate_json(arrays["index"].tobytes())
             return unpool(name, list(map(self.parent.with_shared_layout, index)), arrays["values"], arrays["sketches"])
 
-    def _read_shards(self, folder: Path, name: str) -> list[tuple[records.ShardSpec, Any]]:
+    def _read_shards(self, folder: Path, name: str) -> list[tuple[ShardSpec, Any]]:
         """Read one rank's part of a snapshot, as the spec and the values of each shard."""
-        shards = self.parent.read(list[records.ShardSpec], folder / f"{name}.json")
+        shards = self.parent.read(list[ShardSpec], folder / f"{name}.json")
         with self.parent.open_arrays(folder / f"{name}.npz") as arrays:
             values, sizes = arrays["values"], [len(shard.recorded) for shard in shards]
             if values.shape != (sum(sizes),):

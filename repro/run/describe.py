@@ -1,11 +1,15 @@
-"""Describes a plan in the words that a report uses: its scale, models, stacks and notes."""
+"""Describes a plan: in the words that a report uses, and with every choice resolved for `repro show`."""
 
 import shlex
 from dataclasses import dataclass
 from operator import attrgetter
+from typing import Any
+
+import yaml
 
 from repro.case.variant import Variant
 from repro.models.base import SizedModel
+from repro.protocol.io import to_jsonable
 from repro.protocol.job import Job
 from repro.results.run_spec import MEMORY, VALUES
 from repro.run.plan import Plan, VariantPlan
@@ -116,3 +120,50 @@ def _distinct_lines(plan: Plan, lines_by_variant: list[list[str]]) -> list[str]:
         line if len(variants) == len(everyone) else f"{shortest_name(variants)}: {line}"
         for line, variants in subjects.items()
     ]
+
+
+def plan_data(plan: Plan) -> dict[str, Any]:
+    """Return the plan as the data that `repro show --json` prints."""
+    description, spec, case = describe(plan), plan.run_spec(), plan.loaded.case
+    variants = {
+        planned.variant.label: {
+            "stack": planned.resolved_stack.stack.name,
+            "pins": planned.resolved_stack.pins,
+            "base": plan.site.base_image or planned.resolved_stack.stack.spec.base,
+            "nodes": planned.variant.nodes,
+            "gpus_per_node": planned.variant.gpus_per_node,
+            "env": planned.variant.env,
+            "cannot_run": planned.skip_reason,
+            "jobs": {
+                launch.name: to_jsonable(launch.job) | {"files": list(launch.job.files)} for launch in planned.launches
+            },
+        }
+        for planned in plan.variants
+    }
+    return {
+        "case": spec.case,
+        "title": case.title,
+        "issue": case.issue,
+        "date": str(plan.loaded.day),
+        "scale": plan.scale,
+        "runs_on": description.scale,
+        "runtime": plan.site.runtime,
+        "launcher": plan.site.launcher,
+        "models": description.models,
+        "stacks": description.stacks,
+        "stack_match": spec.stack_match,
+        "notes": description.notes,
+        "invariants": [invariant.model_dump(mode="json", exclude_none=True) for invariant in case.invariants],
+        "bug": case.bug and case.bug.model_dump(mode="json", exclude_none=True),
+        "gpu": plan.jobs.gpu.name if plan.scale_spec.has_virtual_gpu else plan.options.gpu or case.gpu,
+        "gpu_memory": spec.gpu_memory,
+        "reported": [row.model_dump(mode="json", exclude_none=True) for row in case.reported],
+        "expected": spec.expected,
+        "a_pass_is_inconclusive_because": spec.doubts,
+        "variants": variants,
+    }
+
+
+def plan_text(plan: Plan) -> str:
+    """Return the same data as YAML."""
+    return yaml.safe_dump(plan_data(plan), sort_keys=False, default_flow_style=None, width=110, allow_unicode=True)

@@ -6,6 +6,7 @@ from repro.case.load import LoadedCase
 from repro.case.variant import Variant
 from repro.models.base import SizedModel
 from repro.protocol.job import FORMAT, Backend, Job, ModelConfig, Pass, ProfilingConfig
+from repro.protocol.virtual_gpu import VirtualGpu
 from repro.registry.checks import COMPLETES, CheckSpec, Need
 from repro.registry.scales import ScaleSpec
 from repro.results.run_spec import MEMORY, RERUN, UNLIMITED, VALUES, shallow_launch
@@ -78,9 +79,7 @@ class JobBuilder:
             return self.needs("profile")
         dumps_snapshot = any(variant.resolved_flags.dump_memory_snapshot for variant in self.loaded.variants)
         claims_out_of_memory = case.bug is not None and case.bug.claims_out_of_memory
-        return (
-            self.needs("profile") or self.gpu.is_stated or bool(case.reported) or dumps_snapshot or claims_out_of_memory
-        )
+        return any([self.needs("profile"), self.gpu.is_stated, case.reported, dumps_snapshot, claims_out_of_memory])
 
     @property
     def needs_values(self) -> bool:
@@ -177,7 +176,7 @@ class JobBuilder:
             measuring=profiling,
             optimizer=variant.optimizer,
             files=source.files,
-            virtual_gpu=self.gpu.as_virtual if is_virtual else None,
+            virtual_gpu=VirtualGpu(self.gpu.name, self.gpu.memory_bytes) if is_virtual else None,
         )
 
     @property

@@ -38,11 +38,6 @@ class VariantPlan:
     is_skipped_for_another: bool = False
     """It could run, but it is skipped because the variant that it would be compared with cannot."""
 
-    @property
-    def lacks_sizes(self) -> bool:
-        """Whether its model has sizes that only the installed stack can tell."""
-        return self.model is None and self.variant.family.sizing is not None
-
 
 @dataclass(frozen=True)
 class Plan:
@@ -222,9 +217,8 @@ def _without_lone_variants(cell: list[VariantPlan]) -> list[VariantPlan]:
 
 def _variant_ref(planned: VariantPlan) -> VariantRef:
     variant, model, launches = planned.variant, planned.model, [launch.name for launch in planned.launches]
-    return VariantRef(
-        variant.cell, variant.name, launches, model.depth if model else None, bool(model and model.has_experts)
-    )
+    layers, has_experts = (model.depth, model.has_experts) if model else (None, False)
+    return VariantRef(variant.cell, variant.name, launches, layers, has_experts)
 
 
 def _is_known_to_show(bug: Bug, scale: ScaleSpec) -> bool:

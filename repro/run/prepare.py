@@ -65,7 +65,7 @@ def size_models(plan: Plan, progress: Progress) -> Plan:
 
     def learn_sizes(planned: VariantPlan) -> ResolvedStack:
         stack, sizing = planned.resolved_stack, sizing_of(planned.variant)
-        if sizing and planned.lacks_sizes:
+        if sizing and planned.model is None:
             progress(f"Reading the sizes of {planned.variant.source.name} from the installed stack")
             if stack.interpreter:
                 sizing.learn_sizes(stack.versions, partial(ask_worker, stack.interpreter))

@@ -7,7 +7,7 @@ from repro.case.schema import Case
 from repro.launch.machine import Machine
 from repro.launch.site import Site
 from repro.protocol.records import CONTEXT_BYTES
-from repro.protocol.virtual_gpu import DEFAULT_GPU, GPUS, GpuName, VirtualGpu, missing_toolchain
+from repro.protocol.virtual_gpu import DEFAULT_GPU, GPUS, GpuName, missing_toolchain
 from repro.registry.scales import CPU_SCALE, SCALES, VIRTUAL_GPU_SCALE, ScaleSpec
 from repro.utils.text import count, gigabytes, listing
 
@@ -42,11 +42,6 @@ class TargetGpu:
             mismatch = f"the report's GPU has {gigabytes(reported.memory_bytes)} and the {requested} {gigabytes(size)}"
             return cls(requested, size, True, mismatch)
         return cls(requested, size, True)
-
-    @property
-    def as_virtual(self) -> VirtualGpu:
-        """The virtual GPU that stands in for it."""
-        return VirtualGpu(self.name, self.memory_bytes)
 
 
 def node_of(site: Site, machine: Machine) -> Machine:

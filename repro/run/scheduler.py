@@ -126,9 +126,8 @@ class Scheduler:
                 if first and rest:
                     self._show_claims(claimed)
                 _wait_for(rest)
-                _wait_for(
-                    [pool.submit(self._run, planned, planned.launches[0].rerun()) for planned in self._to_rerun()]
-                )
+                reruns = [(planned, planned.launches[0].rerun()) for planned in self._to_rerun()]
+                _wait_for([pool.submit(self._run, *work) for work in reruns])
             finally:
                 self.stop.set()
         return self.plan
@@ -142,9 +141,8 @@ class Scheduler:
     def _show_claims(self, labels: set[str]) -> None:
         """Say what has come of the report's claims, while the other launches go on."""
         spec = self.plan.run_spec()
-        verdict = judge(
-            replace(spec, units=[unit for unit in spec.units if unit.label in labels]), self.folder / RECORDS
-        )
+        finished = [unit for unit in spec.units if unit.label in labels]
+        verdict = judge(replace(spec, units=finished), self.folder / RECORDS)
         findings = [finding for finding in verdict.findings if finding.role == "main"]
         for claim in spec.claims:
             for finding in candidates(claim, findings):

@@ -66,9 +66,8 @@ class Details:
 def details_of(cells: list[CellEvaluator]) -> Details:
     """Collect the details from the evaluated cells of a run, leaving out whatever cannot be read."""
     run, main = cells[0].run, [finding for cell in cells for finding in cell.results if finding.role == "main"]
-    details = Details(
-        [finding for claim in run.claims for finding in candidates(claim, main)], gpu_memory=run.gpu_memory
-    )
+    claimed = [finding for claim in run.claims for finding in candidates(claim, main)]
+    details = Details(claimed, gpu_memory=run.gpu_memory)
     passes = [(cell, variant, role) for cell in cells for variant, role in _passes_to_chart(cell)]
     violating = {finding.label for finding in main if finding.result == "violated"}
     by_priority = sorted(range(len(passes)), key=lambda index: passes[index][1].ref.label not in violating)

@@ -8,7 +8,7 @@ from selenium.webdriver.chrome.service import Service
 from selenium.webdriver.common.by import By
 
 from repro.protocol.io import write_json
-from repro.report.summary import CaseRow, SuiteSummary
+from repro.report.view import CaseRow, SuiteSummary
 from tests.hostile import MARKUP, TENSOR, hostile_run
 from tests.support import gpu_run, need, repro
 

@@ -4,10 +4,13 @@ import json
 import threading
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from repro.launch.launchers.local import launch_local
+from repro.launch.base import LaunchRequest
+from repro.launch.launchers.local import LAUNCHER
+from repro.launch.site import Site
 from repro.results.reader import LaunchRecords
 from repro.run.options import RunOptions
 from repro.run.planner import make_plan
@@ -25,7 +28,8 @@ def test_one_process_trains_as_rank_0_of_sixteen(stack, mode):
     stack = planned.resolved_stack.installed_in_venv(print)
     job = replace(planned.launches[0].job, backend="fake")
 
-    launch_local(job, Path("out"), stack.interpreter, {}, 600, print, threading.Event())
+    request = LaunchRequest(job, Path("out"), 1, stack.interpreter, {}, 600, Site())
+    LAUNCHER.launch(request, SimpleNamespace(entered=print, stop=threading.Event()))
 
     assert json.loads(Path("out/rank-0/outcome.json").read_text())["error"] is None
     assert [len(ranks) for ranks in LaunchRecords("only", Path("out")).passes["main"].steps] == [1, 1, 1]

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from repro.case.schema import case_json_schema
-from repro.report.plan import plan_data
+from repro.run.describe import plan_data
 from repro.run.options import RunOptions
 from repro.run.planner import make_plan
 from repro.utils.errors import BadInput
@@ -144,7 +144,7 @@ def test_environment_values_stay_as_typed():
         (CLEAN + "matrix: {a: {variants: [eagr]}}\n", 19, "did you mean 'eager'?"),
         (CLEAN + "matrix:\n  a: {}\n  b: {model: phi-22}\n", 21, "variant 'b/eager': unknown model"),
         (CLEAN + "matrix: {a: {}}\nreported: [{variant: eager, peak_memory: OOM}]\n", 20, "'cell' is required"),
-        (CLEAN + "reported: [{variant: eager, peak_memory: 0 GB}]\n", 19, "above 0"),
+        (CLEAN + "reported: [{variant: eager, peak_memory: 0 GB}]\n", 19, "greater than 0"),
         (CLEAN + "pins: [torch>=2]\n", 19, "PACKAGE==VERSION"),
         (CLEAN + "env: {RANK: 0}\n", 19, "the launcher sets this"),
         (CLEAN + "---\ntitle: Another\n", 20, "second YAML document"),

@@ -3,12 +3,11 @@
 import shlex
 import time
 from dataclasses import replace
-from pathlib import Path
 from threading import Event
 
 from repro.launch.base import Launcher, LaunchObserver, LaunchRequest
 from repro.launch.machine import oom_kills
-from repro.launch.ranks import LOOPBACK, POLL_SECONDS, HangDetector, OnEvent, RankProcesses, job_variables, start_ranks
+from repro.launch.ranks import LOOPBACK, POLL_SECONDS, HangDetector, RankProcesses, job_variables, start_ranks
 from repro.protocol import records
 from repro.protocol.io import write_json
 from repro.protocol.job import Job
@@ -17,18 +16,17 @@ from repro.stack.interpreter import Interpreter, this_image
 from repro.utils.cache import held_part
 
 
-def launch_local(
-    job: Job, folder: Path, python: Interpreter, env: dict[str, str], timeout: float, on_event: OnEvent, stop: Event
-) -> None:
-    """Run a job's ranks until they exit, stall or are stopped, and write how they ended to `folder`."""
+def _launch(request: LaunchRequest, observer: LaunchObserver) -> None:
+    """Run a job's ranks until they exit, stall or are stopped, and record how they ended."""
+    job, folder, env = request.job, request.folder, request.env
     write_json(folder / records.JOB, job)
     if job.virtual_gpu:
         env = {CACHE_VARIABLE: str(held_part("virtual-gpus"))} | env
     started_at, kills_before = time.monotonic(), oom_kills()
     record = records.LaunchRecord("interrupted")
     try:
-        with start_ranks(python, folder, _variables(job, env)) as ranks:
-            record = _watch(ranks, HangDetector(job, folder, timeout, on_event), stop)
+        with start_ranks(_interpreter(request), folder, _variables(job, env)) as ranks:
+            record = _watch(ranks, HangDetector(job, folder, request.timeout, observer.entered), observer.stop)
             if record.ended != "interrupted" and (fault := ranks.infrastructure_fault()):
                 record = records.LaunchRecord("node_failed", fault, failed_node="this machine")
     finally:
@@ -55,11 +53,6 @@ def _variables(job: Job, env: dict[str, str]) -> dict[str, str]:
 def _interpreter(request: LaunchRequest) -> Interpreter:
     assert isinstance(request.stack, Interpreter), "the registry gives containers another launcher"
     return request.stack
-
-
-def _launch(request: LaunchRequest, observer: LaunchObserver) -> None:
-    job, folder = request.job, request.folder
-    launch_local(job, folder, _interpreter(request), request.env, request.timeout, observer.entered, observer.stop)
 
 
 def _commands(request: LaunchRequest) -> str:
