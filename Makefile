@@ -9,7 +9,7 @@ override SITE := $(value SITE)
 override ARGS := $(value ARGS)
 export CASE SCALE SITE ARGS
 
-.PHONY: help repro cases image test-quick test test-stacks lint types setup requirements
+.PHONY: help repro cases image test-quick test test-stacks lint types setup schemas requirements
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "  make %-13s %s\n", $$1, $$2}'
@@ -39,6 +39,9 @@ types: $(READY) ## Check the source's types (mypy, strict)
 	@$(NOX) -s types
 
 setup: $(READY) ## Install the tools into .venv; every other target does this when it must
+
+schemas: $(READY) ## Write the JSON Schemas of a case and of a verdict again
+	@$(NOX) -s schemas
 
 requirements: $(READY) ## Lock the tools' own dependencies again, after a change to pyproject.toml
 	@$(NOX) -s requirements

@@ -74,7 +74,8 @@ def build(session: nox.Session) -> None:
 
 @nox.session
 def quick_tests(session: nox.Session) -> None:
-    """Run the tests that need no torch, browser or daemon."""
+    """Run the tests that need no torch, browser or daemon, with fewer rounds of fuzzing."""
+    session.env["FUZZ"] = os.environ.get("FUZZ", "60")
     tool(session, *PYTEST, "tests/unit", *extra(session))
 
 
@@ -118,6 +119,14 @@ def workflows(session: nox.Session) -> None:
 def types(session: nox.Session) -> None:
     """Check the source's types."""
     tool(session, "mypy")
+
+
+@nox.session
+def schemas(session: nox.Session) -> None:
+    """Write the JSON Schemas of a case and of a verdict."""
+    for file, flags in {"cases/case.schema.json": [], "docs/verdict.schema.json": ["--verdict"]}.items():
+        schema = session.run(".venv/bin/repro", "schema", *flags, external=True, silent=True, stderr=None)
+        (ROOT / file).write_text(str(schema), encoding="utf-8")
 
 
 @nox.session

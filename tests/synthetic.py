@@ -44,6 +44,7 @@ class Training:
     gradients: dict = field(default_factory=lambda: tensors(3, 1))
     buffers: dict = field(default_factory=lambda: {"cos": np.ones(4)})
     losses: list = field(default_factory=lambda: [5.5, 5.4, 5.3])
+    """One loss for each step. If there are not three, give the case `flags={"max_iters": ...}` to match."""
     data: str = "tokens"
     missing: list = field(default_factory=list)
     """The executors that were asked for and are not installed."""
@@ -167,7 +168,7 @@ def verdict_of(plan):
 
 
 def judged(second, first=None, control=None, **keys):
-    """Return the verdict on two trainings, of which `first` is the reference."""
+    """Return the verdict on two trainings, of which `first` is the reference. The other one is given first."""
     plan = prepare(**keys)
     ranks = plan.loaded.ranks
     write_pass(Path("records/first/values"), first or Training(), "main", ranks)

@@ -22,14 +22,14 @@ class CheckContext:
     invariant: Invariant
     """The case's entry for this check, with its options, such as `rtol` or `max`."""
     variant: VariantRecords
-    """The launches of the variant to judge. `variant.profile` has its measurements of memory and time."""
+    """The launches of the variant to judge. `variant.profile` has its memory and time; `comparison` has its values."""
     reference: VariantRecords
     """The launches of the cell's first variant. When the reference itself is judged, this is `variant`."""
     comparison: Comparison
     """The recorded values of both, in the pass that is judged.
 
     `comparison.variant` has the variant's `losses`, `steps`, `history` and `snapshot(name)`, and
-    `comparison.reference` has the reference's.
+    `comparison.reference` has the reference's. A check of a single variant reads only the first.
     """
     calibration: ReferenceCalibration
     """The reference's own rounding error in that pass, and whether the reference can be trusted."""

@@ -1,7 +1,8 @@
 """A variant's peak of allocated GPU memory, and how it compares with a limit.
 
 The figure flows one way. The worker writes it to `memory.json`, `peak_of` reads it into a `Peak`, and `Peak.value`
-becomes the `value` of a finding, while the `Peak` itself goes into the verdict's memory table.
+becomes the `value` of a finding, while the `Peak` itself goes into the verdict's memory table. After running out of
+memory there is no such file, and the figure comes from the allocation that failed or from further launches.
 """
 
 import math
@@ -137,7 +138,7 @@ def _extrapolated(variant: VariantRecords) -> Peak:
     """
     profiles, layers = [launch.main for launch in variant.shallow], variant.ref.layers
     if len(profiles) != 3 or layers is None or not all(profile.finished for profile in profiles):
-        raise Inconclusive(f"{variant.name} did not finish")
+        raise Inconclusive(f"no peak is known for {variant.name}, whose records are incomplete; `completes` says why")
     profiles.sort(key=depth)
     depths = [depth(profile) for profile in profiles]
     peaks = [by_rank[rank].peaks for rank, by_rank in (_worst_rank(profile, variant) for profile in profiles)]

@@ -34,7 +34,9 @@ def memory_growth(context: CheckContext) -> CheckResult:
         if gain > limit:
             source: LimitSource = "default" if stated_limit is None else "case"
             figures = f"{_describe(field, gain)} a step ({LIMIT_NAMES[source]} {_describe(field, limit)})"
-            return CheckResult("violated", f"rank {gains.index(gain)} gains {figures}", gain, limit, source, code=code)
+            extent = f"{sum(other > limit for other in gains)} of {len(gains)} ranks over the limit"
+            summary = f"rank {gains.index(gain)} gains {figures}, steadily for {steps} steps; the worst of {extent}"
+            return CheckResult("violated", summary, gain, limit, source, code=code)
         phrases.append(_describe(field, gain))
     is_downscaled = (job.device == "cpu" and job.model.family.sizing) or profile.parent is not context.variant.memory
     model = " of a smaller model" if is_downscaled else ""

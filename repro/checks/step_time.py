@@ -28,11 +28,12 @@ def _median_step(variant: VariantRecords) -> tuple[float, float]:
     profile = variant.profile
     steps = profile.steps[max(1, profile.job.training.warmup_steps) :]
     if profile.job.rank_0_only:
-        raise Inconclusive("fake collectives take no time: use scale full")
+        raise Inconclusive("only rank 0 ran, behind fake collectives: use --scale full, with a GPU for each rank")
     if profile.parent is not variant.memory:
         raise Inconclusive(f"{variant.name} did not run at its full depth")
     if len(steps) < _FEWEST_STEPS:
-        raise Inconclusive(f"timing needs {_FEWEST_STEPS} steps after warm-up, and there are {len(steps)}")
+        flags = f"set both flags, such as warmup_iters: 5 and max_iters: {5 + _FEWEST_STEPS}"
+        raise Inconclusive(f"timing needs {_FEWEST_STEPS} steps after warm-up, and there are {len(steps)}; {flags}")
     times = [max(rank.seconds for rank in step) for step in steps]
     middle = median(times)
     # For normal noise, the first factor turns the median absolute deviation into the standard deviation, and the

@@ -38,10 +38,10 @@ def lock(
 
 def releases() -> None:
     """Print the table of releases that `import` goes by, as the index has it today."""
-    from repro.stack.pin_sources import shipped_releases_now
+    from repro.stack.pin_sources import fetch_releases_json
 
     with progress_display() as display:
-        table = shipped_releases_now(display.say)
+        table = fetch_releases_json(display.say)
     print(table)
 
 

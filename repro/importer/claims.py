@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from pydantic import ByteSize, TypeAdapter
 
-from repro.importer.memory_figures import PeakMemories, peak_of
+from repro.importer.memory_figures import PeakMemories, stated_peak
 from repro.importer.questions import Questions, one_line
 from repro.importer.report import Line
 from repro.importer.runs import Run
@@ -222,11 +222,11 @@ def runs_over_memory_limit(cells: list[list[Run]], peaks: PeakMemories) -> list[
     to_bytes = TypeAdapter(ByteSize).validate_python
     runs = []
     for reference, *others in cells:
-        baseline = peak_of(reference, peaks)
+        baseline = stated_peak(reference, peaks)
         if baseline in (None, "OOM"):
             continue
         for run in others:
-            peak = peak_of(run, peaks)
+            peak = stated_peak(run, peaks)
             if peak == "OOM" or (peak and to_bytes(peak) > _MAX_RATIO * to_bytes(baseline)):
                 runs.append(run)
     return runs

@@ -186,7 +186,7 @@ class FigureMatcher:
                 self.questions.ask(f"which run needs {figure.size}? That figure is left out", figure.line)
                 continue
             run = self._equivalent_run(self.fixer.fix(run), [*self.commands, *(run for run, _ in peaks)])
-            earlier = peak_of(run, peaks)
+            earlier = stated_peak(run, peaks)
             if earlier is None:
                 peaks.append((run, figure.size))
             elif earlier != figure.size:
@@ -265,7 +265,7 @@ class FigureMatcher:
         return self.fixer.catalogue.config(run.flags["model_name"])["block_size"] if self.fixer.catalogue else None
 
 
-def peak_of(run: Run, peaks: PeakMemories) -> str | None:
+def stated_peak(run: Run, peaks: PeakMemories) -> str | None:
     """Return the peak memory that the report gives for a run, if it gives one."""
     return next((size for measured, size in peaks if measured.settings == run.settings), None)
 

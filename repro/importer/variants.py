@@ -8,7 +8,7 @@ import re
 from typing import Any
 
 from repro.importer.flag_review import FlagFixer
-from repro.importer.memory_figures import PeakMemories, peak_of
+from repro.importer.memory_figures import PeakMemories, stated_peak
 from repro.importer.questions import Questions
 from repro.importer.report import Line
 from repro.importer.runs import Run
@@ -74,7 +74,7 @@ def with_reference(cell: list[Run], prefers_inductor: bool, fixer: FlagFixer, qu
 
 def without_lone_runs(cells: list[list[Run]], peaks: PeakMemories, questions: Questions) -> list[list[Run]]:
     """Drop the cells that have only one run and no reported figure, unless that would drop them all."""
-    lone_cells = [cell for cell in cells if len(cell) == 1 and peak_of(cell[0], peaks) is None]
+    lone_cells = [cell for cell in cells if len(cell) == 1 and stated_peak(cell[0], peaks) is None]
     if len(lone_cells) == len(cells):
         return cells
     for cell in lone_cells:

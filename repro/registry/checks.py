@@ -48,7 +48,7 @@ class CheckSpec:
     judges_reference: bool = False
     """It judges each variant on its own, and so the reference too."""
     depends_on_start: bool = False
-    """Its result depends on the initial weights, so the control pass, which starts from equal ones, repeats it."""
+    """Unequal initial weights would violate it, so the control pass, which starts from equal ones, repeats it."""
     needs_reported_setup: bool = False
     """Fewer ranks or a missing executor would violate it without any bug, so a violation is then inconclusive."""
     limits_peak_memory: bool = False

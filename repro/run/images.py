@@ -52,7 +52,8 @@ def ensure_image(plan: Plan, stack: ResolvedStack, progress: Progress) -> Resolv
             if is_ours(reference) and daemon is not builder:
                 docker_client.copy(builder, reference, daemon, progress)
             daemon.ensure_image(reference, progress)
-    if _can_look_inside(site):
+    # A cluster's login node may have no Docker daemon with which to pull a ready-made image and look inside it.
+    if not (site.launcher_spec.is_scheduler and site.image):
         stack = stack.as_installed(_read_installed_stack(builder, local, stack.key))
     return replace(stack, image=InImage(reference, stack.key))
 
@@ -93,11 +94,6 @@ def case_image(plan: Plan, progress: Progress) -> tuple[DockerDaemon, Image]:
     stages = [_stack_stage(plan, stack.resolved(progress), progress) for stack in stacks]
     daemon = daemons_of(plan.site)[0]
     return daemon, build(daemon, bases[0], [*stages, RunnerStage(), _case_stage(plan, progress)], progress)
-
-
-def _can_look_inside(site: Site) -> bool:
-    """Return whether the host has the image. A cluster's login node may have no Docker daemon to pull it with."""
-    return not (site.launcher_spec.is_scheduler and site.image)
 
 
 def _read_installed_stack(daemon: DockerDaemon, image: str, key: str) -> InstalledStack:

@@ -66,7 +66,7 @@ class JobBuilder:
         return [invariant.spec for invariant in self.loaded.case.invariants]
 
     def needs(self, need: Need) -> bool:
-        """Return whether any check that this scale can decide needs such records."""
+        """Return whether a check that the case lists, and that this scale can decide, has this among its needs."""
         return any(need in check.needs for check in self.checks if self.scale.can_decide(check))
 
     @property

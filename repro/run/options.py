@@ -52,9 +52,7 @@ class RerunOptions:
     )
     fixed: Annotated[bool, CliFlag("--fixed", "Apply the case's fixed_in, and expect not_reproduced.")] = False
     image: Annotated[str | None, CliFlag("--image", "Run in this image from `repro image`; build none.", "REF")] = None
-    inside: Annotated[str | None, CliFlag("--inside", "Run on the packages of this image, not the stack.", "REF")] = (
-        None
-    )
+    inside: Annotated[str | None, CliFlag("--inside", "Run on this image's packages, not the stack.", "REF")] = None
 
     @property
     def names_a_shipped_case(self) -> bool:

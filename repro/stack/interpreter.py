@@ -66,10 +66,9 @@ class Interpreter:
             folder = Path(scratch)
             for path, text in (source or worker_source()).items():
                 write_text(folder / path, text)
-            environment = {
-                key: value for key, value in os.environ.items() if not (self.isolated and key in _PYTHON_SETTINGS)
-            }
-            environment.pop("PYTHONSAFEPATH", None)  # It would hide the working folder from `-m`.
+            # PYTHONSAFEPATH would hide the working folder from `-m`.
+            hidden = ("PYTHONSAFEPATH", *(_PYTHON_SETTINGS if self.isolated else ()))
+            environment = {key: value for key, value in os.environ.items() if key not in hidden}
             environment["PATH"] = os.pathsep.join([str(self.path.parent), os.environ.get("PATH", os.defpath)])
             # Compiler caches go under TMPDIR, so they are removed with the folder.
             environment.update(self.environment, TMPDIR=scratch, PYTHONUNBUFFERED="1")

@@ -54,8 +54,11 @@ def shipped_releases() -> Releases:
     return {name: {version: date.fromisoformat(day) for version, day in days.items()} for name, days in table.items()}
 
 
-def shipped_releases_now(progress: Progress) -> str:
-    """Return up-to-date text for the saved listing. It has pre-releases only of Thunder, since people use those."""
+def fetch_releases_json(progress: Progress) -> str:
+    """Query the package index, and return new contents for docker/releases.json.
+
+    That file lists torch, Thunder and LitGPT. It has pre-releases only of Thunder, since people report bugs in those.
+    """
     table = {
         name: {
             version: str(day)

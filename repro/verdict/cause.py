@@ -162,4 +162,6 @@ def _memory_cause(cell: CellEvaluator, finding: Finding) -> Cause:
         need = f"{gigabytes(row.peak.needed)} with no limit" if row.peak.needed else row.peak
         tensors = "" if row.gap else sentence_about(row.tensors, row.peak.value)
         return Cause("memory", f"{finding.label} needs {need}: {describe_shares(row.by_module)}.{tensors}")
-    return Cause("memory", f"In {finding.label}, {cell.failures.get(finding.label, finding).summary}.")
+    what = "" if finding.label in cell.failures else "the peak of GPU memory is over its limit: "
+    summary = f"In {finding.label}, {what}{cell.failures.get(finding.label, finding).summary}."
+    return Cause("memory", f"{summary} No breakdown of that memory could be read.")

@@ -187,7 +187,7 @@ def test_no_value_gives_a_traceback(index, junk):
 
 def test_the_editors_schema_is_current_and_tells_good_from_bad():
     schema = json.loads((ROOT / "cases" / "case.schema.json").read_text())
-    assert schema == case_json_schema(), "run: repro schema > cases/case.schema.json"
+    assert schema == case_json_schema(), "run: make schemas"
     for text in [CLEAN, *(path.read_text() for path in (ROOT / "cases").glob("*.yaml"))]:
         jsonschema.validate(json.loads(json.dumps(yaml.safe_load(text), default=str)), schema)
     with pytest.raises(jsonschema.ValidationError):

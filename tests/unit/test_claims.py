@@ -1,6 +1,6 @@
 """Claims are met by the code of a violation, and still by any text that earlier releases printed for it.
 
-`released_violations.json` has the summary that release e63dce1 gave each violation below. Stored cases may quote any
+`violation_summaries.json` has the summary that release e63dce1 gave each violation below. Stored cases may quote any
 part of these under `says` or `error`, so that file never changes, except to gain the summary of a new violation.
 """
 
@@ -25,7 +25,7 @@ from tests.support import FORMAT_1, ROOT, gpu_run, repro, write_case
 from tests.synthetic import Training, judged, prepare, tensors, write_pass
 from tests.unit.test_format_1 import stored_run
 
-RELEASED = json.loads(Path(__file__).with_name("released_violations.json").read_text())
+RELEASED = json.loads(Path(__file__).with_name("violation_summaries.json").read_text())
 GRADIENTS = tensors(3, 1)
 WITHOUT_NORM = GRADIENTS | {"norm.weight": np.zeros(8)}
 NAN = {"norm.weight": np.full(8, math.nan)}

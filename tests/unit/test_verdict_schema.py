@@ -18,7 +18,7 @@ VALIDATOR = Draft202012Validator(SCHEMA)
 
 def test_the_published_schema_is_valid_and_current():
     Draft202012Validator.check_schema(SCHEMA)
-    assert verdict_json_schema() == SCHEMA, "run: repro schema --verdict > docs/verdict.schema.json"
+    assert verdict_json_schema() == SCHEMA, "run: make schemas"
 
 
 @pytest.mark.parametrize("name", ["Finding", "Cause", "Failure", "MemoryRow", "MemoryGap", "Peak"])

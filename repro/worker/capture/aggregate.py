@@ -90,7 +90,10 @@ def write_pooled(folder: Path, name: records.Snapshot, ranks: list[list[ShardSam
 
 
 def _replicas_to_keep(shards: list[ShardSample]) -> list[_ReplicaSample]:
-    """Return the first replica of a tensor and, if any other differs from it, the one that differs most."""
+    """Join the shards of one tensor into replicas, and return one or two of those.
+
+    The first is the lowest rank's. The second is, of those with another checksum, the one whose sketch is furthest off.
+    """
     by_replica: dict[int, list[ShardSample]] = defaultdict(list)
     for shard in shards:
         by_replica[shard.spec.replica].append(shard)

@@ -29,7 +29,10 @@ class LocalShard:
     tensor: torch.Tensor
 
     def elements(self, tensor: torch.Tensor | None = None) -> torch.Tensor:
-        """Return the shard's flat elements without padding, or those of a tensor sharded alike, such as its grad."""
+        """Return this rank's elements, flat and without padding, possibly as a view.
+
+        If `tensor` is given, it is read instead. It must have the same sharding, as the shard's gradient does.
+        """
         return local_tensor(self.tensor if tensor is None else tensor).reshape(-1)[self.spec.local_slice]
 
 
