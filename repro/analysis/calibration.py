@@ -14,7 +14,8 @@ from statistics import median
 from typing import Literal
 
 from repro.protocol import records
-from repro.protocol.job import Role, precise_pass
+from repro.protocol.job import precise_pass
+from repro.protocol.records import REACHES
 from repro.results.failures import first_failure
 from repro.results.finding import Inconclusive
 from repro.results.reader import PassRecords
@@ -27,8 +28,10 @@ MULTIPLE = 4
 """A variant may differ from the reference by this many times the reference's own error."""
 _FEW_ELEMENTS = 32
 """In a tensor with fewer elements than this, both the error and the L2 norm may be small by chance."""
-_MAX_RELU_ERROR = 0.125
-"""The upper bound on the relative gradient error that is attributed to ReLU inputs changing sign."""
+LARGEST_PASS: dict[BoundedQuantity, float] = {"loss": 0.01, "gradients": 0.1, "weights": 0.25}
+"""A relative error above this never passes, however noisy the reference is. Under the limit, it is undecided."""
+_REACH_PER_OUTPUT_ERROR, _REACH_PER_DRIFT = 2, 8
+"""How far an activation may have moved, for a given relative error of the modules' outputs or of the weights."""
 _NEGLIGIBLE = 0.01
 """A gradient whose elements are below this share of a typical gradient's may consist of rounding error alone."""
 
@@ -40,7 +43,7 @@ class Bounds:
     floor: float
     """The least that the reference's error is taken to be, because the measured error may be small by luck."""
     cap: float
-    """The largest error that rounding explains."""
+    """The largest error that rounding explains in a model without discrete choices, before training amplifies it."""
     default: float
     """The limit for a run without a calibration."""
 
@@ -65,13 +68,13 @@ BOUNDS: dict[str, dict[BoundedQuantity, Bounds]] = {
 """The bounds by dtype, from the least precise to the most."""
 
 
-def coarsest(device: str, *dtypes: str | None) -> str:
+def coarsest(*dtypes: str | None, tf32: bool = False) -> str:
     """Return the key of `BOUNDS` for the least precise of the dtypes.
 
-    On a GPU, float32 matrices are multiplied in TF32, which has as many significant bits as float16.
+    With `tf32`, float32 counts as float16, because a GPU multiplies it with as many significant bits as that has.
     """
     dtype = next((dtype for dtype in BOUNDS if dtype in dtypes), "float32")
-    return "float16" if dtype == "float32" and device != "cpu" else dtype
+    return "float16" if dtype == "float32" and tf32 else dtype
 
 
 def ratio(distance: float, scale: float) -> float:
@@ -88,7 +91,7 @@ class RoundingError:
     measured: float
     """The relative distance between the reference and the precise run."""
     assumed: float
-    """The error that limits rest on: the largest of this tensor's so far, the median tensor's and the floor, capped."""
+    """The error that limits rest on: the largest of this tensor's so far, the median tensor's and the floor."""
 
 
 class NoiseFloor:
@@ -99,19 +102,44 @@ class NoiseFloor:
 
     def __init__(self, reference: PassRecords, precise: PassRecords, record: records.CalibrationRecord) -> None:
         self.reference, self.precise, self.record = reference, precise, record
-        self.precision = coarsest(reference.job.device, reference.dtype, record.autocast)
+        self.precision = coarsest(reference.dtype, record.autocast, tf32=reference.job.uses_tf32)
         self.bounds = BOUNDS[self.precision]
         self.steps = min(reference.history.steps, precise.history.steps)
-        self._relu_shares = _running_max(record.kinks.get(self.precision, []))
+        self._close_choices = {REACHES[key]: _running_max(record.kinks[key]) for key in REACHES if key in record.kinks}
         self._errors: dict[records.Stage, list[dict[str, RoundingError]]] = {}
 
-    def relu_error(self, step: int) -> float:
-        """Return a gradient's relative error if every ReLU input within rounding of 0 has changed sign by this step."""
-        return min(_MAX_RELU_ERROR, math.sqrt(self._relu_shares[min(step, len(self._relu_shares) - 1)]))
+    def choice_error(self, step: int, drift: float = 0.0) -> float:
+        """Return a gradient's relative error if every discrete choice that was close by this step had been reversed.
+
+        A choice is close if the reference's own error could reverse it. Once there has been one, healthy runs may
+        part ways, and from then on `drift`, the relative distance between two runs' weights, counts as well.
+        """
+        if not any(shares[-1] for shares in self._close_choices.values()):
+            return 0.0
+        reach = self._own_reaches[min(step, self.steps)]
+        if drift and self.choice_error(step - 1):
+            reach = max(reach, _REACH_PER_DRIFT * drift)
+        wide_enough = [counted for counted in self._close_choices if counted >= reach] or [max(self._close_choices)]
+        return math.sqrt(self._close_choices[min(wide_enough)][: step + 1][-1])
+
+    @cached_property
+    def _own_reaches(self) -> list[float]:
+        """How far the reference's own error may have moved an activation, for each step from step 0."""
+        reaches = [REACHES[self.precision]]
+        for step in range(1, self.steps + 1):
+            outputs = [error.measured for error in self.errors("forward", step).values() if error.measured < math.inf]
+            drift = self.reference.history.drift_from(self.precise.history, step - 1)
+            reaches.append(max(reaches[-1], _REACH_PER_OUTPUT_ERROR * median(outputs or [0]), _REACH_PER_DRIFT * drift))
+        return reaches
+
+    @property
+    def counted_routes(self) -> bool:
+        """Whether a router's close choices were counted. Older records have only those of ReLUs, by dtype."""
+        return len(self._close_choices) > len(BOUNDS)
 
     def cap(self, quantity: Literal["gradients", "weights"], step: int) -> float:
-        """Return the largest relative error that rounding explains at a step, allowing for ReLU boundaries."""
-        return max(self.bounds[quantity].cap, MULTIPLE * self.relu_error(step))
+        """Return the largest relative error of the reference that rounding and close choices explain at a step."""
+        return max(self.bounds[quantity].cap, MULTIPLE * self.choice_error(step))
 
     def errors(self, stage: records.Stage, step: int) -> dict[str, RoundingError]:
         """Return the error of each tensor at one stage of a step, or nothing if the history ends before it."""
@@ -131,9 +159,8 @@ class NoiseFloor:
                 row, exact = (side.history.row(step, stage, name) for side in (self.reference, self.precise))
                 measured[name] = ratio(row.distance(exact), scales[name])
                 largest[name] = max(measured[name], largest.get(name, 0.0))
-            relu_error = 0.0 if stage == "forward" else self.relu_error(step)
-            floor = max(self.bounds[quantity].floor, median(largest.values() or [0.0]), relu_error)
-            assumed = {name: min(self.cap(quantity, step), max(largest[name], floor)) for name in measured}
+            floor = max(self.bounds[quantity].floor, median(largest.values() or [0.0]))
+            assumed = {name: max(largest[name], floor) for name in measured}
             by_step.append({name: RoundingError(scales[name], measured[name], assumed[name]) for name in measured})
         return by_step
 
@@ -144,36 +171,32 @@ class NoiseFloor:
         """
         history = self.precise.history
         rows = {name: row for name, row in history.at(step, stage).items() if row.finite}
-        if stage == "update":
-            return {name: row.distance(history.row(0, stage, name)) for name, row in rows.items()}
-        scales = {name: row.norm for name, row in rows.items()}
-        if stage == "forward" or not rows:
+        scales = {name: history.size(step, stage, name) for name in rows}
+        if stage != "gradients":
             return scales
-        typical, total_norm = self._typical_element(step), math.hypot(*scales.values())
+        typical, total_norm = history.typical_element(step, stage), math.hypot(*scales.values())
         for name, row in rows.items():
-            if name in self.noise_only or row.entry.elements < _FEW_ELEMENTS:
+            if name in self.noise_only or row.entry.elements < _FEW_ELEMENTS or not scales[name]:
                 scales[name] = max(scales[name], typical * math.sqrt(row.entry.elements))
             if row.entry.elements < _FEW_ELEMENTS:
                 scales[name] = max(scales[name], total_norm / 10)
         return scales
 
-    def _typical_element(self, step: int) -> float:
-        """Return the median over all gradients of the root mean square of their elements."""
-        rows = self.precise.history.at(step, "gradients").values()
-        return median([row.norm / math.sqrt(row.entry.elements) for row in rows if row.finite and row.norm] or [0.0])
-
     @cached_property
     def noise_only(self) -> set[str]:
-        """The parameters whose true gradient is next to nothing, such as the bias of an attention key."""
-        names, cap = set(), self.bounds["gradients"].cap
+        """The parameters whose true gradient is next to nothing, such as a bias before a norm."""
+        names, nonzero, cap = set(), set(), self.bounds["gradients"].cap
         for step in range(1, self.steps + 1):
-            negligible = _NEGLIGIBLE * self._typical_element(step)
+            negligible = _NEGLIGIBLE * self.precise.history.typical_element(step, "gradients")
             for name, exact in self.precise.history.at(step, "gradients").items():
                 row = self.reference.history.row(step, "gradients", name)
                 is_small = max(exact.norm, row.norm * _NEGLIGIBLE) < negligible * math.sqrt(exact.entry.elements)
                 if is_small and row.distance(exact) > cap / MULTIPLE * exact.norm:
                     names.add(name)
-        return names
+                elif exact.norm:
+                    nonzero.add(name)
+        # Where the reference happens to get exactly 0 every time, another kernel may still leave rounding error.
+        return names | self.precise.history.at(1, "gradients").keys() - nonzero
 
     @cached_property
     def loss_sensitivity(self) -> float:
@@ -194,12 +217,11 @@ class NoiseFloor:
 
     @cached_property
     def _loss_errors_so_far(self) -> list[float]:
-        return _running_max(self.loss_errors)
+        return _running_max(error if error < math.inf else 0.0 for error in self.loss_errors)
 
-    def largest_loss_error(self, steps: int, cap: float) -> float:
-        """Return the largest error of the loss in the first `steps` steps, leaving out any above `cap`."""
-        largest = self._loss_errors_so_far[min(steps, len(self.loss_errors))]
-        return largest if largest <= cap else max(error for error in [0.0, *self.loss_errors[:steps]] if error <= cap)
+    def largest_loss_error(self, steps: int) -> float:
+        """Return the largest finite error of the loss in the first `steps` steps."""
+        return self._loss_errors_so_far[min(steps, len(self.loss_errors))]
 
     @cached_property
     def _largest_losses_so_far(self) -> list[float]:
@@ -219,9 +241,9 @@ def _running_max(values: Iterable[float]) -> list[float]:
     return list(accumulate(values, max, initial=0.0))
 
 
-def read_noise_floor(reference: PassRecords, role: Role) -> NoiseFloor | str:
+def read_noise_floor(reference: PassRecords) -> NoiseFloor | str:
     """Return the calibration of one pass of the reference, or the reason why it is unavailable."""
-    launch, precise = reference.parent, reference.parent.passes[precise_pass(role)]
+    launch, precise = reference.parent, reference.parent.passes[precise_pass(reference.role)]
     if not reference.job.calibrate_up_to:
         return "this run was not calibrated"
     path = reference.folders[0].parent / precise.role / records.CALIBRATION

@@ -4,16 +4,18 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import accumulate
+from statistics import median
 
 import numpy as np
 
-from repro.analysis.calibration import BOUNDS, MULTIPLE, BoundedQuantity, NoiseFloor, coarsest
+from repro.analysis.calibration import BOUNDS, MULTIPLE, BoundedQuantity, NoiseFloor, coarsest, ratio
 from repro.case.invariants import Invariant
 from repro.protocol.records import Snapshot, Stage
 from repro.results.finding import LIMIT_NAMES, CheckResult, Inconclusive, LimitSource
 from repro.results.history import in_execution_order
 from repro.results.reader import PassRecords
-from repro.results.tensors import MARGIN, FullTensor, epsilon, spacing
+from repro.results.tensors import MARGIN, FullTensor, epsilon, norm, spacing
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class Comparison:
             return self.noise_floor.precision
         calibration = self.calibration()
         autocast = None if isinstance(calibration, str) else calibration.record.autocast
-        return coarsest("cpu", self.reference.dtype, self.variant.dtype, autocast)
+        return coarsest(self.reference.dtype, self.variant.dtype, autocast)
 
     @property
     def routes(self) -> bool:
@@ -75,6 +77,69 @@ class Comparison:
         """The number of steps that the histories of both sides, and that of the calibration, cover."""
         steps = min(self.reference.history.steps, self.variant.history.steps)
         return min(steps, self.noise_floor.steps) if self.noise_floor else steps
+
+    @cached_property
+    def noise_only(self) -> set[str]:
+        """The parameters whose gradient may be only rounding error, so that their updates are too.
+
+        Without a calibration, these are the ones whose first gradient is a smaller share of a typical one than the
+        default limit.
+        """
+        if isinstance(calibration := self.calibration(), NoiseFloor):
+            return calibration.noise_only
+        negligible = BOUNDS[self.precision]["gradients"].default * self.typical_first_gradient
+        return {name for name, rms in self._first_gradient_rms.items() if rms < negligible}
+
+    @property
+    def typical_first_gradient(self) -> float:
+        """The median over the reference's gradients at step 1 of the root mean square of their elements."""
+        return median([rms for rms in self._first_gradient_rms.values() if 0 < rms < math.inf] or [0.0])
+
+    @cached_property
+    def _first_gradient_rms(self) -> dict[str, float]:
+        def rms(gradient: FullTensor) -> float:
+            if gradient.sketched:
+                return gradient.sketched[0].length / math.sqrt(math.prod(gradient.first.shape))
+            return norm(gradient.replicas[0]) / math.sqrt(gradient.first.sample_size or 1)
+
+        return {name: rms(gradient) for name, gradient in self.reference.snapshot("gradients").items()}
+
+    def choice_error(self, step: int) -> float:
+        """Return the relative error of a gradient that discrete choices made in another way could explain."""
+        return self.noise_floor.choice_error(step, self._drift_before(step)) if self.noise_floor else 0.0
+
+    def inherited_error(self, step: int) -> float:
+        """Return the relative distance between the two sides' weights before a step, as far as rounding explains it.
+
+        The same computation on weights that far apart gives results that differ by about as much.
+        """
+        ceiling = BOUNDS[self.precision]["gradients"].cap / (1 if self.precision == "float32" else 10)
+        return min(self._drift_before(step), max(ceiling, self.choice_error(step)))
+
+    def _drift_before(self, step: int) -> float:
+        return self._drifts[min(step - 1, self.steps_compared)]
+
+    @cached_property
+    def _drifts(self) -> list[float]:
+        steps = range(self.steps_compared + 1)
+        return [self.variant.history.drift_from(self.reference.history, step) for step in steps]
+
+    def error_from_choices(self, step: int) -> float:
+        """Return the largest error that any gradient has had by a step, as far as discrete choices explain it.
+
+        The weights inherit that error.
+        """
+        choice_error = self.choice_error(step)
+        return choice_error and min(choice_error, self._largest_gradient_errors[min(step, self.steps_compared)])
+
+    @cached_property
+    def _largest_gradient_errors(self) -> list[float]:
+        def largest(step: int) -> float:
+            rows = self.reference.history.at(step, "gradients")
+            actual = {name: self.variant.history.row(step, "gradients", name) for name in rows.keys() - self.noise_only}
+            return max((ratio(row.distance(rows[name]), rows[name].norm) for name, row in actual.items()), default=0.0)
+
+        return list(accumulate(map(largest, range(1, self.steps_compared + 1)), max, initial=0.0))
 
     def in_execution_order(self, names: Iterable[str], stage: Stage) -> list[str]:
         """Sort parameter names in the order in which that stage reaches them."""
@@ -106,12 +171,9 @@ class Comparison:
         return actual.defect or (expected.defect and f"{expected.defect} in {self.reference.name}")
 
     @property
-    def sampling_note(self) -> str:
-        """The end of a summary that says what was compared, or nothing if every element was."""
-        tensors = self.reference.snapshot("end").values()
-        if any(tensor.sketched for tensor in tensors):
-            return "; from samples and sketches"
-        return "; from a sample of the elements" if any(tensor.first.stride > 1 for tensor in tensors) else ""
+    def is_sampled(self) -> bool:
+        """Whether the snapshots hold only a sample of the elements of some tensor."""
+        return any(tensor.first.is_sampled for tensor in self.reference.snapshot("end").values())
 
     def require_same_shapes(self) -> None:
         """Raise `Inconclusive` unless both sides have the same full tensors."""
@@ -153,6 +215,18 @@ class Comparison:
         source: LimitSource = "calibration" if self.noise_floor else "default"
         return Tolerance(BOUNDS[self.precision][quantity].default, 0.0, source)
 
+    @property
+    def can_be_finer(self) -> bool:
+        """Whether the sides began alike in one 16-bit dtype, so that the same comparison can be made in float32."""
+        return self.began_alike and self.reference.dtype == self.variant.dtype in ("bfloat16", "float16")
+
+    @property
+    def draws_differ(self) -> bool:
+        """Whether the model draws random numbers, and another compiler or dtype may have drawn other ones."""
+        both_eager = all(side.job.compiler.kind == "eager" for side in self.sides)
+        draws_alike = both_eager and self.reference.dtype == self.variant.dtype
+        return any(summary.draws_random for summary in self.reference.summaries) and not draws_alike
+
     def unless_limit_is_unproven(self, result: CheckResult, quantity: BoundedQuantity) -> CheckResult:
         """Return the result, but make a violation inconclusive if healthy runs are not known to stay under its limit.
 
@@ -161,24 +235,31 @@ class Comparison:
         """
         if result.result != "violated" or result.limit_from == "case" or result.value is None or not self.began_alike:
             return result
-        job, calibrated = self.reference.job, result.limit_from == "calibration"
-        both_eager = all(side.job.compiler.kind == "eager" for side in self.sides)
-        draws_alike = both_eager and self.reference.dtype == self.variant.dtype
-        defaults_were_measured = job.device == "cpu" and job.model.family.has_measured_tolerances
-        widest_rtol = MULTIPLE * BOUNDS[coarsest(job.device, self.precision)][quantity].cap
-        widest_limit = widest_rtol / BOUNDS[self.precision][quantity].default * (result.limit or math.inf)
-        default_is_tight = (quantity, self.precision) == ("weights", "bfloat16")
-        if self.routes and not (calibrated and self.precision == "float32"):
-            reason = "rounding alone can send a token to another expert, or change any other discrete choice"
-        elif any(summary.draws_random for summary in self.reference.summaries) and not draws_alike:
+        if self.draws_differ:
             reason = "the model draws random numbers, which another compiler or dtype need not draw alike"
-        elif not (calibrated or defaults_were_measured or result.value > widest_limit):
-            reason = "the default limits were measured with LitGPT on CPU ranks"
-        elif not calibrated and default_is_tight and result.value < 2 * (result.limit or 0):
-            reason = "healthy runs have come close to this default limit"
-        else:
-            return result
-        return replace(result, result="inconclusive", summary=f"{result.summary}; but {reason}: state rtol to decide")
+            return replace(too_coarse(result, reason), is_too_coarse=False)
+        noise_floor = self.noise_floor if result.limit_from == "calibration" else None
+        if self.routes and not (noise_floor and (noise_floor.counted_routes or self.precision == "float32")):
+            return too_coarse(result, "rounding alone can send a token to another expert")
+        if noise_floor is None and result.value <= self._wide_margin(quantity) * (result.limit or math.inf):
+            return too_coarse(result, "the noise was not measured, and the error is not far over the default limit")
+        return result
+
+    def _wide_margin(self, quantity: BoundedQuantity) -> float:
+        """Return how many times the default limit an error must be, to be a violation without a calibration.
+
+        The error must be several times the cap. A model that may make discrete choices gets the widest cap of all.
+        """
+        job = self.reference.job
+        dtype = self.precision if job.model.family.has_measured_tolerances else "bfloat16"
+        cap = BOUNDS[coarsest(dtype, tf32=job.uses_tf32)][quantity].cap
+        return MULTIPLE * cap / BOUNDS[self.precision][quantity].default
+
+
+def too_coarse(result: CheckResult, reason: str = "the reference's own noise could explain that") -> CheckResult:
+    """Return an inconclusive result for a difference that is too large to pass, and too small to be a violation."""
+    summary = f"{result.summary}; but {reason}: state rtol to decide"
+    return replace(result, result="inconclusive", summary=summary, is_too_coarse=True)
 
 
 def equal(actual: FullTensor, expected: FullTensor) -> bool:

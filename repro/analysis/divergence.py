@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from repro.analysis import step_diff
 from repro.analysis.calibration import MULTIPLE
 from repro.analysis.comparison import Comparison, Tolerance
-from repro.analysis.step_diff import TensorDiff, compare_step, first_over_limit, inherited_error
+from repro.analysis.step_diff import TensorDiff, compare_step, first_over_limit
 from repro.registry.checks import CauseKind
 from repro.results.finding import CheckResult, Inconclusive
 from repro.results.tensors import Values
@@ -31,7 +31,8 @@ def compare_losses(comparison: Comparison, tolerance: Tolerance, steps: int) -> 
             return CheckResult("violated", summary, difference, limit, tolerance.source, step, code="loss_mismatch")
         nearest = max(nearest, (difference / limit if limit else 0.0, difference, limit))
     _, difference, limit = nearest
-    summary = f"all {steps} steps agree, to {difference:.2g} at worst ({tolerance} {limit:.2g})"
+    which = "all" if steps == len(comparison.variant.losses) else "the first"
+    summary = f"{which} {steps} steps agree, to {difference:.2g} at worst ({tolerance} {limit:.2g})"
     return CheckResult("held", summary, difference, limit, tolerance.source)
 
 
@@ -40,10 +41,13 @@ def loss_limit(comparison: Comparison, tolerance: Tolerance, step: int) -> float
     noise_floor = comparison.noise_floor if tolerance.source == "calibration" else None
     if noise_floor is None:
         return tolerance.atol + tolerance.rtol * abs(comparison.reference.losses[step - 1])
-    floor, cap = noise_floor.loss_bounds(step)
+    floor, _ = noise_floor.loss_bounds(step)
     # The error of a single number is often small by chance, so the errors of the next steps count too.
-    measured = noise_floor.largest_loss_error(step + 3, cap)
-    return MULTIPLE * min(cap, max(measured, floor, inherited_error(comparison, step) * noise_floor.loss_sensitivity))
+    measured = noise_floor.largest_loss_error(step + 3)
+    inherited = comparison.inherited_error(step) * noise_floor.loss_sensitivity
+    # The share of close choices is the square of their error. Unlike a ReLU's, a router's choice makes the loss jump.
+    rerouted_share = comparison.choice_error(step) ** 2 if comparison.routes else 0.0
+    return MULTIPLE * max(measured, floor, inherited, rerouted_share * abs(comparison.reference.losses[step - 1]))
 
 
 @dataclass(frozen=True)
@@ -82,7 +86,7 @@ def first_divergence(comparison: Comparison, wrong_final_weight: str | None = No
         gradient, loss_differs = first_over_limit(gradients), loss is not None and loss.step == step
         if gradient or loss_differs:
             if weight := _first_of_scaled_updates(comparison, before=step):
-                return _in_update(weight, comparison)
+                return in_update(weight, comparison)
             # A module's output never counts by itself. It only locates a difference that the loss or a gradient shows.
             if output := first_over_limit(compare_step(comparison, step, "forward")):
                 return _in_output(output, comparison)
@@ -90,13 +94,13 @@ def first_divergence(comparison: Comparison, wrong_final_weight: str | None = No
                 return Divergence.at("gradients", gradient, step_diff.describe_gradients(gradients, comparison)[1])
             break
         if weight := first_over_limit(compare_step(comparison, step, "update")):
-            return _in_update(weight, comparison)
+            return in_update(weight, comparison)
     if loss and loss.step and (loss.step in steps or not wrong_final_weight):
         return _in_loss(loss, loss.step, comparison)
     for step in steps if wrong_final_weight else ():
         weights = [diff for diff in compare_step(comparison, step, "update", allow_flips=False) if diff.exceeds_limit]
         if any(diff.name == wrong_final_weight for diff in weights):
-            return _in_update(weights[0], comparison)
+            return in_update(weights[0], comparison)
     return None
 
 
@@ -135,7 +139,7 @@ def _in_output(output: TensorDiff, comparison: Comparison) -> Divergence:
     return Divergence.at("forward", output, f"the output of {text}")
 
 
-def _in_update(weight: TensorDiff, comparison: Comparison) -> Divergence:
+def in_update(weight: TensorDiff, comparison: Comparison) -> Divergence:
     """Return the divergence in a weight after the optimizer's step."""
     if not weight.actual.finite:
         text = f"{weight.name} is no longer finite{step_diff.on_ranks(weight.actual, comparison.variant.job.ranks)}"

@@ -1,7 +1,7 @@
 """Checks the reference itself against the precise run, which is its repetition in a higher precision.
 
 Calibrated limits are multiples of the reference's error. A reference that has a bug of its own would widen them, and
-would make a correct variant look wrong. So its error must stay under a cap.
+would make a correct variant look wrong. So the reference is reported if its error jumps over a cap.
 """
 
 import math
@@ -12,9 +12,8 @@ from repro.analysis.calibration import NoiseFloor, read_noise_floor
 from repro.analysis.comparison import Comparison
 from repro.analysis.step_diff import TensorDiff, describe_gradients, format_error
 from repro.analysis.tensor_error import reference_weight_errors
-from repro.protocol.job import Role
 from repro.registry.checks import GRADIENTS, LOSS, WEIGHTS, WRONG_REFERENCE, CauseKind, CheckSpec
-from repro.results.finding import CheckResult
+from repro.results.finding import CheckResult, FindingRole
 from repro.results.variant_records import VariantRecords
 
 _SUDDEN_GROWTH = 10
@@ -24,7 +23,7 @@ _CHECK_OF_STAGE: dict[CauseKind, CheckSpec] = {"forward": LOSS, "gradients": GRA
 
 @dataclass(frozen=True)
 class ReferenceMismatch:
-    """The reference's first error that is over the cap."""
+    """The reference's first error that is over the cap, which only counts if it came suddenly."""
 
     stage: CauseKind
     step: int
@@ -52,41 +51,36 @@ class ReferenceMismatch:
 class ReferenceCalibration:
     """The calibration of one pass of a cell's reference, which all comparisons with that pass share."""
 
-    def __init__(self, reference: VariantRecords, role: Role) -> None:
+    def __init__(self, reference: VariantRecords, role: FindingRole) -> None:
         self._reference, self._role = reference, role
 
     @cached_property
     def _checked(self) -> tuple[NoiseFloor | str, ReferenceMismatch | None]:
-        noise_floor = read_noise_floor(self._reference.values.passes[self._role], self._role)
+        noise_floor = read_noise_floor(self._reference.training(self._role))
         if isinstance(noise_floor, str):
             return noise_floor, None
         mismatch = _first_mismatch(noise_floor, self._reference.ref.has_experts or noise_floor.record.routes)
-        reason = mismatch and _why_runs_are_not_comparable(noise_floor, mismatch)
-        return (reason, None) if reason else (noise_floor, mismatch)
+        if mismatch is None or not mismatch.is_violation:
+            return noise_floor, None
+        if (reason := _why_runs_are_not_comparable(noise_floor, mismatch)) is None:
+            return noise_floor, mismatch
+        # In 16 bits, an error that the plain model has too may well be rounding, and then it is the noise to go by.
+        return reason if noise_floor.precision == "float32" else noise_floor, None
 
     def noise_floor(self) -> NoiseFloor | str:
         """Return the reference's noise floor, or the reason why it is unavailable."""
         return self._checked[0]
 
     def mismatch(self) -> ReferenceMismatch | None:
-        """Return the reference's first error over the cap, or None if there is none or no calibration."""
+        """Return the error that shows the reference to be wrong, or None if there is none or no calibration."""
         return self._checked[1]
 
-    def unless_reference_is_off(self, result: CheckResult) -> CheckResult:
-        """Return the result of a comparison with the reference, or an inconclusive one if the reference is unreliable.
-
-        A reference that is itself wrong decides nothing. One whose error passes the cap gradually is not reported,
-        but from that step on a finite difference from it is inconclusive.
-        """
-        mismatch, name = self.mismatch(), self._reference.name
-        if mismatch is None or result.result == "inconclusive":
+    def unless_reference_is_wrong(self, result: CheckResult) -> CheckResult:
+        """Return the result of a comparison with the reference, or an inconclusive one if that is itself wrong."""
+        if (mismatch := self.mismatch()) is None:
             return result
-        if mismatch.is_violation:
-            return CheckResult("inconclusive", f"the reference, {name}, is itself wrong: {mismatch.result.summary}")
-        if result.result == "held" or result.value is None or (result.step or math.inf) < mismatch.step:
-            return result
-        caveat = f"rounding alone may explain it, since {name} drifts too: {mismatch.result.summary}"
-        return replace(result, result="inconclusive", summary=f"{result.summary}; but {caveat}")
+        summary = f"the reference, {self._reference.name}, is itself wrong: {mismatch.result.summary}"
+        return CheckResult("inconclusive", summary)
 
 
 def _first_mismatch(noise_floor: NoiseFloor, routes: bool) -> ReferenceMismatch | None:
@@ -110,7 +104,7 @@ def _why_runs_are_not_comparable(noise_floor: NoiseFloor, mismatch: ReferenceMis
     already has more than half of the error at step 1.
     """
     job, record = noise_floor.reference.job, noise_floor.record
-    if not (job.model.family.runs_user_code and mismatch.is_violation):
+    if not job.model.family.runs_user_code:
         return None
     if record.keeps_state and job.sharding.kind.endswith("ddp") and mismatch.step * job.training.accumulation > 1:
         return "DDP copies buffers between ranks, and a plain run does not"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from repro.analysis.calibration import BOUNDS, MULTIPLE, RoundingError, ratio
+from repro.analysis.calibration import BOUNDS, LARGEST_PASS, MULTIPLE, BoundedQuantity, RoundingError, ratio
 from repro.analysis.comparison import Comparison
 from repro.protocol.records import Stage
 from repro.results.history import HistoryRow
@@ -16,7 +16,7 @@ _FLIPS = 4
 """This many elements of a tensor may take an Adam step in the other direction, because their gradients were near 0."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class TensorDiff:
     """The difference between the variant and the reference in one tensor at one step."""
 
@@ -28,6 +28,10 @@ class TensorDiff:
     limit: float
     unit: float
     """What the error and the limit are relative to: the L2 norm of the reference's tensor, or of a weight's update."""
+    pass_limit: float = 0.0
+    """The largest error that passes. It is lower than `limit` where the reference is very noisy."""
+    size: float = 0.0
+    """The L2 norm of the reference's tensor or update. `unit` is larger for one that is measured against others."""
 
     @property
     def exceeds_limit(self) -> bool:
@@ -52,48 +56,50 @@ def compare_step(comparison: Comparison, step: int, stage: Stage, allow_flips: b
         names = [name for name in reference.at(step, stage) if same_batch_size and name in variant.at(step, stage)]
     else:
         names = comparison.in_execution_order(reference.at(step, stage) | variant.at(step, stage), stage)
+    quantity: BoundedQuantity = "weights" if stage == "update" else "gradients"
     errors = noise_floor.errors(stage, step) if noise_floor else {}
-    default_rtol = BOUNDS[comparison.precision]["weights" if stage == "update" else "gradients"].default
-    uncalibrated = RoundingError(scale=0.0, measured=0.0, assumed=default_rtol / MULTIPLE)
-    inherited = 0.0 if stage == "update" else inherited_error(comparison, step)
+    uncalibrated = RoundingError(0.0, 0.0, assumed=BOUNDS[comparison.precision][quantity].default / MULTIPLE)
+    passed_on = _error_passed_on(comparison, step, stage)
+    noise_only = set() if stage == "forward" else comparison.noise_only
+    typical = reference.typical_element(step, stage) if noise_only else 0.0
+    may_be_unused = comparison.routes and comparison.choice_error(step)  # An expert can lose its only token.
     diffs = []
     for name in names:
         actual, expected = variant.row(step, stage, name), reference.row(step, stage, name)
-        if not expected.finite or (stage == "update" and noise_floor and name in noise_floor.noise_only):
+        if not expected.finite:
             continue
-        size = expected.distance(reference.row(0, stage, name)) if stage == "update" else expected.norm
-        rounding = errors.get(name, uncalibrated)
-        scale = max(rounding.scale, size)
-        limit = MULTIPLE * max(rounding.assumed, inherited) * scale
+        size, rounding = reference.size(step, stage, name), errors.get(name, uncalibrated)
+        scale = max(rounding.scale, size, typical * math.sqrt(expected.entry.elements) if name in noise_only else 0.0)
+        limit = MULTIPLE * max(rounding.assumed, passed_on) * scale
+        pass_limit = min(limit, LARGEST_PASS[quantity] * scale)
+        if stage == "update" and name in noise_only:  # Adam may move it as far as any other weight, in any direction.
+            limit = pass_limit = MULTIPLE * scale
         if stage == "update":
-            limit += _rounding_of_weight(comparison, expected, step, allow_flips)
-        if stage == "gradients" and name in errors and _is_missing(actual, expected, rounding):
-            limit = min(limit, size / 2)
+            slack = _rounding_of_weight(comparison, expected, step, allow_flips)
+            limit, pass_limit = limit + slack, pass_limit + slack
+        if stage == "gradients" and name in errors and not may_be_unused and _is_missing(actual, expected, rounding):
+            limit = pass_limit = min(pass_limit, size / 2)
         other_size = stage == "forward" and actual.entry.elements != expected.entry.elements
         distance = math.inf if other_size else actual.distance(expected)
-        unit = size if size > limit or not scale else scale
-        diffs.append(TensorDiff(name, step, actual, expected, ratio(distance, unit), ratio(limit, unit), unit))
+        unit = size if size > pass_limit or not scale else scale
+        error, limit, pass_limit = (ratio(amount, unit) for amount in (distance, limit, pass_limit))
+        diffs.append(TensorDiff(name, step, actual, expected, error, limit, unit, pass_limit, size))
     return diffs
+
+
+def _error_passed_on(comparison: Comparison, step: int, stage: Stage) -> float:
+    """Return the relative error that a stage takes over from earlier ones, or from discrete choices that were close."""
+    if stage != "update":
+        return max(comparison.inherited_error(step), comparison.choice_error(step))
+    # If a share of a gradient's elements change sign, Adam's update is off by about the square root of that share.
+    error = comparison.error_from_choices(step)
+    return error if comparison.reference.job.optimizer.name == "sgd" else max(error, math.sqrt(error))
 
 
 def _is_missing(actual: HistoryRow, expected: HistoryRow, rounding: RoundingError) -> bool:
     """Return whether the variant lacks a gradient that the reference has right, however small it is beside others."""
     may_cancel = actual.entry.elements == 1  # A single number can round to exactly 0.
     return not (actual.sketch.any() or may_cancel) and MULTIPLE * rounding.measured * rounding.scale < expected.norm
-
-
-def inherited_error(comparison: Comparison, step: int) -> float:
-    """Return the relative distance between the two sides' weights before a step, up to a ceiling.
-
-    The same computation on weights that far apart gives results that differ by about as much.
-    """
-    previous = min(step - 1, comparison.steps_compared)
-    actual, expected = (side.history.at(previous, "update") for side in comparison.sides)
-    names = [name for name, row in expected.items() if name in actual and row.finite]
-    distance = math.hypot(*(actual[name].distance(expected[name]) for name in names))
-    size = math.hypot(*(expected[name].norm for name in names))
-    ceiling = BOUNDS[comparison.precision]["gradients"].cap / (1 if comparison.precision == "float32" else 10)
-    return min(distance / size, ceiling) if size and step > 1 else 0.0
 
 
 def _rounding_of_weight(comparison: Comparison, expected: HistoryRow, step: int, allow_flips: bool) -> float:

@@ -75,7 +75,7 @@ def sampled_error(
     return ErrorRange.of_distances(scale, lower, estimate, estimate)
 
 
-def judge_errors(ranges: dict[str, ErrorRange], tolerance: Tolerance, unit: str, sampling_note: str) -> CheckResult:
+def judge_errors(ranges: dict[str, ErrorRange], tolerance: Tolerance, unit: str) -> CheckResult:
     """Return the result for the tensor whose error is largest for its limit.
 
     `unit` names what the errors are multiples of, such as "the gradient". If no tensor is surely over its limit and
@@ -88,7 +88,8 @@ def judge_errors(ranges: dict[str, ErrorRange], tolerance: Tolerance, unit: str,
         name = max(undecided, key=lambda name: ranges[name].upper)
         between = f"between {ranges[name].lower:.2g} and {ranges[name].upper:.2g} times {unit}"
         summary = f"{name} differs by {between} ({tolerance} {tolerance.rtol_of(name):.2g})"
-        return CheckResult("inconclusive", f"samples and sketches cannot tell: {summary}")
+        is_rounding = tolerance.source != "case"
+        return CheckResult("inconclusive", f"samples and sketches cannot tell: {summary}", is_too_coarse=is_rounding)
 
     def prominence(name: str) -> tuple[bool, float]:
         """Prefer a finite error. An infinite one only says that the reference's tensor is 0."""
@@ -100,7 +101,7 @@ def judge_errors(ranges: dict[str, ErrorRange], tolerance: Tolerance, unit: str,
         return CheckResult("violated", f"{differ}, {name} where {unit} is 0", None, limit, tolerance.source, None, name)
     size = f"{format_error(error)} times {unit}"
     summary = f"{differ}; {name} by {size}" if over_limit else f"all {len(errors)} tensors agree, to {size} at worst"
-    summary += f" ({tolerance} {limit:.3g}{sampling_note})"
+    summary += f" ({tolerance} {limit:.3g})"
     return CheckResult("violated" if over_limit else "held", summary, error, limit, tolerance.source, tensor=name)
 
 
@@ -117,14 +118,15 @@ class WeightError:
     error: ErrorRange
     untrained: float
     """The error that a variant would have if it had never trained."""
+    slack: float
+    """The most error that the slack of the elements can hide, in the same unit."""
 
 
 def weight_errors(comparison: Comparison, tolerance: Tolerance) -> dict[str, WeightError]:
-    """Return the error of each final weight. A calibration leaves out those whose gradient is only rounding error."""
+    """Return the error of each final weight. Only a stated limit applies to one whose gradient is only noise."""
     starts, ends = comparison.reference.snapshot("start"), comparison.reference.snapshot("end")
-    calibration = comparison.calibration() if tolerance.source == "calibration" else None
-    left_out = calibration.noise_only if isinstance(calibration, NoiseFloor) else set()
-    first_gradients = compare_step(comparison, 1, "gradients") if calibration else []
+    left_out = set() if tolerance.source == "case" else comparison.noise_only
+    first_gradients = compare_step(comparison, 1, "gradients") if tolerance.source == "calibration" else []
     agreeing = {diff.name for diff in first_gradients if not diff.exceeds_limit}
     errors, is_stated = {}, tolerance.source == "case"
     for name, tensor in comparison.variant.snapshot("end").items():
@@ -143,7 +145,7 @@ def weight_errors(comparison: Comparison, tolerance: Tolerance) -> dict[str, Wei
             error = ErrorRange.exactly(math.inf)
         elif tensor.sketched and ends[name].sketched:
             error = _sampled_weight_error([replica - end for replica in replicas], slack, comparison, name, tolerance)
-        errors[name] = WeightError(error, relative_error(start, end, slack, update))
+        errors[name] = WeightError(error, relative_error(start, end, slack, update), ratio(norm(slack), update))
     return errors
 
 

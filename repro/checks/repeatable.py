@@ -5,7 +5,9 @@ from dataclasses import replace
 from repro.analysis.calibration import BoundedQuantity
 from repro.analysis.comparison import Comparison
 from repro.analysis.context import CheckContext
+from repro.analysis.coverage import judge_steps
 from repro.analysis.divergence import first_divergence
+from repro.analysis.step_diff import describe_gradients
 from repro.results.failures import first_failure
 from repro.results.finding import CheckResult, Inconclusive, LimitSource
 
@@ -13,12 +15,7 @@ from repro.results.finding import CheckResult, Inconclusive, LimitSource
 def repeatable(context: CheckContext) -> CheckResult:
     """Compare the variant's rerun with its first run, within the limits that the cell's reference calibrates."""
     variant = context.variant
-    result = _compare(replace(context.comparison, reference=variant.values.main, variant=variant.rerun.main))
-    if result.result != "violated" or result.limit_from == "exact":
-        return result
-    # If the reference's rounding error drifts over the cap, a rerun's may too. A bug in the reference is no excuse.
-    mismatch = context.calibration.mismatch()
-    return result if mismatch and mismatch.is_violation else context.calibration.unless_reference_is_off(result)
+    return _compare(replace(context.comparison, reference=variant.values.main, variant=variant.rerun.main))
 
 
 def _compare(runs: Comparison) -> CheckResult:
@@ -38,7 +35,9 @@ def _compare(runs: Comparison) -> CheckResult:
     if first is None and not runs.unequal_tensors("end") and runs.reference.losses == runs.variant.losses:
         return CheckResult.exact("its rerun gives the same losses and weights, bit for bit")
     if first is None:
-        return CheckResult("held", "its rerun differs by no more than rounding", limit_from=source)
+        gradients = judge_steps(runs, "gradients", describe_gradients)
+        summary = "its rerun differs by no more than rounding" if gradients.result == "held" else gradients.summary
+        return replace(gradients, summary=summary, value=None, limit=None, tensor=None, code=None)
     details = (first.step, first.tensor, "different_values", first.kind)
     result = CheckResult("violated", f"its rerun diverges {first}", first.error, first.limit, source, *details)
     quantity: BoundedQuantity = "weights" if first.kind == "update" else "gradients" if first.tensor else "loss"

@@ -1,6 +1,7 @@
 """The check `replicas`: ranks that hold a copy of the same tensor hold the same values."""
 
 from repro.analysis.context import CheckContext
+from repro.analysis.coverage import covering_history
 from repro.registry.checks import CauseKind
 from repro.results.finding import CheckResult
 
@@ -26,4 +27,4 @@ def replicas(context: CheckContext) -> CheckResult:
     copies = values.job.ranks // values.job.sharding.group_size
     if copies == 1:
         return CheckResult.exact("it keeps one copy of each tensor")
-    return CheckResult.exact(f"all {copies} copies have equal gradients and weights {values.steps_covered}")
+    return covering_history(CheckResult.exact(f"all {copies} copies have equal gradients and weights"), values)

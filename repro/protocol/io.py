@@ -13,7 +13,10 @@ from typing import Any
 
 
 def to_jsonable(value: Any) -> Any:
-    """Convert a value to strict JSON data. NaN and the infinities, which JSON lacks, become strings."""
+    """Convert a value to strict JSON data. NaN and the infinities, which JSON lacks, become strings.
+
+    So that the text is valid Unicode, a byte that Python could not decode, as in a file name, becomes its escape.
+    """
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return to_jsonable(dataclasses.asdict(value))
     if isinstance(value, dict):
@@ -22,7 +25,7 @@ def to_jsonable(value: Any) -> Any:
         return [to_jsonable(member) for member in value]
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)
-    return value
+    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
 
 
 @contextmanager

@@ -120,7 +120,7 @@ class Pass:
     start: Start
 
 
-def precise_pass(role: Role) -> PassName:
+def precise_pass(role: PassName) -> PassName:
     """Return the name of the pass that repeats `role` in a higher precision."""
     return "main-precise" if role == "main" else "control-precise"
 
@@ -158,18 +158,23 @@ class Job:
     measuring: ProfilingConfig | None
     """The settings for profiling, or None for a job that records values."""
     pooled_samples: int | None = None
-    """If set, rank 0 writes each snapshot for all ranks, as sketches and a sample of about this many elements."""
+    """If set, rank 0 writes each snapshot for all ranks, as sketches and a sample of about this many elements.
+
+    Otherwise the worker does that only for a model that it finds too large to record whole.
+    """
     optimizer: OptimizerConfig = OptimizerConfig()
     files: dict[str, str] = field(default_factory=dict)
     """The text of a workload or a script, and of the files that come with it, by name."""
     history_rows: int = 0
     """Each pass sketches its tensors step by step, for as many steps as fit in about this many sketches."""
     calibrate_up_to: int = 0
-    """If parameters times ranks do not exceed this, each pass is repeated in a higher precision."""
+    """If parameters times ranks are within this and memory suffices, each pass is repeated in a higher precision."""
     reload: bool = False
     """Whether to export the state after the main pass and load it into an unwrapped model."""
     virtual_gpu: VirtualGpu | None = None
     """If set, one process runs as rank 0 on this stand-in for a GPU and its libraries, NCCL among them."""
+    allow_tf32: bool = True
+    """Whether a GPU may multiply float32 matrices in TF32, as it does in Thunder's benchmark."""
 
     @property
     def rank_0_only(self) -> bool:
@@ -194,6 +199,11 @@ class Job:
     def uses_real_gpu(self) -> bool:
         """Whether the job needs a physical GPU."""
         return self.device == "cuda" and self.virtual_gpu is None
+
+    @property
+    def uses_tf32(self) -> bool:
+        """Whether float32 matrices are multiplied with only as many significant bits as float16 has."""
+        return self.allow_tf32 and self.device == "cuda"
 
     @property
     def uses_thunder(self) -> bool:

@@ -57,6 +57,21 @@ BUCKETS = 251
 SMALL_GRADIENT = 0.25
 """An element's gradient counts as small below this fraction of the root mean square of its tensor's gradient."""
 
+REACHES = {
+    "float32": 2.0**-21,
+    "2^-18": 2.0**-18,
+    "2^-15": 2.0**-15,
+    "2^-12": 2.0**-12,
+    "float16": 2.0**-10,
+    "bfloat16": 2.0**-7,
+    "2^-6": 2.0**-6,
+    "2^-4": 2.0**-4,
+}
+"""The distances, relative to a tensor's typical element, at which a calibration counts close discrete choices.
+
+One that is named after a dtype is how far that dtype's rounding may move a value.
+"""
+
 CONTEXT_BYTES = 1_500_000_000
 """An upper bound on the GPU memory that one process's CUDA context and communicators take."""
 
@@ -168,7 +183,10 @@ class CalibrationRecord:
     routes: bool = False
     """Whether the workload selects among values, as an MoE router does."""
     kinks: dict[str, list[float]] = field(default_factory=dict)
-    """By dtype and step, the largest fraction of a ReLU's inputs whose sign rounding could change."""
+    """By key of `REACHES` and by step, the largest share of one operation's discrete choices that are that close.
+
+    Such a choice is the sign of a ReLU's input, the winner of a max pool or the experts that a router selects.
+    """
     order: list[str] = field(default_factory=list)
     """The names of a workload's parameters, in the order of their first use in the forward."""
     keeps_state: bool = False
@@ -195,6 +213,17 @@ class ReloadRecord:
 
 
 @dataclass(frozen=True)
+class NonfiniteState:
+    """The first buffer or tensor of the optimizer's state that a rank found not to be finite."""
+
+    step: int
+    name: str
+    """The name of the buffer, or of the parameter that the state belongs to."""
+    optimizer_key: str | None
+    """The key in the optimizer's state, such as `exp_avg`, or None for a buffer."""
+
+
+@dataclass(frozen=True)
 class PassSummary:
     """What a rank writes when it has finished a pass."""
 
@@ -207,6 +236,9 @@ class PassSummary:
     """Whether the forward drew from torch's random number generators, as dropout does."""
     executors_given: list[str] = field(default_factory=list)
     """The executors that Thunder was given, in order, with `default` expanded."""
+    state_tensors: int | None = None
+    """The number of buffers and tensors of the optimizer's state that were checked after every step, if any were."""
+    nonfinite_state: NonfiniteState | None = None
 
 
 @dataclass(frozen=True)

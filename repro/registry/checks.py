@@ -142,7 +142,10 @@ _ROWS = [
         name="finite",
         function="repro.checks.finite:finite",
         needs=("values", "history"),
-        codes=("nonfinite_loss", "nonfinite_gradient", "nonfinite_weight"),
+        codes=(
+            *("nonfinite_loss", "nonfinite_gradient", "nonfinite_weight"),
+            *("nonfinite_buffer", "nonfinite_optimizer_state"),
+        ),
         judges_reference=True,
     ),
     CheckSpec(

@@ -104,7 +104,7 @@ def _draw_charts(report: RedactedReport) -> dict[str, Any]:
 def _heading(curves: TrainingCurves) -> str:
     *reference, variant = curves.losses
     heading = " against ".join([label(curves.cell, variant), *reference])
-    return f"{heading}, from one shared start" if curves.role == "control" else heading
+    return heading + {"main": "", "control": ", from one shared start", "float32": ", in float32"}[curves.role]
 
 
 def _describe_losses(curves: TrainingCurves) -> str:

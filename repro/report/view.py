@@ -26,6 +26,11 @@ _PEAK_HEADINGS = ["allocated", "needed", "rank 0", "reserved", "result", "fits",
 _KIND_HEADINGS = ["params", "gathered", "grads", "optimizer", "saved", "temporary", "unattributed"]
 _PEAK_PREFIXES = {"measured": "", "extrapolated": "~", "out_of_memory": "OOM >"}
 _MAX_LISTED_RANKS = 8
+_ROLE_HEADINGS = {
+    "main": "",
+    "control": ", again from one shared start (the control)",
+    "float32": ", again in float32, because rounding was too coarse",
+}
 
 
 @dataclass(frozen=True)
@@ -110,8 +115,8 @@ def unexpected_pass(verdict: Verdict) -> str | None:
 
 
 def with_role(name: str, role: str) -> str:
-    """Return the name, marked if it belongs to the control pass."""
-    return f"{name} (control)" if role == "control" else name
+    """Return the name, marked if it belongs to the control pass or to the repetition in float32."""
+    return name if role == "main" else f"{name} ({role})"
 
 
 def _image_text(image: records.Image) -> str:
@@ -125,8 +130,7 @@ def _variant_groups(findings: list[Finding]) -> Iterator[FindingGroup]:
     reference = findings[0].variant
     for (variant, role), group in groupby(findings, key=lambda finding: (finding.variant, finding.role)):
         heading = f"{variant} (the reference)" if variant == reference else f"{variant} against {reference}"
-        if role == "control":
-            heading += ", again from one shared start (the control)"
+        heading += _ROLE_HEADINGS[role]
         yield FindingGroup(heading, [FindingRow(finding.result, finding.check, finding.summary) for finding in group])
 
 

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from repro.case.invariants import CheckName
-from repro.protocol.job import Role
 from repro.registry.checks import CHECKS, CauseKind, CheckSpec
-from repro.utils.text import label
+from repro.utils.text import count, label
 
 if TYPE_CHECKING:
     from repro.results.failures import Failure
@@ -16,6 +15,8 @@ Result = Literal["held", "violated", "inconclusive"]
 Status = Literal["reproduced", "not_reproduced", "failed_differently", "inconclusive"]
 LimitSource = Literal["case", "calibration", "default", "exact"]
 """Where a limit came from. `exact` means that there is no tolerance."""
+FindingRole = Literal["main", "control", "float32"]
+"""The training that a finding is about: the main pass, the control pass, or the main pass repeated in float32."""
 
 LIMIT_NAMES: dict[LimitSource, str] = {
     "case": "the case's limit",
@@ -39,6 +40,29 @@ class Inconclusive(Exception):
 
 
 @dataclass(frozen=True)
+class Coverage:
+    """What a check that held has looked at. It says nothing about anything else."""
+
+    steps: tuple[int, int]
+    """The first and the last step that it covers."""
+    tensors: int
+    """The number of tensors in which it would have noticed an error of `smallest_error`. The loss counts as one."""
+    of_tensors: int
+    """The number of tensors that there are."""
+    sampled: bool = False
+    """Whether some tensors were judged by a sample of their elements. A sketch is of all elements, and is no sample."""
+    smallest_error: float = 0.0
+    """The smallest error that would not have passed, relative to the loss, a gradient or an update. 0 means any."""
+
+    def __str__(self) -> str:
+        first, last = self.steps
+        steps = f"step {first}" if first == last else f"steps {first} to {last}"
+        tensors = f"{self.tensors} of {count(self.of_tensors, 'tensor')}, {'sampled' if self.sampled else 'whole'}"
+        smallest = f", down to a relative error of {self.smallest_error:.2g}" if self.smallest_error else ""
+        return f"{steps} and {tensors}{smallest}"
+
+
+@dataclass(frozen=True)
 class CheckResult:
     """What a check returns for one variant. The fields that `Finding` has too are described there."""
 
@@ -55,6 +79,13 @@ class CheckResult:
     raw_error: str | None = None
     failure: "Failure | None" = None
     """How a launch of the variant failed, if that is what the check found."""
+    coverage: Coverage | None = None
+    uncovered: frozenset[str] = frozenset()
+    """The tensors that `coverage` leaves out. A pass cannot clear a claim that names one."""
+    gap: str | None = None
+    """What else a pass leaves out, with the setting that would cover it. With a gap, a pass cannot clear a claim."""
+    is_too_coarse: bool = False
+    """There is a difference that is too large to pass, but that rounding might explain. A higher precision may tell."""
 
     @classmethod
     def exact(cls, summary: str, mismatches: int = 0, **details: Any) -> "CheckResult":
@@ -72,8 +103,8 @@ class Finding:
     """The name of the variant."""
     cell: str | None
     """The cell of the matrix, or null in a case without one."""
-    role: Role
-    """The pass that was judged. Findings of the control pass explain the cause, and never set the status."""
+    role: FindingRole
+    """The training that was judged. `control` only explains the cause. `float32` decides what `main` could not."""
     result: Result
     """Whether the invariant held, was violated, or could not be decided."""
     summary: str
@@ -92,6 +123,8 @@ class Finding:
     """A stable word for the kind of violation, from those of the check. It is null unless the result is violated."""
     raw_error: str | None = None
     """The error message that the summary paraphrases, as PyTorch or the wrapper worded it."""
+    coverage: Coverage | None = None
+    """What a check of values has looked at, if it held. It is null for any other finding."""
 
     @property
     def label(self) -> str:

@@ -4,9 +4,12 @@ A sketch is a short vector of signed sums of a tensor's elements. Its L2 norm es
 between two sketches estimates the distance between the two tensors.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from statistics import median
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,17 +23,23 @@ class HistoryRow:
     """The sketch of one tensor at one step, taken from its first replica, with what is known of the other replicas."""
 
     entry: HistoryEntry
-    sketch: Values
+    stored: NDArray[np.floating]
+    """The sketch as it was recorded, which takes half the memory."""
 
     @property
+    def sketch(self) -> Values:
+        """The sketch of the first replica."""
+        return self.stored.astype(np.float64)
+
+    @cached_property
     def norm(self) -> float:
         """An estimate of the tensor's L2 norm."""
         return norm(self.sketch)
 
-    @property
+    @cached_property
     def finite(self) -> bool:
         """Whether every element is finite on every rank."""
-        return not self.entry.broken_ranks and bool(np.isfinite(self.sketch).all())
+        return not self.entry.broken_ranks and bool(np.isfinite(self.stored).all())
 
     def distance(self, other: "HistoryRow") -> float:
         """Return a lower bound on the L2 distance from `other` of the replica that is furthest from it.
@@ -56,7 +65,7 @@ class History:
         if sketches.shape != (len(entries), BUCKETS):
             raise ValueError("the sketches do not match their index")
         self._rows: dict[tuple[int, Stage], dict[str, HistoryRow]] = defaultdict(dict)
-        for entry, sketch in zip(entries, sketches.astype(np.float64), strict=True):
+        for entry, sketch in zip(entries, sketches, strict=True):
             self._rows[entry.step, entry.stage][entry.name] = HistoryRow(entry, sketch)
         self.steps = len({entry.step for entry in entries} - {0})
         self.output_prefixes = tuple(f"{module}." for module in output_modules)
@@ -68,6 +77,24 @@ class History:
     def row(self, step: int, stage: Stage, name: str) -> HistoryRow:
         """Return one row, or zeros if there is none, because wrappers give an unused gradient as None or as zeros."""
         return self.at(step, stage).get(name) or HistoryRow(HistoryEntry(step, stage, name, 0), np.zeros(BUCKETS))
+
+    def size(self, step: int, stage: Stage, name: str) -> float:
+        """Return the L2 norm of an output or a gradient, or for a weight that of its whole update up to the step."""
+        row = self.row(step, stage, name)
+        return row.distance(self.row(0, stage, name)) if stage == "update" else row.norm
+
+    def typical_element(self, step: int, stage: Stage) -> float:
+        """Return the median over the tensors of a stage of the root mean square of their elements, by `size`."""
+        rows = self.at(step, stage).items()
+        sizes = [self.size(step, stage, name) / math.sqrt(row.entry.elements or 1) for name, row in rows]
+        return median([size for size in sizes if 0 < size < math.inf] or [0.0])
+
+    def drift_from(self, other: "History", step: int) -> float:
+        """Return the L2 distance of all the weights after a step from those of `other`, relative to their norm."""
+        actual, expected = self.at(step, "update"), other.at(step, "update")
+        names = [name for name, row in expected.items() if name in actual and row.finite]
+        size = math.hypot(*(expected[name].norm for name in names))
+        return math.hypot(*(actual[name].distance(expected[name]) for name in names)) / size if size and step else 0.0
 
 
 def in_execution_order(

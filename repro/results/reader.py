@@ -1,7 +1,7 @@
 """Reads the records of one launch and of its passes.
 
 Every record is read on first use. One that is missing or damaged raises `Inconclusive`, so that it can leave a check
-undecided and can never make it pass.
+undecided and can never make it pass. Only the snapshots and histories that were used last stay in memory.
 """
 
 import zipfile
@@ -9,7 +9,8 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -19,6 +20,7 @@ from pydantic import TypeAdapter, ValidationError
 from repro.protocol import records
 from repro.protocol.job import Job, PassName
 from repro.protocol.shards import ShardSpec
+from repro.results.array_file import ArrayFile, ReadValues
 from repro.results.finding import Inconclusive
 from repro.results.history import History, HistoryRow, in_execution_order
 from repro.results.tensors import FullTensor, epsilon, reassemble, unpool
@@ -27,6 +29,9 @@ T = TypeVar("T")
 _BAD_ARCHIVE = (zipfile.BadZipFile, zlib.error, RuntimeError)
 """What zipfile raises for a damaged archive. RuntimeError is for a header that asks for a feature that it lacks."""
 _UNREADABLE = (OSError, ValueError, KeyError, IndexError, EOFError, ZeroDivisionError, *_BAD_ARCHIVE)
+
+_HISTORIES_IN_MEMORY, _SNAPSHOTS_IN_MEMORY = 4, 32
+"""One comparison reads three passes: those of the variant, the reference and the calibration."""
 
 _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
@@ -116,7 +121,6 @@ class PassRecords:
     def __init__(self, parent: LaunchRecords, role: PassName) -> None:
         self.parent, self.role = parent, role
         self.name = "a plain run in a higher precision" if role.endswith("precise") else parent.name
-        self._snapshots: dict[str, dict[str, FullTensor]] = {}
 
     @property
     def job(self) -> Job:
@@ -167,7 +171,8 @@ class PassRecords:
         dtypes = [tensor.first.dtype for tensor in self.snapshot("start").values()]
         return self.job.model.dtype or max(sorted(dtypes), key=epsilon, default="float32")
 
-    @cached_property
+    @property
+    @lru_cache(_HISTORIES_IN_MEMORY)  # noqa: B019
     def history(self) -> History:
         """The sketches of every step. The history is empty if the job kept none."""
         path, output_modules = self.folders[0] / records.HISTORY, self.job.model.family.output_modules
@@ -188,31 +193,25 @@ class PassRecords:
                 names = rows if stage == "forward" else in_execution_order(rows, stage, [self.history])
                 yield step, stage, [rows[name] for name in names]
 
-    @property
-    def steps_covered(self) -> str:
-        """A phrase that says which steps the history and the final snapshot cover."""
-        steps = self.history.steps
-        return "at every step" if steps == self.job.training.steps else f"up to step {steps} and at the end"
-
+    @lru_cache(_SNAPSHOTS_IN_MEMORY)  # noqa: B019
     def snapshot(self, name: records.Snapshot) -> dict[str, FullTensor]:
         """Return the tensors of a snapshot by name, each put together from the shards of all ranks."""
-        if name not in self._snapshots and self.job.pooled_samples:
-            self._snapshots[name] = self._read_aggregated(name)
-        elif name not in self._snapshots:
-            self._snapshots[name] = reassemble([self._read_shards(folder, name) for folder in self.folders])
-        return self._snapshots[name]
+        pooled = self.folders[0] / f"{name}{records.POOLED}"
+        if self.job.pooled_samples or pooled.exists():
+            return self._read_aggregated(name, pooled)
+        return reassemble([self._read_shards(folder, name) for folder in self.folders])
 
-    def _read_aggregated(self, name: records.Snapshot) -> dict[str, FullTensor]:
+    def _read_aggregated(self, name: records.Snapshot, path: Path) -> dict[str, FullTensor]:
         """Read a snapshot of samples and sketches, which rank 0 wrote for all ranks."""
-        with self.parent.open_arrays(self.folders[0] / f"{name}{records.POOLED}") as arrays:
+        with self.parent.open_arrays(path) as arrays:
             index = _adapter(list[records.AggregatedTensor]).validate_json(arrays["index"].tobytes())
-            return unpool(name, list(map(self.parent.with_shared_layout, index)), arrays["values"], arrays["sketches"])
+            return unpool(name, list(map(self.parent.with_shared_layout, index)), ArrayFile(path), arrays["sketches"])
 
-    def _read_shards(self, folder: Path, name: str) -> list[tuple[ShardSpec, Any]]:
+    def _read_shards(self, folder: Path, name: str) -> list[tuple[ShardSpec, ReadValues]]:
         """Read one rank's part of a snapshot, as the spec and the values of each shard."""
         shards = self.parent.read(list[ShardSpec], folder / f"{name}.json")
-        with self.parent.open_arrays(folder / f"{name}.npz") as arrays:
-            values, sizes = arrays["values"], [len(shard.recorded) for shard in shards]
-            if values.shape != (sum(sizes),):
+        with self.parent.open_arrays(path := folder / f"{name}.npz"):
+            values, sizes = ArrayFile(path), [len(shard.recorded) for shard in shards]
+            if values.size != sum(sizes):
                 raise ValueError("the values do not match their shards")
-        return list(zip(shards, np.split(values, np.cumsum(sizes, dtype=np.int64))[:-1], strict=True))
+        return list(zip(shards, map(values.part, accumulate(sizes, initial=0), sizes), strict=True))

@@ -7,13 +7,14 @@ projection of all its elements that approximately preserves L2 distances.
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
 from repro.protocol.records import BUCKETS, AggregatedTensor, Snapshot, Totals, sketch_rows
 from repro.protocol.shards import ShardSpec
+from repro.results.array_file import ArrayFile, ReadValues, Recorded
 
 MARGIN = 1.25
 """A safety factor for norms that are estimated from sketches. It is over four of their standard deviations of 4.5%."""
@@ -48,20 +49,21 @@ class Sketched:
 
 
 Values = NDArray[np.float64]
-Recorded = NDArray[np.float32]
 
 _SIGNIFICANT_BITS = {"bfloat16": 8, "float16": 11}
+_TENSORS_IN_MEMORY = 16
+"""Judging one weight takes its values in seven snapshots, so those of about two weights are kept."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class FullTensor:
     """One whole tensor of a snapshot, as the shards that the ranks recorded of it."""
 
     pieces: dict[int, ShardSpec]
     """The shard that each rank holds, by rank."""
-    recorded: dict[int, Recorded]
+    recorded: dict[int, ReadValues]
     """The values that each rank recorded, by rank. It is empty in a pooled snapshot."""
-    pooled: list[Recorded] = field(default_factory=list)
+    pooled: list[ReadValues] = field(default_factory=list)
     """In a pooled snapshot, the values of the replicas, which rank 0 has already put together."""
     sketched: list[Sketched] = field(default_factory=list)
     """The sketches that go with `pooled`, if those values are only samples."""
@@ -78,22 +80,27 @@ class FullTensor:
             ranks[shard.replica].append(rank)
         return list(ranks.values())
 
-    @cached_property
+    @property
     def replicas(self) -> list[Values]:
         """The flat values of each distinct replica of the tensor. Elements that no rank recorded are 0."""
+        return [replica.astype(np.float64) for replica in self._read_replicas()]
+
+    @lru_cache(_TENSORS_IN_MEMORY)  # noqa: B019
+    def _read_replicas(self) -> list[Recorded]:
         if self.pooled:
-            return [sample.astype(np.float64) for sample in self.pooled]
-        distinct = {}
+            return [read() for read in self.pooled]
+        distinct: list[Recorded] = []
         for ranks in self._ranks_by_replica:
-            values = np.zeros(self.first.sample_size)
+            values = np.zeros(self.first.sample_size, np.float32)
             for rank in ranks:
-                values[self.pieces[rank].place_in_sample] = self.recorded[rank]
-            distinct[values.tobytes()] = values
-        return list(distinct.values())
+                values[self.pieces[rank].place_in_sample] = self.recorded[rank]()
+            if not any(np.array_equal(values.view(np.int32), earlier.view(np.int32)) for earlier in distinct):
+                distinct.append(values)
+        return distinct
 
     def finite(self, copies: int | None = None) -> bool:
         """Return whether the first `copies` replicas, or all, are finite. Sketches extend that beyond the sample."""
-        sample_is_finite = bool(np.isfinite(self.replicas[:copies]).all())
+        sample_is_finite = bool(np.isfinite(self._read_replicas()[:copies]).all())
         return sample_is_finite and all(sketch.finite for sketch in self.sketched[:copies])
 
     @cached_property
@@ -109,7 +116,7 @@ class FullTensor:
         return next(filter(None, map(ShardSpec.tiling_defect, replicas)), None)
 
 
-def reassemble(ranks: list[list[tuple[ShardSpec, Recorded]]]) -> dict[str, FullTensor]:
+def reassemble(ranks: list[list[tuple[ShardSpec, ReadValues]]]) -> dict[str, FullTensor]:
     """Group the shards that each rank recorded into whole tensors, by name."""
     tensors: dict[str, FullTensor] = {}
     for rank, shards in enumerate(ranks):
@@ -120,7 +127,7 @@ def reassemble(ranks: list[list[tuple[ShardSpec, Recorded]]]) -> dict[str, FullT
 
 
 def unpool(
-    snapshot: Snapshot, index: list[AggregatedTensor], values: Recorded, sketches: Recorded
+    snapshot: Snapshot, index: list[AggregatedTensor], values: ArrayFile, sketches: Recorded
 ) -> dict[str, FullTensor]:
     """Split the arrays of a pooled snapshot into tensors. Raise ValueError if they do not match the index."""
     tensors, values_used, rows_used = {}, 0, 0
@@ -130,12 +137,12 @@ def unpool(
         tensor = FullTensor(entry.pieces, {})
         size, rows = tensor.first.sample_size, sketch_rows(snapshot, tensor.first)
         for totals in entry.copies:
-            tensor.pooled.append(values[values_used : values_used + size])
+            tensor.pooled.append(values.part(values_used, size))
             if rows:
                 tensor.sketched.append(Sketched(totals, sketches[rows_used : rows_used + rows].astype(np.float64)))
             values_used, rows_used = values_used + size, rows_used + rows
         tensors[tensor.first.name] = tensor
-    if values.shape != (values_used,) or sketches.shape != (rows_used, BUCKETS):
+    if values.size != values_used or sketches.shape != (rows_used, BUCKETS):
         raise ValueError("arrays of another size")
     return tensors
 

@@ -8,13 +8,13 @@ from pathlib import Path
 from repro.protocol import records
 from repro.protocol.virtual_gpu import VirtualGpu
 from repro.results.failures import Failure, first_failure
-from repro.results.finding import Inconclusive
+from repro.results.finding import FindingRole, Inconclusive
 from repro.results.reader import LaunchRecords, PassRecords
-from repro.results.run_spec import MEMORY, RERUN, UNLIMITED, VALUES, VariantRef, shallow_launch
+from repro.results.run_spec import FLOAT32, MEMORY, RERUN, UNLIMITED, VALUES, VariantRef, shallow_launch
 
 
 class VariantRecords:
-    """The launches of one variant. `run_spec.py` says what `values`, `rerun`, `memory` and `unlimited` are for.
+    """The launches of one variant. `run_spec.py` says what `values`, `rerun`, `float32` and the others are for.
 
     `planned` lists the launches that the plan had. `shallow` lists those that measure memory at a reduced depth,
     whether they were planned or were added after the full depth ran out of memory or time.
@@ -24,15 +24,20 @@ class VariantRecords:
         """Take the run's folder of records, and the memory of the reporter's GPU in bytes."""
         self.ref, self.name, self.gpu_memory = ref, ref.variant, gpu_memory
         folder, shallow_pattern = records_folder / ref.label, shallow_launch("*")
-        names = {VALUES, RERUN, MEMORY, UNLIMITED, *ref.launches, *(path.name for path in folder.glob(shallow_pattern))}
+        names = {VALUES, RERUN, FLOAT32, MEMORY, UNLIMITED, *ref.launches}
+        names |= {path.name for path in folder.glob(shallow_pattern)}
         launches = {
             name: LaunchRecords(f"the rerun of {self.name}" if name == RERUN else self.name, folder / name)
             for name in sorted(names)
         }
-        self.values, self.rerun = launches[VALUES], launches[RERUN]
+        self.values, self.rerun, self.float32 = launches[VALUES], launches[RERUN], launches[FLOAT32]
         self.memory, self.unlimited = launches[MEMORY], launches[UNLIMITED]
         self.planned = [launches[name] for name in ref.launches]
         self.shallow = [launch for name, launch in launches.items() if fnmatch(name, shallow_pattern)]
+
+    def training(self, role: FindingRole) -> PassRecords:
+        """Return the pass that the findings of a role are about."""
+        return self.float32.main if role == "float32" else self.values.passes[role]
 
     @property
     def is_profiled(self) -> bool:

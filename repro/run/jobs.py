@@ -9,11 +9,13 @@ from repro.protocol.job import FORMAT, Backend, Job, ModelConfig, Pass, Profilin
 from repro.protocol.virtual_gpu import VirtualGpu
 from repro.registry.checks import COMPLETES, CheckSpec, Need
 from repro.registry.scales import ScaleSpec
-from repro.results.run_spec import MEMORY, RERUN, UNLIMITED, VALUES, shallow_launch
+from repro.results.run_spec import FLOAT32, MEMORY, RERUN, UNLIMITED, VALUES, shallow_launch
 from repro.run.scale import TargetGpu
 
 CALIBRATED_PARAMETERS = 10**8
-"""The most parameters times ranks that are calibrated. Each takes up to 48 bytes more in the higher precision."""
+"""The most parameters times ranks that are calibrated on CPU ranks, where more would take too long."""
+_CALIBRATED_ON_GPUS = 10**15
+"""This stands for no limit. On GPUs, the worker goes only by the memory that is free."""
 
 _GROWTH_STEPS = 16
 _CPU_SAMPLE_LIMIT, _GPU_SAMPLE_LIMIT = 1 << 20, 1 << 13
@@ -22,8 +24,8 @@ _MAX_UNAGGREGATED_RANKS = 8
 """Up to this many CPU ranks each write their own shards. Otherwise rank 0 aggregates samples for all."""
 _AGGREGATED_SAMPLE_BYTES = 20 * 10**6
 """The size of all the aggregated snapshots of a run together."""
-_AGGREGATED_HISTORY_ROWS, _HISTORY_ROWS = 16_000, 20_000
-"""The number of 1 kB sketches to keep: in a whole run that aggregates its snapshots, and otherwise in each pass."""
+_HISTORY_ROWS_ON_MANY_RANKS, _HISTORY_ROWS = 24_000, 60_000
+"""The number of 1 kB sketches to keep: in a whole run on more than 8 ranks, and otherwise in each pass."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,12 @@ class Launch:
         """Return a launch that repeats this one's main pass in fresh processes."""
         job = replace(self.job, passes=self.job.passes[:1], calibrate_up_to=0, reload=False)
         return Launch(RERUN, job, self.model)
+
+    def in_float32(self) -> "Launch":
+        """Return a launch that repeats this one's main pass with the model converted to float32."""
+        model = replace(self.job.model, dtype="float32")
+        job = replace(self.job, model=model, passes=self.job.passes[:1], reload=False, allow_tf32=False)
+        return Launch(FLOAT32, job, self.model)
 
     def without_memory_limit(self) -> "Launch":
         """Return the same launch on a virtual GPU that never runs out of memory."""
@@ -123,14 +131,15 @@ class JobBuilder:
         if starts_may_differ and any(check.depends_on_start for check in self.checks):
             passes.append(Pass("control", "shared"))
         samples, history_rows = self._aggregated_samples(len(passes)), _HISTORY_ROWS
-        if samples:  # The calibration's history counts as one more variant.
-            history_rows = _AGGREGATED_HISTORY_ROWS // (len(passes) * (len(self.loaded.variants) + 1))
+        if self._has_many_ranks:  # The calibration's history counts as one more variant.
+            history_rows = _HISTORY_ROWS_ON_MANY_RANKS // (len(passes) * (len(self.loaded.variants) + 1))
         is_reference = variant is self.loaded.cell_of(variant)[0]
+        calibrate_up_to = CALIBRATED_PARAMETERS if self.scale.values_on_cpu else _CALIBRATED_ON_GPUS
         job = replace(
             self._job(variant, model, passes, None),
             pooled_samples=samples,
             history_rows=history_rows if self.needs("history") else 0,
-            calibrate_up_to=CALIBRATED_PARAMETERS if self.needs("calibration") and is_reference else 0,
+            calibrate_up_to=calibrate_up_to if self.needs("calibration") and is_reference else 0,
             reload=self.needs("export"),
         )
         return Launch(VALUES, job, model)
@@ -183,10 +192,14 @@ class JobBuilder:
     def _dtypes(self) -> set[str | None]:
         return {variant.dtype for variant in self.loaded.variants}
 
+    @property
+    def _has_many_ranks(self) -> bool:
+        return any(variant.ranks > _MAX_UNAGGREGATED_RANKS for variant in self.loaded.variants)
+
     def _aggregated_samples(self, passes: int) -> int | None:
         """Return the elements in an aggregated snapshot. All variants get the same, and so sample the same ones."""
         variants = self.loaded.variants
-        if self.scale.values_on_cpu and all(variant.ranks <= _MAX_UNAGGREGATED_RANKS for variant in variants):
+        if self.scale.values_on_cpu and not self._has_many_ranks:
             return None
         snapshots, element_bytes = 4 * passes * len(variants), 2 if self._dtypes == {"bfloat16"} else 4
         return _AGGREGATED_SAMPLE_BYTES // (snapshots * element_bytes)

@@ -4,7 +4,7 @@ import shutil
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
@@ -13,9 +13,11 @@ from repro.case.schema import Case
 from repro.launch.base import InImage, LaunchRequest, launcher_of
 from repro.protocol import records
 from repro.protocol.io import write_json
+from repro.protocol.job import Job
 from repro.results.failures import first_failure
+from repro.results.finding import Inconclusive
 from repro.results.reader import LaunchRecords
-from repro.results.run_spec import MEMORY, VALUES
+from repro.results.run_spec import FLOAT32, MEMORY, RERUN, VALUES
 from repro.run.folder import RECORDS
 from repro.run.images import planned_image
 from repro.run.jobs import Launch
@@ -25,7 +27,7 @@ from repro.stack.interpreter import InstalledStack, Interpreter
 from repro.stack.uv import Progress
 from repro.stack.venv import venv_python
 from repro.utils.text import count
-from repro.verdict.judge import judge
+from repro.verdict.judge import examine, judge
 from repro.verdict.status import candidates
 
 _FALLBACK_DEPTHS = [2, 3, 4]
@@ -126,8 +128,7 @@ class Scheduler:
                 if first and rest:
                     self._show_claims(claimed)
                 _wait_for(rest)
-                reruns = [(planned, planned.launches[0].rerun()) for planned in self._to_rerun()]
-                _wait_for([pool.submit(self._run, *work) for work in reruns])
+                _wait_for([pool.submit(self._run, *work) for work in self._further_launches()])
             finally:
                 self.stop.set()
         return self.plan
@@ -150,15 +151,24 @@ class Scheduler:
         if verdict.status == "reproduced":
             self.display.say("So far: the report is reproduced. The variants that it makes no claim about run next")
 
-    def _to_rerun(self) -> list[VariantPlan]:
-        """Return the variants whose values went wrong from an equal start. Only a rerun tells if that was chance."""
-        if self.plan.jobs.needs("rerun") or not any(check.depends_on_start for check in self.plan.jobs.checks):
+    def _further_launches(self) -> list[tuple[VariantPlan, Launch]]:
+        """Return the launches that the comparisons of values call for.
+
+        A variant whose values went wrong from an equal start is trained again, since only that tells if it was chance.
+        One with a difference that 16 bits cannot tell from rounding is trained in float32, and so is its reference.
+        """
+        if not any(check.depends_on_start for check in self.plan.jobs.checks):
             return []
-        findings = judge(self.plan.run_spec(), self.folder / RECORDS).findings
-        violated = [finding for finding in findings if finding.result == "violated"]
-        labels = {finding.label for finding in violated if finding.spec.depends_on_start}
-        labels -= {finding.label for finding in findings if finding.role == "control"}
-        return [planned for planned in self.plan.variants if planned.variant.label in labels]
+        by_label, further = {planned.variant.label: planned for planned in self.plan.variants}, {}
+        for cell in examine(self.plan.run_spec(), self.folder / RECORDS)[1]:
+            for variant in cell.variants:
+                violated = [finding for finding in cell.findings_of(variant) if finding.result == "violated"]
+                went_wrong = any(finding.spec.depends_on_start for finding in violated)
+                if went_wrong and not (cell.findings_of(variant, "control") or self.plan.jobs.needs("rerun")):
+                    further[variant.ref.label, RERUN] = Launch.rerun
+                if cell.too_coarse(variant) and cell.comparison(variant).can_be_finer:
+                    further |= {(side.ref.label, FLOAT32): Launch.in_float32 for side in (cell.reference, variant)}
+        return [(by_label[label], make(by_label[label].launches[0])) for (label, _), make in further.items()]
 
     def _run(self, planned: VariantPlan, launch: Launch) -> None:
         """Run one launch. If it lacks memory or time, run what can tell how much memory it needs."""
@@ -211,9 +221,14 @@ class Scheduler:
             self.display.say(f"Training {label} {ranks}" + ("" if launch.name == VALUES else f", for {launch.name}"))
             self.display.status(f"{label}: import")
             launcher_of(self.plan.site).launch(request, _ProgressObserver(self, planned))
-        recorded = LaunchRecords(label, request.folder)
+        with suppress(Inconclusive):  # The verdict will say which record is damaged.
+            return self._failure_in(LaunchRecords(label, request.folder), job)
+        return None
+
+    def _failure_in(self, recorded: LaunchRecords, job: Job) -> str | None:
+        """Return the kind of a launch's failure if it has one, and note a failure of the site."""
         if recorded.launch.ended in ("node_failed", "not_started"):
-            self._site_failure = f"not run, since the site failed {label}: {first_failure(recorded).summary}"
+            self._site_failure = f"not run, since the site failed {recorded.name}: {first_failure(recorded).summary}"
         finished = recorded.passes["main"].finished and (job.measuring or recorded.launch.code == 0)
         return None if finished else first_failure(recorded).kind
 

@@ -69,7 +69,7 @@ def _met_claims(plan: Plan, verdict: Verdict) -> dict[Claim, Finding]:
 
     A case without a bug claims whatever was violated.
     """
-    bug, findings = plan.loaded.case.bug, [finding for finding in verdict.findings if finding.role == "main"]
+    bug, findings = plan.loaded.case.bug, [finding for finding in verdict.findings if finding.role != "control"]
     violated = [finding for finding in findings if finding.result == "violated"]
 
     def meeting(claim: Claim) -> list[Finding]:

@@ -101,7 +101,7 @@ class Prober:
 
 def signature_of(verdict: Verdict, bug: Bug | None) -> tuple[str, ...]:
     """Return what tells this failure from another that meets the same claims: its cause, errors and excess memory."""
-    violated = [finding for finding in verdict.findings if finding.role == "main" and finding.result == "violated"]
+    violated = [finding for finding in verdict.findings if finding.role != "control" and finding.result == "violated"]
     past_a_ceiling = [finding for finding in violated if finding.spec.limits_peak_memory]
     failures = [verdict.failures[finding.label] for finding in violated if finding.label in verdict.failures]
     if past_a_ceiling:  # A smaller model with the same excess no longer runs out of memory.

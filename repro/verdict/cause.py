@@ -9,16 +9,15 @@ from repro.analysis.memory import describe_shares, sentence_about
 from repro.checks.gradients import gradients
 from repro.checks.shapes import LAYOUT_NAMES, local_differences
 from repro.checks.weights import weights
-from repro.protocol.job import Role
 from repro.registry.checks import GRADIENTS, LOSS, WEIGHTS, WRONG_REFERENCE
-from repro.results.finding import Cause, Finding, attempt
+from repro.results.finding import Cause, Finding, FindingRole, attempt
 from repro.results.variant_records import VariantRecords
 from repro.utils.text import gigabytes, listing
 from repro.verdict.evaluate import CellEvaluator
 
 
 def cause_of(cell: CellEvaluator, finding: Finding) -> Cause:
-    """Return the cause of a violated finding of the cell's main passes."""
+    """Return the cause of a violated finding that sets the status."""
     variant = next(variant for variant in cell.variants if variant.name == finding.variant)
     result, method = cell.results[finding], finding.spec.explained_by
     if result.kind:
@@ -58,8 +57,10 @@ def _layout_cause(comparison: Comparison) -> Cause | None:
 
 def _value_cause(cell: CellEvaluator, variant: VariantRecords, explained: Finding) -> Cause:
     """Explain trained values that differ, and add what the control pass, the shapes and the rerun show."""
-    cause = _first_difference(cell, variant, "main")
+    cause = _first_difference(cell, variant, explained.role)
     sentences = [cause.summary]
+    if explained.role == "float32":
+        sentences.append(f"That is in float32; in {variant.values.main.dtype}, rounding could have explained it.")
     if cell.findings_of(variant, "control"):
         sentences.append(_sentence_on_control(cell, variant))
     violated = [finding.spec for finding in cell.findings_of(variant) if finding.result == "violated"]
@@ -69,7 +70,7 @@ def _value_cause(cell: CellEvaluator, variant: VariantRecords, explained: Findin
     return replace(cause, summary=" ".join(sentences) + _sentence_on_chance(cell, variant, explained))
 
 
-def _first_difference(cell: CellEvaluator, variant: VariantRecords, role: Role) -> Cause:
+def _first_difference(cell: CellEvaluator, variant: VariantRecords, role: FindingRole) -> Cause:
     """Return the first thing that differs in one pass: the shapes, the initial weights, a batch or a step's values."""
     comparison, name, reference = cell.comparison(variant, role), variant.name, cell.reference.name
     if cause := _layout_cause(comparison) if comparison.shape_problems else _start_cause(comparison):

@@ -11,10 +11,9 @@ from repro.analysis.calibration import ratio
 from repro.analysis.comparison import Comparison
 from repro.analysis.step_diff import compare_step
 from repro.protocol import records
-from repro.protocol.job import Role
 from repro.protocol.records import Stage
 from repro.registry import load
-from repro.results.finding import Finding, Inconclusive
+from repro.results.finding import Finding, FindingRole, Inconclusive
 from repro.results.variant_records import VariantRecords
 from repro.verdict.evaluate import CellEvaluator
 from repro.verdict.status import candidates
@@ -30,7 +29,7 @@ class TrainingCurves:
     """The data for the charts of one pass of a variant beside its reference, or of a reference on its own."""
 
     cell: str | None
-    role: Role
+    role: FindingRole
     losses: dict[str, list[float]]
     """The loss at each step by variant, with the reference first."""
     ratios_by_check: dict[str, ByStep]
@@ -86,13 +85,13 @@ def details_of(cells: list[CellEvaluator]) -> Details:
     return details
 
 
-def _passes_to_chart(cell: CellEvaluator) -> Iterator[tuple[VariantRecords, Role]]:
+def _passes_to_chart(cell: CellEvaluator) -> Iterator[tuple[VariantRecords, FindingRole]]:
     """Yield the passes that recorded values. The reference gets charts of its own only if no variant shows it."""
     finished = [variant for variant in cell.variants if _has_values(variant)]
     for variant in [variant for variant in finished if variant is not cell.reference] or finished:
         yield variant, "main"
-        if cell.findings_of(variant, "control"):
-            yield variant, "control"
+        further: tuple[FindingRole, ...] = ("control", "float32")
+        yield from ((variant, role) for role in further if cell.findings_of(variant, role))
 
 
 def _has_values(variant: VariantRecords) -> bool:
@@ -101,7 +100,7 @@ def _has_values(variant: VariantRecords) -> bool:
     return False
 
 
-def _training_curves(cell: CellEvaluator, variant: VariantRecords, role: Role) -> TrainingCurves:
+def _training_curves(cell: CellEvaluator, variant: VariantRecords, role: FindingRole) -> TrainingCurves:
     comparison = cell.comparison(variant, role)
     losses = {variant.name: comparison.variant.losses}
     if variant is cell.reference or not comparison.reference.finished:

@@ -10,13 +10,12 @@ from repro.analysis.context import CheckContext
 from repro.analysis.memory import memory_rows
 from repro.analysis.reference_check import ReferenceCalibration
 from repro.case.invariants import Invariant
-from repro.protocol.job import Role
 from repro.protocol.records import Snapshot
 from repro.registry import load
 from repro.registry.checks import CHECKS, CheckSpec
 from repro.registry.scales import SCALES
 from repro.results.failures import Failure, first_failure
-from repro.results.finding import CheckResult, Finding, Inconclusive, attempt
+from repro.results.finding import CheckResult, Finding, FindingRole, Inconclusive, attempt
 from repro.results.reader import PassRecords
 from repro.results.run_spec import RunSpec
 from repro.results.variant_records import VariantRecords
@@ -38,23 +37,23 @@ class CellEvaluator:
         self.caveats: list[str] = []
         self._scale = SCALES[run.scale]
         self._value_invariants = [invariant for invariant in run.invariants if invariant.spec.compares_values]
-        self._calibrations = {role: ReferenceCalibration(self.reference, role) for role in get_args(Role)}
-        self._comparisons: dict[tuple[str, Role], Comparison] = {}
+        self._calibrations = {role: ReferenceCalibration(self.reference, role) for role in get_args(FindingRole)}
+        self._comparisons: dict[tuple[str, FindingRole], Comparison] = {}
         for variant in variants:
             self._judge_variant(variant)
         self.memory = memory_rows(variants, run)
 
-    def findings_of(self, variant: VariantRecords, role: Role = "main") -> list[Finding]:
+    def findings_of(self, variant: VariantRecords, role: FindingRole = "main") -> list[Finding]:
         """Return the findings about one pass of a variant."""
         return [finding for finding in self.results if (finding.variant, finding.role) == (variant.name, role)]
 
-    def comparison(self, variant: VariantRecords, role: Role = "main") -> Comparison:
+    def comparison(self, variant: VariantRecords, role: FindingRole = "main") -> Comparison:
         """Return the comparison of one pass of a variant with the reference's, which all checks share."""
-        sides = (self.reference.values.passes[role], variant.values.passes[role])
+        sides = (self.reference.training(role), variant.training(role))
         comparison = Comparison(*sides, self._calibrations[role].noise_floor, variant.ref.has_experts)
         return self._comparisons.setdefault((variant.name, role), comparison)
 
-    def context(self, check: CheckSpec, variant: VariantRecords, role: Role = "main") -> CheckContext:
+    def context(self, check: CheckSpec, variant: VariantRecords, role: FindingRole = "main") -> CheckContext:
         """Return the argument with which a check judges one pass of a variant."""
         invariant = self.run.invariant_for(check)
         if variant is self.reference:
@@ -67,6 +66,7 @@ class CellEvaluator:
         listed = [invariant.spec for invariant in self.run.invariants if self._applies(invariant, variant)]
         for check in dict.fromkeys([*always, *listed]):
             self._add(check, variant, self._apply(check, variant))
+        self._judge_in_float32(variant)
         with suppress(Inconclusive):  # The findings already say what could not be read.
             self._note_what_ran(variant)
         self._report_unlisted_violations(variant)
@@ -76,13 +76,25 @@ class CellEvaluator:
             else:
                 self._note_unlisted_violations(variant, self._judge_control(variant))
 
+    def too_coarse(self, variant: VariantRecords) -> list[CheckSpec]:
+        """Return the comparisons that found a difference which only a higher precision can tell from rounding."""
+        findings = [finding for finding in self.findings_of(variant) if finding.spec.compares_values]
+        return [finding.spec for finding in findings if self.results[finding].is_too_coarse]
+
+    def _judge_in_float32(self, variant: VariantRecords) -> None:
+        """Repeat the comparisons that were too coarse, if the run has trained both sides again in float32."""
+        if not (variant.float32.folder.exists() and self.reference.float32.folder.exists()):
+            return
+        for check in self.too_coarse(variant):
+            self._add(check, variant, self._apply(check, variant, "float32"), "float32")
+
     def _applies(self, invariant: Invariant, variant: VariantRecords) -> bool:
         """Return whether an invariant applies to a variant. The reference is judged only where it needs no other."""
         if variant is not self.reference or invariant.spec.judges_reference or invariant.max is not None:
             return True
         return len(self.variants) == 1 and not invariant.compares
 
-    def _apply(self, check: CheckSpec, variant: VariantRecords, role: Role = "main") -> CheckResult:
+    def _apply(self, check: CheckSpec, variant: VariantRecords, role: FindingRole = "main") -> CheckResult:
         """Run one check, and weaken its result where the check's row says that the run could not have decided it."""
         if not self._scale.can_decide(check):
             return CheckResult("inconclusive", self.run.needs_gpu)
@@ -91,16 +103,18 @@ class CellEvaluator:
         def run_check() -> CheckResult:
             result: CheckResult = load(check.function)(context)
             if check.compares_values and not context.invariant.states_tolerance:
-                return context.calibration.unless_reference_is_off(result)
+                return context.calibration.unless_reference_is_wrong(result)
             return context.unless_setup_differs(result) if check.needs_reported_setup else result
 
         result = attempt(run_check)
         return context.with_virtual_gpu_note(result) if "profile" in check.needs else result
 
-    def _add(self, check: CheckSpec, variant: VariantRecords, result: CheckResult, role: Role = "main") -> None:
+    def _add(self, check: CheckSpec, variant: VariantRecords, result: CheckResult, role: FindingRole = "main") -> None:
         code = (result.code or check.codes[0]) if result.result == "violated" else None
         details = (result.value, result.limit, result.limit_from, result.step, result.tensor, code, result.raw_error)
-        finding = Finding(check.name, variant.name, variant.ref.cell, role, result.result, result.summary, *details)
+        coverage = result.coverage if result.result == "held" else None
+        summary = f"{result.summary}. This covers {coverage}" if coverage else result.summary
+        finding = Finding(check.name, variant.name, variant.ref.cell, role, result.result, summary, *details, coverage)
         self.results[finding] = result
         if result.failure:
             self.failures[finding.label] = result.failure
@@ -133,9 +147,10 @@ class CellEvaluator:
             return
         dtype = noise_floor.record.dtype
         self.notes.append(f"calibrated limits are {MULTIPLE} times the error of {name} against {dtype}")
-        if (error := noise_floor.relu_error(noise_floor.steps)) > noise_floor.bounds["gradients"].floor:
-            self.notes.append(f"ReLU inputs within rounding of zero raise limits to as much as {MULTIPLE * error:.2g}")
-        if (mismatch := calibration.mismatch()) and mismatch.is_violation:
+        if (error := noise_floor.choice_error(1)) > noise_floor.bounds["gradients"].floor:
+            choices = "discrete choices that rounding could reverse, as at a ReLU,"
+            self.notes.append(f"{choices} raise the limits of step 1 to {MULTIPLE * error:.2g}")
+        if mismatch := calibration.mismatch():
             self._add(mismatch.check, self.reference, mismatch.result)
 
     def _note_what_ran(self, variant: VariantRecords) -> None:
@@ -163,7 +178,7 @@ class CellEvaluator:
         if self.run.bug:
             self.caveats.append(caveat)
 
-    def _judge_control(self, variant: VariantRecords) -> Role:
+    def _judge_control(self, variant: VariantRecords) -> FindingRole:
         """Judge the control pass if the initial weights differed, and return the pass to look at for other violations.
 
         This raises `Inconclusive` if the values of the variant cannot be compared with the reference's.
@@ -195,7 +210,7 @@ class CellEvaluator:
             self._add_caveat_on_bug(str(reason))
             raise
 
-    def _note_unlisted_violations(self, variant: VariantRecords, role: Role) -> None:
+    def _note_unlisted_violations(self, variant: VariantRecords, role: FindingRole) -> None:
         """If every listed comparison of values held, mention the first unlisted one that would not have."""
         findings = [finding for finding in self.findings_of(variant, role) if finding.spec.compares_values]
         if not findings or any(finding.result != "held" for finding in findings):

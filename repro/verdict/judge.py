@@ -1,5 +1,6 @@
 """Judges a whole run: it evaluates each cell, and then derives the status and the cause."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
@@ -10,7 +11,7 @@ from pydantic import ConfigDict, TypeAdapter, with_config
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
 from repro.analysis.memory import MemoryRow
-from repro.case.invariants import ScaleName
+from repro.case.invariants import Claim, ScaleName
 from repro.checks.completes import matches_signature
 from repro.protocol.job import FORMAT
 from repro.protocol.records import Image
@@ -22,7 +23,7 @@ from repro.results.run_spec import RunSpec, StackMatch
 from repro.results.variant_records import VariantRecords
 from repro.verdict.cause import cause_of
 from repro.verdict.evaluate import CellEvaluator
-from repro.verdict.status import candidates, decide
+from repro.verdict.status import candidates, decide, deciding
 
 
 @with_config(ConfigDict(use_attribute_docstrings=True))
@@ -93,7 +94,8 @@ def examine(run: RunSpec, records: Path) -> tuple[Verdict, list[CellEvaluator]]:
     notes = list(dict.fromkeys(note for cell in cells.values() for note in cell.notes))
     caveats = list(dict.fromkeys([*run.doubts, *(caveat for cell in cells.values() for caveat in cell.caveats)]))
 
-    main = [finding for finding in findings if finding.role == "main"]
+    main = deciding(findings, run.claims)
+    caveats += [gap for claim in run.claims for gap in _gaps(claim, main, cells)]
     unjudged = {invariant.check for invariant in run.invariants} - {finding.check for finding in main}
     caveats += [f"{check} had no two variants to compare" for check in sorted(unjudged)]
     with_signature = {label for label, failure in failures.items() if matches_signature(failure, run.bug)}
@@ -122,6 +124,16 @@ def examine(run: RunSpec, records: Path) -> tuple[Verdict, list[CellEvaluator]]:
         images=_images(launches),
     )
     return verdict, list(cells.values())
+
+
+def _gaps(claim: Claim, findings: list[Finding], cells: dict[str | None, CellEvaluator]) -> Iterator[str]:
+    """Yield a caveat for each pass that does not cover what the claim is about."""
+    for finding in (finding for finding in candidates(claim, findings) if finding.result == "held"):
+        result, who = cells[finding.cell].results[finding], f"{finding.check} for {finding.label}"
+        if result.gap:
+            yield f"{who} does not cover the whole claim: {result.gap}"
+        elif claim.tensor in result.uncovered:
+            yield f"{who} could not have told an error in {claim.tensor} from rounding: state rtol to decide"
 
 
 def _violation_to_explain(findings: list[Finding], run: RunSpec) -> Finding | None:

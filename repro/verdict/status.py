@@ -35,38 +35,65 @@ def claim_matches(claim: Claim, finding: Finding) -> bool:
     )
 
 
+def deciding(findings: list[Finding], claims: list[Claim]) -> list[Finding]:
+    """Return the findings that set the status: those of the main passes, or in place of one its repetition in float32.
+
+    A violation in float32 always takes the place. So does a pass, but not for a claim: there is still a difference in
+    the case's own dtype, and it might be the reported bug.
+    """
+    main = [finding for finding in findings if finding.role == "main"]
+    claimed = [finding for claim in claims for finding in candidates(claim, main)]
+    repeated = {(finding.label, finding.check): finding for finding in findings if finding.role == "float32"}
+
+    def decisive(finding: Finding) -> Finding:
+        again = repeated.get((finding.label, finding.check), finding)
+        clears = again.result == "held" and finding.result == "inconclusive" and finding not in claimed
+        return again if again.result == "violated" or clears else finding
+
+    return list(map(decisive, main))
+
+
 def decide(
     findings: list[Finding], bug: Bug | None, with_signature: set[str], caveats: list[str]
 ) -> tuple[Status, str]:
     """Return the status of a run and the reason for it.
 
-    `findings` are those of the main passes. `with_signature` has the labels of the variants whose failure has the
+    `findings` are the deciding ones. `with_signature` has the labels of the variants whose failure has the
     bug's error. `caveats` are reasons why the run might pass although the bug is there.
     """
-
-    def meets(claim: Claim, finding: Finding) -> bool:
-        if not claim_matches(claim, finding):
-            return False
-        if finding.spec is not COMPLETES:
-            return True
-        if bug and bug.error:
-            return finding.label in with_signature
-        # With no error to go by, a failure that the reference shares is more likely a broken case than the bug.
-        reference = next(other for other in findings if other.cell == finding.cell)
-        return finding is reference or reference.result != "violated"
-
     violated = [finding for finding in findings if finding.result == "violated"]
     claims = {claim: candidates(claim, findings) for claim in (bug.claims if bug else [])}
+
+    def shows(claim: Claim, finding: Finding) -> bool:
+        lacks_signature = finding.spec is COMPLETES and bug and bug.error and finding.label not in with_signature
+        return claim_matches(claim, finding) and not lacks_signature
+
+    def is_shared(claim: Claim, finding: Finding) -> bool:
+        """Return whether the reference fails in the same way, although no claim says that it does."""
+        reference = next(other.label for other in findings if other.cell == finding.cell)
+        failures = (other for other in violated if other.label == reference and shows(claim, other))
+        return any(all(failure not in claimed for claimed in claims.values()) for failure in failures)
+
+    def meets(claim: Claim, finding: Finding) -> bool:
+        return shows(claim, finding) and not is_shared(claim, finding)
+
     unmet = [claim for claim in claims if not any(meets(claim, finding) for finding in claims[claim])]
     if claims and not unmet:
         unclaimed = [finding for finding in violated if all(finding not in claims[claim] for claim in claims)]
         also = f"; also violated: {_names(unclaimed)}" if unclaimed else ""
-        return "reproduced", f"every failure in the report was reproduced{also}"
+        only_finer = [finding for finding in violated if finding.role == "float32" and finding not in unclaimed]
+        how = f"; {_names(only_finer)} could be told from rounding only in float32" if only_finer else ""
+        return "reproduced", f"every failure in the report was reproduced{how}{also}"
 
     undecided_claims = [finding for claim in unmet for finding in claims[claim] if finding.result == "inconclusive"]
     crashed = any(finding.spec is COMPLETES for finding in violated)
     cell_was_left_out = any(not claims[claim] for claim in unmet)
     if violated and (crashed or not (undecided_claims or cell_was_left_out)):
+        if shared := [finding for claim in unmet for finding in claims[claim] if shows(claim, finding)]:
+            return (
+                "failed_differently",
+                f"{_names(shared)} is violated, but so is the reference's, unlike in the report",
+            )
         if bug and bug.error and crashed and any(claim.spec is COMPLETES for claim in unmet):
             return "failed_differently", f"the failure is not the report's, which says '{bug.error}'"
         return "failed_differently", _how_it_differs(violated, {claim: claims[claim] for claim in unmet})
@@ -78,7 +105,8 @@ def decide(
         return "inconclusive", "a cell that the report's claims need was not run"
     if caveats:
         return "inconclusive", f"every invariant held, but {listing(caveats)}"
-    return "not_reproduced", "every invariant held"
+    in_float32 = [finding for finding in findings if finding.role == "float32"]
+    return "not_reproduced", "every invariant held" + (f"; {_names(in_float32)} only in float32" if in_float32 else "")
 
 
 def _how_it_differs(violated: list[Finding], unmet: dict[Claim, list[Finding]]) -> str:

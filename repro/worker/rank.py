@@ -12,7 +12,7 @@ from repro.protocol.io import write_json
 from repro.protocol.job import Job, Pass, precise_pass
 from repro.worker import compat, operators, startup_tuning
 from repro.worker.capture.high_precision_run import calibrate, copy_start
-from repro.worker.capture.recorder import HistoryRecorder, ValueRecorder
+from repro.worker.capture.recorder import HistoryRecorder, StateChecker, ValueRecorder
 from repro.worker.capture.reload import record_reload
 from repro.worker.memory.profiler import profile
 from repro.worker.rank_log import RankLog, Unsupported
@@ -29,7 +29,9 @@ def run_rank(job: Job, log: RankLog) -> None:
     with operators.observing(SmallValues(log.folder)) if job.virtual_gpu else nullcontext():
         device = _claim_device(job)
         _connect(job, device, log)
-        torch.set_float32_matmul_precision("high" if device.type == "cuda" else "highest")  # "high" allows TF32.
+        torch.set_float32_matmul_precision("high" if job.uses_tf32 else "highest")
+        if not job.allow_tf32:
+            torch.backends.cudnn.allow_tf32 = False
         torch.manual_seed(job.training.seed)
         model = build_wrapped_model(job, device, log)
         if model.compiler.missing_executors:
@@ -73,7 +75,7 @@ def _connect(job: Job, device: torch.device, log: RankLog) -> None:
 
 def _run_pass(model: WrappedModel, training_pass: Pass, log: RankLog) -> None:
     """Train from step 1, then reload the state and repeat the pass in a higher precision if the job asks for that."""
-    job, start = model.job, None
+    job, start, checker = model.job, None, StateChecker(model)
     log.pass_name = training_pass.role
     if job.measuring:
         profile(model, job.measuring, log)
@@ -83,8 +85,10 @@ def _run_pass(model: WrappedModel, training_pass: Pass, log: RankLog) -> None:
             model.adapter.load_start(model.inner, list(model.parameters()), list(model.buffers()))
         start = copy_start(model)
         log.enter("optimizer")
-        Trainer(model).run(PhaseLogger(log), ValueRecorder(model, log), HistoryRecorder(model, log), _Tuner(job))
-    _write_summary(model, log)
+        recorders = (ValueRecorder(model, log), HistoryRecorder(model, log), checker)
+        Trainer(model).run(PhaseLogger(log), *recorders, _Tuner(job))
+        del recorders  # They hold the optimizer's state, whose memory the calibration needs.
+    _write_summary(model, checker, log)
     _wait_for_peers(job)
     if job.reload and training_pass.role == "main":
         record_reload(model, log)
@@ -105,14 +109,15 @@ class _Tuner(TrainingObserver):
         startup_tuning.after_step(self._job)
 
 
-def _write_summary(model: WrappedModel, log: RankLog) -> None:
+def _write_summary(model: WrappedModel, checker: StateChecker, log: RankLog) -> None:
     log.enter("record")
     adapter, compiler = model.adapter, model.compiler
     used, fusions = compiler.executors_used(model.module)
     if model.job.compiler.dump_traces and dist.get_rank() == 0:
         compiler.dump_traces(model.module, log.folder / "traces")
     notes, given = model.strategy.notes, compiler.given_executors
-    log.finish_pass(records.PassSummary(used, fusions, notes, adapter.loss_dtype, adapter.draws_random, given))
+    state = (checker.tensor_count, checker.first_nonfinite)
+    log.finish_pass(records.PassSummary(used, fusions, notes, adapter.loss_dtype, adapter.draws_random, given, *state))
 
 
 def _wait_for_peers(job: Job) -> None:

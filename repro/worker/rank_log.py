@@ -5,12 +5,15 @@ import os
 import platform
 import time
 import traceback
+from contextlib import suppress
 from importlib.metadata import distributions
 from pathlib import Path
 
 from repro.protocol import records
 from repro.protocol.io import append_json, recorded_variables, write_json
 from repro.protocol.job import PassName
+
+_KEPT_CHARACTERS = 50_000
 
 
 class Unsupported(Exception):
@@ -19,7 +22,15 @@ class Unsupported(Exception):
 
 def describe_error(error: BaseException) -> str:
     """Return the one-line form of an error for a record."""
-    return str(error) if isinstance(error, Unsupported) else f"{type(error).__name__}: {error}"
+    text = "<the error has no text>"
+    with suppress(Exception):  # An exception of the user's may fail in its own `__str__`.
+        text = _shortened(str(error))
+    return text if isinstance(error, Unsupported) else f"{type(error).__name__}: {text}"
+
+
+def _shortened(text: str) -> str:
+    """Return the text, or only its two ends if it is too long for a record."""
+    return text if len(text) <= 2 * _KEPT_CHARACTERS else f"{text[:_KEPT_CHARACTERS]}\n...\n{text[-_KEPT_CHARACTERS:]}"
 
 
 class RankLog:
@@ -72,7 +83,7 @@ class RankLog:
 
     def fail(self, error: BaseException) -> None:
         """Record an error, then wait with the connections open so that peers can only fail for their own reasons."""
-        stack = "".join(traceback.format_exception(error))
+        stack = _shortened("".join(traceback.format_exception(error)))
         outcome = records.Outcome(time.time(), describe_error(error), stack, isinstance(error, Unsupported))
         write_json(self.folder / records.OUTCOME, outcome)
         traceback.print_exception(error)

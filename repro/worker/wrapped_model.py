@@ -21,6 +21,8 @@ from repro.worker.rank_log import RankLog
 
 _WRAPPER_NAMES = re.compile(r"_(fsdp|checkpoint)_wrapped_module\.")
 _SMALLEST_SAMPLE = 256
+_MOST_WHOLE_ELEMENTS = 1 << 22
+"""A model with more parameters than this is recorded as sketches, and as samples of about this many elements in all."""
 
 
 @dataclass(frozen=True)
@@ -33,17 +35,21 @@ class UnwrappedInfo:
     parameter_elements: int
     sample_limit: int
     """The largest number of elements that is recorded of one tensor."""
+    is_pooled: bool
+    """Whether rank 0 writes each snapshot for all ranks, with a sketch of every tensor that is only sampled."""
 
     @classmethod
     def of(cls, model: torch.nn.Module, job: Job) -> UnwrappedInfo:
         """Describe a model that has not been wrapped yet."""
         parameters = list(model.named_parameters(remove_duplicate=False))
         shapes = {name: tuple(tensor.shape) for name, tensor in chain(parameters, model.named_buffers())}
-        limit = job.sample_limit
-        if job.pooled_samples:
-            limit = min(limit, max(job.pooled_samples // len(parameters), _SMALLEST_SAMPLE))
+        limit, samples, sizes = job.sample_limit, job.pooled_samples, [tensor.numel() for _, tensor in parameters]
+        if sum(sizes) > _MOST_WHOLE_ELEMENTS or max(sizes) > limit:
+            samples = samples or _MOST_WHOLE_ELEMENTS
+        if samples:
+            limit = min(limit, max(samples // len(parameters), _SMALLEST_SAMPLE))
         modules = {name: module for name, module in model.named_modules() if name}
-        return cls(shapes, modules, sum(parameter.numel() for parameter in model.parameters()), limit)
+        return cls(shapes, modules, sum(parameter.numel() for parameter in model.parameters()), limit, bool(samples))
 
 
 @dataclass(frozen=True)

@@ -1,26 +1,30 @@
 """Repeats a pass on an unwrapped model in a higher precision, which shows how large the pass's rounding error is.
 
-The host calibrates its tolerances from the difference. The repetition has the pass's initial weights, batches and
-optimizer, and rounds its weights to the pass's dtype after each step. It has no wrapper and no compiler, and it
-averages its gradients through collectives that no wrapper uses for that, so it cannot share a wrapper's bug.
+The host calibrates its tolerances from the difference. The repetition has the pass's initial weights, batches,
+random draws and optimizer, and rounds its weights to the pass's dtype after each step. It has no wrapper and no
+compiler, and averages its gradients through collectives that no wrapper uses for that, so it cannot share their bugs.
 """
 
+import gc
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import chain
+from pathlib import Path
 from statistics import fmean
 
 import torch
 import torch.distributed as dist
 
 from repro.protocol.io import write_json
-from repro.protocol.records import CALIBRATION, CalibrationRecord
+from repro.protocol.records import CALIBRATION, REACHES, CalibrationRecord
 from repro.protocol.shards import ShardSpec
-from repro.worker.capture.op_observer import OpObserver
+from repro.worker.capture.op_observer import ChoiceObserver, FunctionObserver, SeenOps
 from repro.worker.capture.recorder import HistoryRecorder, ValueRecorder
-from repro.worker.capture.snapshot import all_gather
+from repro.worker.capture.same_draws import drawing_as_in
+from repro.worker.capture.snapshot import all_gather, broadcast_from
 from repro.worker.models.base import dtype_name, make_adapter
 from repro.worker.rank_log import RankLog
 from repro.worker.train import PhaseLogger, Trainer, TrainingObserver
@@ -28,6 +32,10 @@ from repro.worker.wrapped_model import WrappedModel
 
 InitialShards = list[tuple[ShardSpec, torch.Tensor]]
 """The flat elements of one rank's parameters and buffers before training, on the CPU."""
+_COPIES = 6
+"""The repetition holds the weights, the gradients, Adam's two moments, and two more copies while it averages."""
+_HOST_COPIES = 4
+"""Beside a GPU, the host holds this many copies of the model while the initial weights are passed around."""
 
 
 class _CannotCalibrate(Exception):
@@ -35,10 +43,24 @@ class _CannotCalibrate(Exception):
 
 
 def copy_start(model: WrappedModel) -> InitialShards | None:
-    """Copy this rank's initial weights, or return None if the job does not calibrate a model of this size."""
-    if model.unwrapped.parameter_elements * model.job.ranks > model.job.calibrate_up_to:
+    """Copy this rank's initial weights, or return None if a model of this size cannot be calibrated here."""
+    if model.unwrapped.parameter_elements * model.job.ranks > model.job.calibrate_up_to or not _fits_in_memory(model):
         return None
     return [(shard.spec, shard.elements().to("cpu", copy=True)) for shard in chain(model.parameters(), model.buffers())]
+
+
+def _fits_in_memory(model: WrappedModel) -> bool:
+    """Return whether the free memory holds a whole model in the higher precision for each rank of this machine."""
+    has_float32 = any(shard.tensor.element_size() > 2 for shard in model.parameters())
+    copy_bytes = model.unwrapped.parameter_elements * (8 if has_float32 else 4)
+    ranks = int(os.environ["LOCAL_WORLD_SIZE"])
+    host_bytes = 1024 * int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0])
+    if model.device.type == "cpu":
+        return _COPIES * copy_bytes * ranks <= host_bytes
+    torch.cuda.empty_cache()
+    ranks_on_gpu = ranks if model.job.backend == "gloo" else 1
+    fits_on_gpu = _COPIES * copy_bytes * ranks_on_gpu <= torch.cuda.mem_get_info(model.device)[0]
+    return bool(fits_on_gpu and _HOST_COPIES * copy_bytes * ranks <= host_bytes)
 
 
 def calibrate(model: WrappedModel, start: InitialShards | None, log: RankLog) -> None:
@@ -53,11 +75,12 @@ def calibrate(model: WrappedModel, start: InitialShards | None, log: RankLog) ->
 
 
 def _repeat_pass(model: WrappedModel, start: InitialShards | None, log: RankLog) -> CalibrationRecord:
-    if start is None:
+    if not all(all_gather(start is not None)) or start is None:
         raise _CannotCalibrate("the model is too large to train again in a higher precision")
-    if any(all_gather(model.adapter.draws_random)):
-        raise _CannotCalibrate("the model draws random numbers")
-    starts, phases = all_gather(start), PhaseLogger(log, is_variant=False)
+    if model.device.type == "cuda":  # Ranks that share a GPU cannot use what another's allocator has cached.
+        gc.collect()
+        torch.cuda.empty_cache()
+    starts, phases = _whole_start(model, start), PhaseLogger(log, is_variant=False)
     plain_loss: float | None = None
     plain_gradients: dict[str, torch.Tensor] = {}
     if model.job.model.family.runs_user_code:  # It may compute something else in another dtype, which this shows.
@@ -71,8 +94,16 @@ def _repeat_pass(model: WrappedModel, start: InitialShards | None, log: RankLog)
     return replace(trainer.calibration_record(), plain_loss=plain_loss, plain_errors=errors)
 
 
+def _whole_start(model: WrappedModel, start: InitialShards) -> InitialShards:
+    """Return the shards of the first replica of every parameter, from all ranks, and this rank's own buffers."""
+    parameter_names = {shard.spec.name for shard in model.parameters()}
+    own = [(spec, values) for spec, values in start if spec.name in parameter_names and spec.replica == 0]
+    parameters = chain.from_iterable(broadcast_from(rank, own) for rank in range(dist.get_world_size()))
+    return [*parameters, *((spec, values) for spec, values in start if spec.name not in parameter_names)]
+
+
 def _first_step_in_own_dtype(
-    model: WrappedModel, starts: list[InitialShards], phases: PhaseLogger
+    model: WrappedModel, starts: InitialShards, phases: PhaseLogger
 ) -> tuple[float, dict[str, torch.Tensor]]:
     """Return the loss and the gradients of step 1, without wrappers but in the model's own dtype."""
     with _failing_together():
@@ -95,7 +126,7 @@ class _LossCollector(TrainingObserver):
 class _UnwrappedTrainer(Trainer):
     """Trains a new, whole copy of a model on every rank, and averages the gradients itself."""
 
-    def __init__(self, original: WrappedModel, starts: list[InitialShards], raise_precision: bool) -> None:
+    def __init__(self, original: WrappedModel, starts: InitialShards, raise_precision: bool) -> None:
         job = original.job
         training = replace(job.training, no_sync=False, prefer_cudnn_attention=False)
         optimizer = replace(job.optimizer, implementation="loop")
@@ -111,7 +142,9 @@ class _UnwrappedTrainer(Trainer):
             adapter.higher_precision = self._higher_dtype
         _load_start(module, starts)
         self._initial_buffers = [buffer.clone() for buffer in module.buffers()]
-        self._op_observers: list[OpObserver] = []
+        self._draws_random = original.adapter.draws_random
+        self._seen: list[SeenOps] = []
+        self._parameter_order: list[str] = []
         self.first_gradients: dict[str, torch.Tensor] = {}
         """The gradients of step 1, which are kept only on rank 0 and for a user's model."""
         super().__init__(WrappedModel.without_wrappers(module, adapter, is_recorded=dist.get_rank() == 0))
@@ -120,15 +153,29 @@ class _UnwrappedTrainer(Trainer):
         is_user_code = self.job.model.family.runs_user_code
         with _failing_together(), ExitStack() as scope:
             scope.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-            torch.set_float32_matmul_precision("highest")
-            self._op_observers.append(OpObserver(self.model.device, self.model.inner))
-            if is_user_code:
-                scope.enter_context(self._op_observers[-1])
+            scope.callback(setattr, torch.backends.cudnn, "allow_tf32", torch.backends.cudnn.allow_tf32)
+            if self.model.adapter.higher_precision:
+                torch.set_float32_matmul_precision("highest")
+                torch.backends.cudnn.allow_tf32 = False
+                self._watch(step, scope)
             super().compute_gradients(step, observers)
         self._average_gradients()
         if step == 1 and is_user_code and dist.get_rank() == 0:
             parameters = self.model.inner.named_parameters(remove_duplicate=False)
             self.first_gradients = {name: param.grad.clone() for name, param in parameters if param.grad is not None}
+
+    def _watch(self, step: int, scope: ExitStack) -> None:
+        """For one step, make the model draw the random numbers that the pass drew, and observe what it does."""
+        device, seen = self.model.device, SeenOps()
+        self._seen.append(seen)
+        if self._draws_random:
+            own_dtype = max(self._stored_dtypes.values(), key=lambda dtype: torch.finfo(dtype).bits)
+            scope.enter_context(drawing_as_in(own_dtype, self._higher_dtype, device))
+        if self.model.adapter.may_choose:
+            scope.enter_context(ChoiceObserver(seen, device))
+        if self.job.model.family.runs_user_code and step == 1:
+            observer = scope.enter_context(FunctionObserver(seen, device, self.model.inner))
+            self._parameter_order = observer.parameter_order
 
     def _average_gradients(self) -> None:
         """Average with a reduce and a broadcast. A parameter that no rank has a gradient for stays without one."""
@@ -141,7 +188,7 @@ class _UnwrappedTrainer(Trainer):
         dist.reduce(flat, 0)
         dist.broadcast(flat, 0)
         for param, total in zip(used, flat.split([param.numel() for param in used]), strict=True):
-            param.grad = torch.empty_like(param).copy_(total.view(param.shape) / self.job.dp_size)
+            param.grad = torch.empty_like(param).copy_(total.view(param.shape)).div_(self.job.dp_size)
 
     def update_weights(self) -> None:
         super().update_weights()
@@ -150,29 +197,26 @@ class _UnwrappedTrainer(Trainer):
 
     def calibration_record(self) -> CalibrationRecord:
         """Return what the ranks observed of the model while it trained. Every rank must call this."""
-        by_rank = all_gather([observer.seen for observer in self._op_observers])
+        by_rank = all_gather(self._seen)
         by_step = list(zip(*by_rank, strict=True))
         return CalibrationRecord(
             dtype=dtype_name(self._higher_dtype),
             autocast=next((seen.autocast for seen in chain(*by_step) if seen.autocast), None),
-            order=self._op_observers[0].parameter_order,
+            order=self._parameter_order,
             keeps_state=not all(map(torch.equal, self._initial_buffers, self.model.inner.buffers())),
             routes=any(seen.routes for seen in chain(*by_step)),
-            kinks={
-                dtype: [sum(seen.near_boundary[dtype] for seen in ranks) / len(ranks) for ranks in by_step]
-                for dtype in by_step[0][0].near_boundary
-            },
+            kinks={key: [fmean(seen.close_choices[key] for seen in ranks) for ranks in by_step] for key in REACHES},
         )
 
 
-def _load_start(module: torch.nn.Module, starts: list[InitialShards]) -> None:
-    """Give a whole model the weights of the first replica, and this rank's own buffers."""
+def _load_start(module: torch.nn.Module, starts: InitialShards) -> None:
+    """Put the shards together in the parameters and buffers of a whole model."""
     parameters, buffers = dict(module.named_parameters(remove_duplicate=False)), dict(module.named_buffers())
     whole = {name: torch.full((param.numel(),), math.nan, dtype=param.dtype) for name, param in parameters.items()}
-    for spec, values in chain(*starts):
-        if spec.name in whole and spec.replica == 0:
+    for spec, values in starts:
+        if spec.name in whole:
             whole[spec.name][spec.logical_slice] = values
-    local_buffers = {spec.name: values for spec, values in starts[dist.get_rank()] if spec.name in buffers}
+    local_buffers = {spec.name: values for spec, values in starts if spec.name in buffers}
     for name, values in (whole | local_buffers).items():
         target = (parameters | buffers)[name].detach()
         target.copy_(values.view(target.shape))

@@ -1,5 +1,6 @@
 """The observers that record the values of a pass. They are driven by events, and do not know the training loop."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -11,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
-from repro.protocol.records import Stage, Step
+from repro.protocol.records import NonfiniteState, Stage, Step
 from repro.worker.capture.aggregate import ZERO_SKETCH, ShardSketch, StepSketches, write_history
 from repro.worker.capture.sketch import UpdateState, sketch_of
 from repro.worker.capture.snapshot import TensorReader, all_gather, gather_on_rank_0, write_snapshot
@@ -20,8 +21,6 @@ from repro.worker.rank_log import RankLog
 from repro.worker.train import TrainingObserver, TrainingState
 from repro.worker.wrapped_model import WrappedModel
 
-_SKETCHES_PER_PARAMETER = 4
-"""One step has a sketch of each parameter's gradient and value, and of the outputs of about two modules for each."""
 _MOST_PARAMETERS_WITH_OUTPUTS = 10**8
 """The module outputs of a larger model take too long to sketch."""
 
@@ -34,7 +33,7 @@ class ValueRecorder(TrainingObserver):
 
     def __init__(self, model: WrappedModel, log: RankLog) -> None:
         self._model, self._log = model, log
-        self._snapshot = partial(write_snapshot, model.job, log.pass_folder)
+        self._snapshot = partial(write_snapshot, model.unwrapped.is_pooled, log.pass_folder)
 
     def on_start(self, state: TrainingState) -> None:
         self._optimizer = state.optimizer
@@ -45,7 +44,7 @@ class ValueRecorder(TrainingObserver):
         self._initial_elements = {
             shard.spec.name: shard.elements().to("cpu", copy=True)
             for shard in self._model.parameters()
-            if self._model.job.pooled_samples and shard.spec.is_sampled
+            if self._model.unwrapped.is_pooled and shard.spec.is_sampled
         }
 
     def on_step_begin(self, step: int) -> None:
@@ -69,7 +68,7 @@ class ValueRecorder(TrainingObserver):
 
     def on_finish(self) -> None:
         self._log.enter("record")
-        updates = self._update_states() if self._model.job.pooled_samples else None
+        updates = self._update_states() if self._model.unwrapped.is_pooled else None
         self._snapshot("end", self._model.parameters(), updates=updates)
         self._snapshot("gradient_rms", self._model.parameters(), self._gradient_rms)
 
@@ -107,7 +106,11 @@ class HistoryRecorder(TrainingObserver):
     def __init__(self, model: WrappedModel, log: RankLog) -> None:
         job, self._model, self._folder = model.job, model, log.pass_folder
         parameter_count = len(list(model.inner.named_parameters(remove_duplicate=False)))
-        steps = min(job.training.steps, max(1, job.history_rows // (_SKETCHES_PER_PARAMETER * parameter_count)))
+        # A step has a sketch of each parameter's gradient and value. Its modules' outputs take about as many again.
+        # They only locate a difference, so they get the rows that are left.
+        steps_that_fit = max(1, job.history_rows // (2 * parameter_count))
+        steps = min(job.training.steps, steps_that_fit)
+        self._steps_with_outputs = min(steps, max(1, steps_that_fit - steps)) if job.history_rows else 0
         # Step 0 holds the initial weights.
         self._steps: list[StepSketches] = [{} for _ in range(steps + 1)] if job.history_rows else []
         # A compiler would trace a hook, and so compile another program than the one under test.
@@ -120,7 +123,7 @@ class HistoryRecorder(TrainingObserver):
     def on_forward(self, step: int, batch_index: int, scope: ExitStack) -> None:
         calls: Counter[str] = Counter()
         for name, module in self._hooked_modules.items():
-            if step < len(self._steps) and not isinstance(module, torch.jit.ScriptModule):
+            if step <= self._steps_with_outputs and not isinstance(module, torch.jit.ScriptModule):
                 hook = partial(self._sketch_output, step, batch_index, name, calls)
                 scope.enter_context(module.register_forward_hook(hook))
 
@@ -157,6 +160,40 @@ class HistoryRecorder(TrainingObserver):
             spec, tensor = shard.spec, read(shard.tensor)
             sketch = None if tensor is None else sketch_of(torch, shard.elements(tensor), spec.indices)
             self._steps[step][stage, spec.name] = ShardSketch(spec.replica, len(spec.indices), sketch)
+
+
+class StateChecker(TrainingObserver):
+    """Looks after every step for a NaN or an infinity in the buffers and in the optimizer's state.
+
+    Minus infinity in a buffer is left alone, since masks hold it. So is a buffer that was not finite from the start.
+    """
+
+    def __init__(self, model: WrappedModel) -> None:
+        self._model = model
+        self.tensor_count: int | None = None
+        self.first_nonfinite: NonfiniteState | None = None
+
+    def on_start(self, state: TrainingState) -> None:
+        self._optimizer = state.optimizer
+        self._never_finite = {name for name, is_sound in self._buffers().items() if not is_sound}
+
+    def on_step_end(self, step: int) -> None:
+        buffers = {name: is_sound for name, is_sound in self._buffers().items() if name not in self._never_finite}
+        states = {NonfiniteState(step, name, None): is_sound for name, is_sound in buffers.items()}
+        for shard in self._model.parameters():
+            for key, value in self._optimizer.state.get(shard.tensor, {}).items():
+                if torch.is_tensor(value) and value.shape == shard.tensor.shape:
+                    states[NonfiniteState(step, shard.spec.name, key)] = bool(shard.elements(value).isfinite().all())
+        self.tensor_count = len(states)
+        self.first_nonfinite = self.first_nonfinite or next((state for state in states if not states[state]), None)
+
+    def on_finish(self) -> None:
+        del self._optimizer
+
+    def _buffers(self) -> dict[str, bool]:
+        """Return, for each floating-point buffer by name, whether it is free of NaN and of plus infinity."""
+        buffers = (shard for shard in self._model.buffers() if shard.tensor.is_floating_point())
+        return {shard.spec.name: bool((shard.elements().double() < math.inf).all()) for shard in buffers}
 
 
 def _is_dense_and_floating(value: Any) -> bool:

@@ -32,8 +32,8 @@ def record_reload(model: WrappedModel, log: RankLog) -> None:
         fresh, persistent = WrappedModel.without_wrappers(module, model.adapter), module.state_dict()
         reloaded += [*fresh.parameters(), *(buffer for buffer in fresh.buffers() if buffer.spec.name in persistent)]
         trained_buffers += [buffer for buffer in model.buffers() if buffer.spec.name in persistent]
-    write_snapshot(model.job, log.pass_folder, "end_buffers", trained_buffers)
-    write_snapshot(model.job, log.pass_folder, "reloaded", reloaded)
+    write_snapshot(model.unwrapped.is_pooled, log.pass_folder, "end_buffers", trained_buffers)
+    write_snapshot(model.unwrapped.is_pooled, log.pass_folder, "reloaded", reloaded)
     if dist.get_rank() == 0:
         write_json(log.pass_folder / RELOAD, record)
 

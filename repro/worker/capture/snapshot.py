@@ -13,7 +13,6 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 
 from repro.protocol.io import write_json
-from repro.protocol.job import Job
 from repro.protocol.records import Snapshot
 from repro.protocol.shards import ShardSpec
 from repro.worker.capture.aggregate import ShardSample, write_arrays, write_pooled
@@ -26,7 +25,7 @@ TensorReader = Callable[[torch.Tensor], "torch.Tensor | None"]
 
 
 def write_snapshot(
-    job: Job,
+    is_pooled: bool,
     folder: Path,
     name: Snapshot,
     shards: Iterable[LocalShard],
@@ -37,7 +36,7 @@ def write_snapshot(
 
     A pooled snapshot also gets a sketch of the update of each tensor in `updates`. Only samples and sums leave a rank.
     """
-    if job.pooled_samples:
+    if is_pooled:
         samples = [
             ShardSample(spec, _sample(spec, flat), stats_of(torch, flat, spec.indices, (updates or {}).get(spec.name)))
             for spec, flat in _read_shards(shards, read)
@@ -58,6 +57,13 @@ def all_gather(value: T) -> list[T]:
     values: list[Any] = [None for _ in range(dist.get_world_size())]
     dist.all_gather_object(values, value)
     return values
+
+
+def broadcast_from(source: int, value: T) -> T:
+    """Return the Python value of the rank `source` on every rank."""
+    values = [value]
+    dist.broadcast_object_list(values, source)
+    return values[0]
 
 
 def gather_on_rank_0(value: T) -> list[T]:

@@ -62,7 +62,9 @@ class ModelAdapter(ABC):
         self.loss_dtype = "float32"
         """The dtype in which the recorded loss was computed. Change it if `forward` itself returns the loss."""
         self.draws_random = False
-        """Set this if the forward draws random numbers, as dropout does. Such a run cannot be calibrated."""
+        """Set this if the forward draws random numbers, as dropout does."""
+        self.may_choose = job.model.family.runs_user_code
+        """Whether the model may make discrete choices, as ReLUs and routers do. The calibration then watches them."""
 
     @abstractmethod
     def build(self, device: torch.device) -> torch.nn.Module:

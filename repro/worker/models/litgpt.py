@@ -35,6 +35,7 @@ class LitGpt(ModelAdapter):
 
     def build(self, device: torch.device) -> GPT:
         self._config = Config.from_name(self.job.model.name, **self.job.model.config)
+        self.may_choose = bool(self._config.n_expert)
         with device:
             model = GPT(self._config)
         if self.job.model.tie_embeddings:
