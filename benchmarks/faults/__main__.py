@@ -4,10 +4,12 @@ Prints Markdown tables. Runs that FOLDER already holds for that seed are judged 
 """
 
 import argparse
+from collections import Counter, defaultdict
+from itertools import product
 from pathlib import Path
 
 from benchmarks.faults.healthy import DTYPES, healthy_cases
-from benchmarks.faults.kinds import KINDS, SWEEPS, SWEPT
+from benchmarks.faults.kinds import ARCHITECTURES, KINDS, SWEEPS, SWEPT, kinds_for
 from benchmarks.faults.measure import (
     VALUE_CHECKS,
     FaultOutcome,
@@ -15,47 +17,61 @@ from benchmarks.faults.measure import (
     planted,
     rejudged,
     smallest,
+    true_errors,
     verdict_of,
 )
 from benchmarks.tables import heading, row
 
 
-def _word(outcome: FaultOutcome) -> str:
-    return "localised" if outcome.localised else "caught" if outcome.caught else "missed"
+def _word(outcome: FaultOutcome, architecture: str) -> str:
+    if not outcome.caught:
+        return "missed" if outcome.coverage else "undecided"
+    word = "localised" if outcome.localised and architecture == ARCHITECTURES[0] else "caught"
+    return f"{word} in float32" if outcome.needed_float32 else word
 
 
 def faults(folder: Path, seed: int) -> None:
-    """Print which of the planted faults are caught, and which are traced to the right step and tensor."""
-    outcomes = {dtype: planted(folder, list(KINDS), dtype, seed) for dtype in DTYPES}
-    heading("Fault", "Wrapper", "Planted at", *DTYPES)
+    """Print which of the planted faults are caught, and how large the others are beside what their passes cover."""
+    runs = list(product(ARCHITECTURES, DTYPES))
+    outcomes = {(model, dtype): planted(folder, kinds_for(model), dtype, seed, model) for model, dtype in runs}
+    heading("Fault", "Wrapper", *(" ".join(run) for run in runs))
     for name, kind in KINDS.items():
-        where = f"step {kind.step}, {kind.cause}" + (f", `{kind.tensor}`" if kind.tensor else "")
-        row(name.replace("_", " "), kind.wrapper, where, *(_word(outcomes[dtype][name]) for dtype in DTYPES))
-    for dtype, by_fault in outcomes.items():
-        caught = sum(outcome.caught for outcome in by_fault.values())
-        localised = sum(outcome.localised for outcome in by_fault.values())
-        print(f"\n{dtype}: {caught} of {len(by_fault)} caught, {localised} with the right step and tensor")
+        words = (_word(outcomes[run][name], run[0]) if name in outcomes[run] else "" for run in runs)
+        row(name.replace("_", " "), kind.wrapper, *words)
+    for (model, dtype), by_fault in outcomes.items():
+        print(f"\n{model}, {dtype}: {dict(Counter(_word(outcome, model) for outcome in by_fault.values()))}")
         for name, outcome in by_fault.items():
-            print(f"- {name}, {_word(outcome)}: {outcome.cause}")
+            if outcome.coverage:
+                errors = true_errors(folder, model, name)
+                smallest = {
+                    check: outcome.coverage[check]["smallest_error"] for check in errors if check in outcome.coverage
+                }
+                sizes = "; ".join(f"{check} {errors[check]:.2g} against {smallest[check]:.2g}" for check in smallest)
+                place = "INSIDE" if any(errors[check] >= smallest[check] for check in smallest) else "outside"
+                print(f"- {name} passes, and lies {place} the stated coverage: {sizes}")
+            elif not outcome.caught:
+                print(f"- {name}: {outcome.cause}")
 
 
 def healthy(folder: Path, seed: int) -> None:
     """Print the false alarms on healthy cases, and how near their errors came to the limits."""
-    heading("Case", "Steps", "Limits", "Comparisons", "Alarms", "Undecided", *VALUE_CHECKS)
-    lines, comparisons, alarms = [], 0, 0
+    columns = ("Comparisons", "Alarms", "Undecided", "Also in float32", "Not every step")
+    heading("Case", "Steps", "Limits", *columns, *VALUE_CHECKS)
+    lines: list[str] = []
+    totals: dict[str, Counter[str]] = defaultdict(Counter)
     for name, case in healthy_cases(seed):
-        outcomes = {"calibrated": HealthyOutcome.of(verdict_of(folder / name, case))}
-        if "model" in case:
-            outcomes["default"] = HealthyOutcome.of(rejudged(folder / name, calibrated=False))
-        for limits, outcome in outcomes.items():
-            counts = (outcome.comparisons, len(outcome.alarms), len(outcome.undecided))
-            fractions = (f"{outcome.nearest[check]:.2f}" for check in VALUE_CHECKS)
-            row(name, case["flags"]["max_iters"], limits, *counts, *fractions)
-            lines += [f"- {name}, {limits}, {summary}" for summary in outcome.alarms + outcome.undecided]
-        comparisons += outcomes["calibrated"].comparisons
-        alarms += len(outcomes["calibrated"].alarms)
-    print(f"\n{comparisons} comparisons, {alarms} alarms. The last columns are fractions of the limit.")
-    print(*lines, sep="\n")
+        steps = case["flags"]["max_iters"]
+        verdicts = {"calibrated": verdict_of(folder / name, case), "default": rejudged(folder / name, calibrated=False)}
+        for limits, verdict in verdicts.items():
+            outcome = HealthyOutcome.of(verdict, steps)
+            lists = (outcome.alarms, outcome.undecided, outcome.in_float32, outcome.partial)
+            counts = dict(zip(columns, (outcome.comparisons, *map(len, lists)), strict=True))
+            row(name, steps, limits, *counts.values(), *(f"{outcome.nearest[check]:.2f}" for check in VALUE_CHECKS))
+            shown = outcome.alarms + (outcome.undecided if limits == "calibrated" else [])
+            lines += [f"- {name}, {limits}, {summary}" for summary in shown]
+            totals[f"{'own' if 'env' not in case else 'published'}, {case['dtype']}, {limits}"].update(counts)
+    print("\nThe last columns are fractions of the limit.", *lines, sep="\n")
+    print(*(f"{group}: {dict(counts)}" for group, counts in sorted(totals.items())), sep="\n")
 
 
 def sweep(folder: Path, seed: int) -> None:

@@ -2,13 +2,25 @@
 
 import random
 from collections.abc import Iterator
+from itertools import cycle, islice, product
 from pathlib import Path
 from typing import Any
 
-from benchmarks.faults.kinds import STACK
+from benchmarks.faults.kinds import STACK, published
 
-MODELS = ["Llama-3-8B", "pythia-1b", "falcon-7b", "Gemma-2-2b", "phi-2", "Qwen3-4B", "OLMo-2-1124-7B"]
-WORKLOADS = ["relu", "attention", "convolution"]
+MODELS = [
+    "Llama-3-8B",
+    "pythia-1b",
+    "falcon-7b",
+    "Gemma-2-2b",
+    "phi-2",
+    "Qwen3-4B",
+    "OLMo-2-1124-7B",
+    "Mixtral-8x7B-v0.1",
+]
+WORKLOADS = ["relu", "attention", "convolution", "regularised", "experts"]
+PUBLISHED = ["bert", "gpt2", "t5", "vit", "mixtral", "resnet", "mobilenet", "convnext"]
+"""The architectures of `workloads/published.py`, whose code is that of transformers, timm and torchvision."""
 DTYPES = ["float32", "bfloat16"]
 _RANKS = {4: [2, 2, 4], 6: [2, 2, 3, 3, 3, 6]}
 """The rank counts to draw from, for each global batch size."""
@@ -23,6 +35,8 @@ _WRAPPED: dict[str, dict[str, Any]] = {
     "fsdp2-checkpointed": {"distributed_mode": "fsdp2", "checkpoint_activations": True},
     "fsdp2-no-sync": {"distributed_mode": "fsdp2", "skip_data_sync": True},
 }
+_NEVER_COMPILED = ["regularised", "Mixtral-8x7B-v0.1"]
+"""A compiler draws other random numbers than eager mode does, and Thunder cannot trace LitGPT's experts."""
 _COMPILED: dict[str, dict[str, Any]] = {
     "thunder": {"compile": "thunder_jit"},
     "thunder-ddp": {"compile": "thunder_jit", "distributed_mode": "ddp"},
@@ -33,19 +47,30 @@ _COMPILED: dict[str, dict[str, Any]] = {
 
 
 def healthy_cases(seed: int) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yield twenty cases by name, with eight comparisons in each."""
-    for name in [*WORKLOADS, *MODELS]:
-        for dtype in DTYPES:
-            compiled = 1 if name in MODELS else 3  # Compiling LitGPT is most of the time.
-            yield f"{name}-{dtype}", healthy_case(name, dtype, seed, compiled, 8 - compiled)
+    """Yield the cases by name: two of nine comparisons for each published architecture and dtype, and 26 more."""
+    for name, dtype, repeat in product(PUBLISHED, DTYPES, (1, 2)):
+        yield f"{name}-{dtype}-{repeat}", published_case(name, dtype, f"{seed} {repeat}")
+    for name, dtype in product([*WORKLOADS, *MODELS], DTYPES):
+        compiled = 0 if name in _NEVER_COMPILED else 1 if name in MODELS else 2  # Compiling is most of the time.
+        yield f"{name}-{dtype}", healthy_case(name, dtype, seed, compiled, 9 - compiled)
 
 
-def healthy_case(name: str, dtype: str, seed: int, compiled: int, wrapped: int) -> dict[str, Any]:
+def published_case(name: str, dtype: str, seed: str) -> dict[str, Any]:
+    """Return a case with nine eager variants of a published architecture, a third of them on other kernels."""
+    case = healthy_case(name, dtype, seed, compiled=0, wrapped=9) | published(name)
+    case["env"]["PYTHONPATH"] = str(Path(__file__).resolve().with_name("preload"))
+    for variant in list(case["variants"].values())[1::3]:
+        variant["env"] = {"OTHER_KERNELS": "1"}
+    return case
+
+
+def healthy_case(name: str, dtype: str, seed: int | str, compiled: int, wrapped: int) -> dict[str, Any]:
     """Return a case with a reference, `wrapped` more eager variants and `compiled` compiled ones."""
     generator = random.Random(f"{seed} {name} {dtype}")
     variants, batch = {}, generator.choice(list(_RANKS))
-    for mode in [*generator.sample(list(_WRAPPED), wrapped + 1), *generator.sample(list(_COMPILED), compiled)]:
-        variants[mode] = {
+    eager = islice(cycle(generator.sample(list(_WRAPPED), len(_WRAPPED))), wrapped + 1)
+    for number, mode in enumerate([*eager, *generator.sample(list(_COMPILED), compiled)]):
+        variants[f"{number}-{mode}"] = {
             "flags": (_WRAPPED | _COMPILED)[mode],
             "gpus_per_node": generator.choice(_RANKS[batch] if mode in _WRAPPED else [2]),
             "optimizer": {"implementation": generator.choice(["loop", "loop", "foreach", "fused"])},

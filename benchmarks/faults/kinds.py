@@ -1,10 +1,16 @@
-"""Lists each kind of fault, with the place where it must be found. tests/plant/litgpt_faults.py has their code."""
+"""Lists each kind of fault, with the place where it must be found. tests/plant/model_faults.py has their code."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 STACK = "2026-07"
+_PUBLISHED_STACK = {
+    "as_of": "2026-07-04",
+    "packages": ["torch==2.10.0", "torchvision==0.25.0", "transformers==5.13.0", "timm==1.0.27"],
+}
+ARCHITECTURES = ["litgpt", "bert", "gpt2", "vit"]
+"""The models in which the faults are planted. The places in `KINDS` are those in the first."""
 _PLANTER = Path(__file__).resolve().parents[2] / "tests" / "plant"
 _HEAD, _EMBEDDING, _H = "lm_head.weight", "transformer.wte", "transformer.h"
 
@@ -71,13 +77,25 @@ SWEEPS = {
 SWEPT = ("gradient_error", "layer_error", "learning_rate_error")
 
 
-def case_of(variants: dict[str, Any], dtype: str, seed: int, tied: bool = False) -> dict[str, Any]:
+def published(architecture: str) -> dict[str, Any]:
+    """Return the keys of a case that make it train an architecture of `workloads/published.py`."""
+    workload = Path(__file__).resolve().parent / "workloads" / "published.py"
+    return {"stack": _PUBLISHED_STACK, "workload": str(workload), "env": {"ARCHITECTURE": architecture}}
+
+
+def kinds_for(architecture: str) -> list[str]:
+    """Return the names of the faults that apply to an architecture. ViT has no tied weights whose tie could break."""
+    return [name for name, fault in KINDS.items() if not (fault.tied and architecture == "vit")]
+
+
+def case_of(
+    variants: dict[str, Any], dtype: str, seed: int, tied: bool = False, architecture: str = "litgpt"
+) -> dict[str, Any]:
     """Return a case that compares the variants with a healthy one, on three ranks so that some shards are padded."""
+    litgpt = {"stack": STACK, "model": "Llama-3-8B", "config": {"tie_embeddings": tied, "padded_vocab_size": 32002}}
     return {
         "title": "A planted fault",
-        "stack": STACK,
-        "model": "Llama-3-8B",
-        "config": {"tie_embeddings": tied, "padded_vocab_size": 32002},
+        **(litgpt if architecture == "litgpt" else published(architecture)),
         "dtype": dtype,
         "gpus_per_node": 3,
         "flags": {"max_iters": 4, "global_batch_size": 6, "seed": seed},

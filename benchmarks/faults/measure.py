@@ -6,12 +6,16 @@ import subprocess
 import sys
 import tempfile
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from benchmarks.faults.kinds import KINDS, case_of
+from repro.protocol.records import Stage
 from repro.registry.checks import CHECKS
+from repro.results.history import HistoryRow
+from repro.results.reader import LaunchRecords
 
 VALUE_CHECKS = ("loss", "gradients", "weights")
 
@@ -43,8 +47,8 @@ def rejudged(folder: Path, variant: str | None = None, calibrated: bool = True) 
         for unit in units:
             shutil.copytree(folder / "records" / unit["variant"], Path(name, "records", unit["variant"]))
         if not calibrated:
-            job = Path(name, "records", reference["variant"], "values", "job.json")
-            job.write_text(json.dumps(json.loads(job.read_text()) | {"calibrate_up_to": 0}))
+            for job in Path(name, "records", reference["variant"]).glob("*/job.json"):
+                job.write_text(json.dumps(json.loads(job.read_text()) | {"calibrate_up_to": 0}))
         return _repro("judge", name)
 
 
@@ -61,6 +65,10 @@ class FaultOutcome:
     localised: bool
     """Whether the cause has the right kind, step and tensor."""
     cause: str
+    needed_float32: bool
+    """Whether only the repetition in float32 caught it."""
+    coverage: dict[str, Any]
+    """If the verdict is a pass, the coverage of each comparison by check. It is empty for any other verdict."""
 
     @classmethod
     def of(cls, verdict: Any, name: str) -> "FaultOutcome":
@@ -72,18 +80,53 @@ class FaultOutcome:
         cause, fault = verdict["cause"] or {}, KINDS[name]
         place = (cause.get("kind"), cause.get("step"), cause.get("tensor"))
         localised = caught and place == (fault.cause, fault.step, fault.tensor)
-        return cls(caught, localised, cause.get("summary", verdict["reason"]))
+        needed_float32 = caught and all(finding["role"] == "float32" for finding in violations)
+        findings = verdict["findings"] if verdict["status"] == "not_reproduced" else []
+        coverage = {row["check"]: row["coverage"] for row in findings if row["role"] == "main" and row["coverage"]}
+        return cls(caught, localised, cause.get("summary", verdict["reason"]), needed_float32, coverage)
 
 
-def planted(folder: Path, names: list[str], dtype: str, seed: int) -> dict[str, FaultOutcome]:
+def planted(
+    folder: Path, names: list[str], dtype: str, seed: int, architecture: str = "litgpt"
+) -> dict[str, FaultOutcome]:
     """Run the named faults, and judge each alone against the healthy variant."""
     outcomes: dict[str, FaultOutcome] = {}
     for tied in sorted({KINDS[name].tied for name in names}):
         variants = {name: KINDS[name].variant() for name in names if KINDS[name].tied == tied}
-        run = folder / (f"faults-{dtype}-tied" if tied else f"faults-{dtype}")
-        verdict_of(run, case_of(variants, dtype, seed, tied))
+        run = _run_of(folder, architecture, dtype, tied)
+        verdict_of(run, case_of(variants, dtype, seed, tied, architecture))
         outcomes |= {name: FaultOutcome.of(rejudged(run, name), name) for name in variants}
     return outcomes
+
+
+def _run_of(folder: Path, architecture: str, dtype: str, tied: bool) -> Path:
+    return folder / f"faults-{architecture}-{dtype}{'-tied' if tied else ''}"
+
+
+def true_errors(folder: Path, architecture: str, name: str) -> dict[str, float]:
+    """Return, by check, the largest relative error that a fault makes in float32, where rounding hardly adds to it.
+
+    This reads the records as the product does, but applies none of its limits.
+    """
+    run = _run_of(folder, architecture, "float32", KINDS[name].tied) / "records"
+    faulty, healthy = (LaunchRecords(variant, run / variant / "values").main for variant in (name, "healthy"))
+    steps = healthy.history.steps
+
+    def largest(stage: Stage, at: list[int]) -> float:
+        errors = []
+        for step in at:
+            gradients = healthy.history.at(step, "gradients").items()
+            typical = healthy.history.typical_element(step, "gradients")
+            # A gradient that is truly zero, and the update that Adam makes of it, are all rounding error.
+            real = [tensor for tensor, row in gradients if row.norm > 1e-4 * typical * row.entry.elements**0.5]
+            for tensor in real:
+                rows = (side.history.row(step, stage, tensor) for side in (faulty, healthy))
+                errors.append(HistoryRow.distance(*rows) / healthy.history.size(step, stage, tensor))
+        return max(errors)
+
+    loss = max(abs(actual / expected - 1) for actual, expected in zip(faulty.losses, healthy.losses, strict=True))
+    gradients = largest("gradients", list(range(1, steps + 1)))
+    return {"loss": loss, "gradients": gradients, "weights": largest("update", [steps])}
 
 
 def smallest(folder: Path, kind: str, sizes: list[float], dtype: str, seed: int) -> float | None:
@@ -98,27 +141,44 @@ def smallest(folder: Path, kind: str, sizes: list[float], dtype: str, seed: int)
 
 @dataclass(frozen=True)
 class HealthyOutcome:
-    """What the verdict made of one healthy case."""
+    """What the verdict made of one healthy case. Each list has a line for each variant that it applies to."""
 
     comparisons: int
     alarms: list[str]
     undecided: list[str]
+    """The variants with a check that neither their own dtype nor float32 could decide."""
+    in_float32: list[str]
+    """The variants that were also trained in float32."""
+    partial: list[str]
+    """The variants with a pass that, in neither dtype, covers every step."""
     nearest: dict[str, float]
     """By check, the largest fraction of its limit that any error reached."""
 
     @classmethod
-    def of(cls, verdict: Any) -> "HealthyOutcome":
-        """Read the verdict on a healthy case."""
-        by_result, by_check = defaultdict(list), defaultdict(list)
+    def of(cls, verdict: Any, steps: int) -> "HealthyOutcome":
+        """Read the verdict on a healthy case of that many steps."""
+        by_check = defaultdict(list)
         for finding in verdict["findings"]:
-            by_result[finding["result"]].append(f"{finding['variant']}, {finding['check']}: {finding['summary']}")
-            if finding["value"] is not None:
-                by_check[finding["check"]].append(finding)
-        nearest = {
-            check: max(
-                (finding["value"] / finding["limit"] for finding in by_check[check] if finding["limit"]), default=0.0
-            )
-            for check in VALUE_CHECKS
+            by_check[finding["variant"], finding["check"]].append(finding)
+
+        def variants_where(applies: Callable[[list[Any]], bool]) -> list[str]:
+            lines = {
+                key[0]: f"{', '.join(key)}: {rows[-1]['summary']}" for key, rows in by_check.items() if applies(rows)
+            }
+            return list(lines.values())
+
+        def is_partial(rows: list[Any]) -> bool:
+            return 0 < max(row["coverage"]["steps"][1] if row["coverage"] else 0 for row in rows) < steps
+
+        judged = [row for row in verdict["findings"] if row["value"] is not None and row["limit"]]
+        fractions = {
+            check: [row["value"] / row["limit"] for row in judged if row["check"] == check] for check in VALUE_CHECKS
         }
-        compared = {finding["variant"] for finding in by_check["gradients"]}
-        return cls(len(compared), by_result["violated"], by_result["inconclusive"], nearest)
+        return cls(
+            comparisons=sum(check == "gradients" for _, check in by_check),
+            alarms=variants_where(lambda rows: any(row["result"] == "violated" for row in rows)),
+            undecided=variants_where(lambda rows: all(row["result"] == "inconclusive" for row in rows)),
+            in_float32=variants_where(lambda rows: rows[-1]["role"] == "float32"),
+            partial=variants_where(is_partial),
+            nearest={check: max(shares, default=0.0) for check, shares in fractions.items()},
+        )

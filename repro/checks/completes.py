@@ -14,10 +14,13 @@ from repro.results.run_spec import MEMORY
 from repro.results.variant_records import VariantRecords, depth
 from repro.utils.text import count, gigabytes, listing
 
+_USABLE_SHARE = 0.98
+"""CUDA reports less than a GPU's nominal size, such as 98.8% of an A100's. So much counts as the same size."""
+
 
 def completes(context: CheckContext) -> CheckResult:
     """Check that every planned launch finished, and that the peak of memory fits on the reporter's GPU."""
-    result = attempt(_judge_launches, context.variant, context.run.bug)
+    result = attempt(_judge_launches, context)
     if result.failure and result.failure.lacks_gpu_memory:
         result = context.unless_setup_differs(result, context.run.other_gpu)
     other_launch_failed = result.failure and result.failure.launch not in (None, MEMORY)
@@ -36,13 +39,15 @@ def matches_signature(failure: Failure, bug: Bug | None) -> bool:
     return bug.error in text or bug.error in earlier_wording(text)
 
 
-def _judge_launches(variant: VariantRecords, bug: Bug | None) -> CheckResult:
+def _judge_launches(context: CheckContext) -> CheckResult:
     """Judge the first launch that did not finish. If all did, compare the peak of memory with the reporter's GPU."""
+    variant = context.variant
     for launch in variant.planned:
         if not launch.main.finished:
             failure = replace(first_failure(launch), launch=launch.folder.name)
-            result, remark = _blame(failure, launch, variant, bug)
-            return CheckResult(result, failure.summary + remark, code=failure.kind, failure=failure)
+            result, remark = _blame(failure, launch, context)
+            code = "hang" if failure.kind == "timeout" else failure.kind
+            return CheckResult(result, failure.summary + remark, code=code, failure=failure)
     finished = _describe_finished(variant)
     if variant.gpu_memory is None or not variant.is_profiled or variant.profile.job.device == "cpu":
         return CheckResult("held", finished)
@@ -55,17 +60,21 @@ def _judge_launches(variant: VariantRecords, bug: Bug | None) -> CheckResult:
     return CheckResult("held", finished)
 
 
-def _blame(failure: Failure, launch: LaunchRecords, variant: VariantRecords, bug: Bug | None) -> tuple[Result, str]:
+def _blame(failure: Failure, launch: LaunchRecords, context: CheckContext) -> tuple[Result, str]:
     """Return whether a failure counts against the variant, and a remark to add where that needs explaining."""
     if failure.kind == "device_oom":
-        return _blame_for_memory(failure, launch, variant)
-    matches = matches_signature(failure, bug)
+        return _blame_for_memory(failure, launch, context.variant)
+    matches, reference = matches_signature(failure, context.run.bug), context.reference
     if failure.is_defect and launch.job.rank_0_only and not matches:
         stand_in = "the virtual GPU" if launch.job.virtual_gpu else "fake collectives"
         return "inconclusive", f"; {stand_in} may be to blame"
-    if failure.phase == "script" and failure.message.startswith("ImportError") and not matches:
-        return "inconclusive", "; the script may be for other versions"
-    counts = failure.is_defect or (matches and failure.kind == "crash" and failure.phase == "build")
+    reference_finished = reference is not context.variant and reference.planned[0].main.finished
+    if not matches and failure.is_error_of_case(launch.job.files, reference_finished):
+        remedy = "mend it, or state it as the bug's `error` if the report has it"
+        return "inconclusive", f"; this looks like an error of the case itself, and not of what it tests: {remedy}"
+    # A watchdog also gives up on a peer that is only slow, so that counts only if the report says the same.
+    is_unclear = (failure.kind, failure.phase) == ("crash", "build") or failure.message.startswith("SIGABRT")
+    counts = failure.is_defect or (matches and is_unclear and failure.kind in ("crash", "timeout"))
     return "violated" if counts else "inconclusive", ""
 
 
@@ -85,7 +94,7 @@ def _blame_for_memory(failure: Failure, launch: LaunchRecords, variant: VariantR
     environment = launch.read(records.RankEnvironment, launch.rank_folders[failure.rank or 0] / records.ENVIRONMENT)
     taken_by_others = max(0, (environment.device_bytes_taken or 0) - records.CONTEXT_BYTES)
     available = (environment.device_bytes or 0) - taken_by_others
-    if available >= 0.99 * gpu_memory:
+    if available >= _USABLE_SHARE * gpu_memory:
         return "violated", ""
     remark = f"; only {gigabytes(available)} of GPU memory was available here"
     remark += f", and the reporter had {gigabytes(gpu_memory)}"

@@ -5,11 +5,13 @@ import io
 import signal
 import sys
 import traceback
+from pathlib import Path
 from types import FrameType
 from typing import NoReturn
 
 from repro.cli.commands import app
-from repro.utils.errors import DISK_FULL, BadInput, CannotRun
+from repro.utils.errors import CACHE_DISK_FULL, BadInput, CannotRun
+from repro.utils.paths import cache_folder
 
 INTERRUPTED = 130
 """The exit code after a signal. Typer gives the same for a KeyboardInterrupt that leaves a command."""
@@ -56,10 +58,22 @@ def _run_command() -> None:
     except BadInput as error:
         _exit(2, str(error))
     except (CannotRun, OSError) as error:
-        disk_is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
-        _exit(3, f"repro: {DISK_FULL} ({error})" if disk_is_full else f"repro: {error}")
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            _exit(3, f"repro: {_advice_on_full_disk(error.filename)} ({error})")
+        _exit(3, f"repro: {error}")
     except Exception:  # Python's own exit code, 1, would read as a verdict.
         _exit(3, f"{traceback.format_exc()}repro: internal error; nothing was decided")
+
+
+def _advice_on_full_disk(file: str | None) -> str:
+    """Return what to do about a full disk. Pruning the cache helps only if the file lies on the cache's disk."""
+
+    def disk_of(path: Path) -> int:
+        return next(folder for folder in path.absolute().parents if folder.exists()).stat().st_dev
+
+    if file and disk_of(Path(file)) == disk_of(cache_folder() / "entry"):
+        return CACHE_DISK_FULL
+    return "the disk is full; make room on it, or name a folder on another disk with --out"
 
 
 def _exit(code: int, message: str) -> NoReturn:

@@ -66,7 +66,7 @@ def make_draft(report: Report, day: date | None, index: ReleaseIndex) -> Draft:
     models = [run.flags["model_name"] for run in runs if "model_name" in run.flags]
     environment = choose_environment(lines, day, report.filed, index.limited_to_models(models), questions)
     ask_about_versions_in_comments(comments, questions)
-    case = {"format": FORMAT, "title": _title(lines), "issue": report.url}
+    case = {"format": FORMAT, "title": _title(split_lines(report.opening) or lines), "issue": report.url}
     case |= {"date": environment.day, "stack": environment.stack}
     if runs:
         fixer = FlagFixer(environment.day, index.catalogue(environment.versions["litgpt"]), questions)

@@ -8,7 +8,7 @@ import re
 import unicodedata
 from dataclasses import dataclass
 from datetime import date
-from typing import Any
+from typing import Any, Literal
 
 from markdown_it import MarkdownIt
 
@@ -48,6 +48,8 @@ class Report:
     """The day on which the issue was opened."""
     first_comment_line: int | None = None
     """The number of the line at which the issue's own text has ended and its comments begin."""
+    opening: str = ""
+    """The beginning of the text without Unicode's compatibility folding, which would turn a title's x² into x2."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ def read_report(raw: bytes, name: str) -> Report:
     if not text.strip():
         raise BadInput(f"{name}: the report is empty")
     if not re.match(r'\s*(\[\s*)?\{\s*"', text):
-        return Report(_as_typed(text))
+        return Report(_as_typed(text), opening=_as_typed(text[:MAX_LINE_LENGTH], "NFC"))
     try:
         issue = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -86,6 +88,7 @@ def read_report(raw: bytes, name: str) -> Report:
         url=url if re.fullmatch(r"https?://[!-~]{1,300}", url) else None,
         filed=leading_date(_string_at(issue, "createdAt") or _string_at(issue, "created_at")),
         first_comment_line=issue_text.count("\n") + 2,
+        opening=_as_typed(f"{title}\n\n{issue['body']}"[:MAX_LINE_LENGTH], "NFC"),
     )
 
 
@@ -131,11 +134,11 @@ def _string_at(mapping: Any, key: str) -> str:
     return value if isinstance(value, str) else ""
 
 
-def _as_typed(text: str) -> str:
+def _as_typed(text: str, form: Literal["NFKC", "NFC"] = "NFKC") -> str:
     """Undo what an editor, a terminal or a browser did to the text, and drop an issue template's hidden hints."""
     text = text.replace("\r\n", "\n").translate(_TYPED_CHARACTERS)
     # Normalising in short chunks keeps the time linear, however many combining marks follow each other.
-    text = "".join(unicodedata.normalize("NFKC", chunk) for chunk in re.findall(r".{1,200}", text, re.DOTALL))
+    text = "".join(unicodedata.normalize(form, chunk) for chunk in re.findall(r".{1,200}", text, re.DOTALL))
     text = _TYPESET_DASHES.sub("--", _COLOURS_AND_CONTROLS.sub("", text))
     # A comment leaves its line breaks behind, so that line numbers stay true. One that is never closed is kept.
     return _HTML_COMMENT.sub(lambda match: re.sub(r".+", "", match[0]) if match[0].endswith("-->") else match[0], text)

@@ -6,7 +6,7 @@ Everything here is plain text that is neither escaped nor redacted, and much of 
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 from typing import Literal, get_args
@@ -26,6 +26,7 @@ _PEAK_HEADINGS = ["allocated", "needed", "rank 0", "reserved", "result", "fits",
 _KIND_HEADINGS = ["params", "gathered", "grads", "optimizer", "saved", "temporary", "unattributed"]
 _PEAK_PREFIXES = {"measured": "", "extrapolated": "~", "out_of_memory": "OOM >"}
 _MAX_LISTED_RANKS = 8
+_LONGEST_REPEATED = 200
 _ROLE_HEADINGS = {
     "main": "",
     "control": ", again from one shared start (the control)",
@@ -89,19 +90,32 @@ def view_of(result: RunResult) -> ReportView:
         "Image": [_image_text(image) for image in verdict.images],
         "Note": description.notes + verdict.notes,
     }
-    has_matrix = verdict.findings[0].cell is not None
+    has_matrix, findings = verdict.findings[0].cell is not None, _without_repeated_error(verdict)
     return ReportView(
         title=f"{verdict.case}: {description.title}",
         status=verdict.status.replace("_", " "),
         expectation={0: ", as the case expects", 1: ", which the case does not expect", 3: ""}[verdict.exit_code],
         reason=verdict.reason,
         warning=unexpected_pass(verdict),
-        groups=[_matrix_group(verdict.findings)] if has_matrix else list(_variant_groups(verdict.findings)),
+        groups=[_matrix_group(findings)] if has_matrix else list(_variant_groups(findings)),
         tables=_memory_tables(verdict),
         cause=verdict.cause.summary if verdict.cause else None,
         where=[line for variant, failure in verdict.failures.items() for line in _where(variant, failure)],
         evidence=[(heading, text) for heading, texts in evidence.items() for text in texts],
     )
+
+
+def _without_repeated_error(verdict: Verdict) -> list[Finding]:
+    """Return the findings, but shorten a long error message that the cause gives in full."""
+    cause = verdict.cause.summary if verdict.cause else ""
+
+    def shortened(finding: Finding) -> Finding:
+        is_repeated = finding.label in verdict.failures and cause == f"In {finding.label}, {finding.summary}"
+        if not is_repeated or len(finding.summary) <= _LONGEST_REPEATED:
+            return finding
+        return replace(finding, summary=f"{finding.summary.partition(': ')[0]}; the cause below has the error")
+
+    return list(map(shortened, verdict.findings))
 
 
 def unexpected_pass(verdict: Verdict) -> str | None:

@@ -8,11 +8,13 @@ import math
 import re
 import signal
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
 from repro.protocol import records
+from repro.results.machine_faults import machine_fault_in
 from repro.results.reader import LaunchRecords
 from repro.utils.text import gigabytes
 
@@ -36,20 +38,21 @@ _SETUP_PHASES = ("import", "connect", "build", "record")
 _LAST_OUTPUT_LINES = 5
 """How many lines at the end of a script's output are searched for the reason why it exited."""
 _FAULT_SIGNALS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGTRAP)
-_LIMITATIONS: list[tuple[Kind, str]] = [
-    ("device_oom", r"CUDA out of memory|CUDA error: out of memory|^OutOfMemoryError"),
-    ("device_oom", r"CUBLAS_STATUS_ALLOC_FAILED|CUDNN_STATUS_ALLOC_FAILED"),
-    ("unsupported", r"cannot open shared object file|PermissionError|Read-only file system|unhandled system error"),
-    ("host_oom", r"^_?\w*MemoryError|can't allocate memory|Cannot allocate memory|std::bad_alloc"),
-    ("unsupported", r"ModuleNotFoundError|No space left on device|Disk quota exceeded"),
-    ("unsupported", r"Too many open files|Resource temporarily unavailable"),
-    ("unsupported", r"InvalidCxxCompiler|CppCompileError|Python\.h: No such file|Failed to find C compiler"),
-    ("unsupported", r"(?i:gloo) does not support|Cannot use ReduceOp\.\w+ with Gloo|_cpu\" not implemented for"),
-    ("unsupported", r"no NVIDIA driver|No CUDA GPUs are available|not compiled with CUDA|no kernel image is available"),
-    ("unsupported", r"only supported with GPUs|doesn't have NCCL built in|invalid device ordinal|_cuda_setDevice"),
-    ("unsupported", r"Duplicate GPU detected|torch\.cuda\.is_available\(\) is False|needs a non-CPU accelerator"),
-]
-"""Patterns of errors that the machine or the installation is to blame for. The first that matches gives the kind."""
+_KEPT_OUTPUT_BYTES = 1 << 18
+"""Only the end of a rank's output or stack dump is read, since a rank may print without end."""
+_LAST_WORDS = re.compile(
+    r"^\W*(?:\[rank\d+\]:)? *what\(\): +(.+)|(Watchdog caught collective operation timeout.*)", re.MULTILINE
+)
+"""The reason that an uncaught C++ exception, or NCCL's watchdog, prints before it aborts the process."""
+_TERMINAL_CODES = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]{0,2000}(\x07|\x1b\\))")
+_TENSOR_OPTIONS = re.compile(r", TensorDeviceTypes=TensorOptions\((?:[^()]|\([^()]*\))*\)")
+"""The defaults that c10d lists for each tensor of two collectives that differ. They would crowd out the difference."""
+_LONGEST_HEADLINE = 600
+_CASE_ERROR = re.compile(
+    r"(FileNotFound|IsADirectory|NotADirectory|Import|Syntax|Indentation|Tab)Error|exit code 2: .*: error: "
+)
+"""The errors of a file or a name that is missing, of code that does not parse, and of argparse."""
+_TYPO = re.compile(r"(Name|UnboundLocal|Attribute|Type|Key|Index)Error")
 _NETWORK_ERROR = re.compile(
     r"Connection closed by peer|DistNetworkError|DistStoreError|nccl(Remote|System)Error|connectFullMesh"
     r"|(?i:gloo|nccl|c10d|TCPStore).{0,300}(Connection (reset|refused|timed out)|Broken pipe|No route to host"
@@ -100,6 +103,20 @@ class Failure:
     def is_defect(self) -> bool:
         """Whether the software under test is to blame."""
         return self.kind in ("crash", "hang") and self.phase is not None and self.phase not in _SETUP_PHASES
+
+    def is_error_of_case(self, case_files: Collection[str], reference_finished: bool) -> bool:
+        """Return whether a crash looks like a mistake in the case's own files, such as a missing file or a typo.
+
+        A typo is an error of a name or a type that a line of those files raised. If the reference finished, the variant
+        may have caused it, so it then has to be a name that is not defined.
+        """
+        if self.kind != "crash" or not case_files:
+            return False
+        frames = re.findall(r'^  File "(.*)", line \d+, in (.*)', self.stacks.get(self.rank or 0, ""), re.MULTILINE)
+        callers = [Path(file) for file, function in frames if function not in ("__getattr__", "__getitem__")]
+        is_in_case = any(file.parent.name == "case" and file.name in case_files for file in callers[-1:])
+        is_typo = _TYPO.match(self.message) and (self.message.startswith("NameError") or not reference_finished)
+        return bool(_CASE_ERROR.match(self.message) or (is_in_case and is_typo))
 
     @property
     def lacks_gpu_memory(self) -> bool:
@@ -165,9 +182,10 @@ def first_failure(launch_records: LaunchRecords) -> Failure:
     if launch.ended == "node_failed":
         return Failure("oom_kill" if launch.oom_kills else "node_failed", launch.reason, node=launch.failed_node)
     failure = _first_among_ranks(launch_records, launch)
-    if len(launch.nodes) > 1 and failure.kind == "crash" and failure.rank is not None:
+    was_aborted = failure.message.startswith("SIGABRT")
+    if len(launch.nodes) > 1 and (failure.kind == "crash" or was_aborted) and failure.rank is not None:
         lines = [failure.message]
-        if failure.message.startswith("SIGABRT"):  # NCCL's watchdog prints its reason, and then aborts.
+        if was_aborted:  # NCCL's watchdog prints its reason, and then aborts.
             lines = _read_text(launch_records.rank_folders[failure.rank] / records.OUTPUT).splitlines()[-100:]
         if network_error := next(filter(_NETWORK_ERROR.search, lines), None):
             failure = replace(failure, kind="node_failed", message=network_error)
@@ -198,9 +216,11 @@ def _first_among_ranks(launch_records: LaunchRecords, launch: records.LaunchReco
 
 def _from_exception(rank: _RankRecords, outcome: records.Outcome) -> Failure:
     """Return the failure of a rank that raised an exception."""
-    error = outcome.error or ""
-    kind: Kind = "unsupported" if outcome.unsupported else classify_error(error)
-    failure = rank.failure(kind, error, {rank.number: outcome.traceback})
+    error, traceback = (_TERMINAL_CODES.sub("", text) for text in (outcome.error or "", outcome.traceback))
+    # An error may only wrap a fault of the machine, which then comes before it in the traceback.
+    causes = re.findall(r"^\S.*(?=\n\nThe above exception was the direct cause)", traceback, re.MULTILINE)
+    kind: Kind = "unsupported" if outcome.unsupported else classify_error("\n".join([error, *causes]))
+    failure = rank.failure(kind, error, {rank.number: traceback})
     if kind != "device_oom":
         return failure
     requested, allocated = _size(r"Tried to allocate {}", error), _size(r"{} is allocated by PyTorch", error)
@@ -209,8 +229,8 @@ def _from_exception(rank: _RankRecords, outcome: records.Outcome) -> Failure:
 
 
 def classify_error(error: str) -> Kind:
-    """Return the limitation of the machine or the stack that an error message shows, or else `crash`."""
-    return next((kind for kind, pattern in _LIMITATIONS if re.search(pattern, error)), "crash")
+    """Return the fault of the machine or the stack that an error message shows, or else `crash`."""
+    return machine_fault_in(error) or "crash"
 
 
 def _size(pattern: str, message: str) -> int | None:
@@ -226,10 +246,17 @@ def _from_exit(rank: _RankRecords, launch: records.LaunchRecord) -> Failure:
     if code < 0 and -code not in _FAULT_SIGNALS:
         return rank.failure(*_classify_kill(-code, launch), {})
     message = _signal_name(-code) if code < 0 else f"exit code {code}"
+    output = _read_text(rank.folder / records.OUTPUT)
+    if code == -signal.SIGABRT and (reasons := _LAST_WORDS.findall(output)):
+        message += f": {''.join(reasons[0])}"
+        is_timeout = "Watchdog caught" in message
+        return rank.failure("timeout" if is_timeout else classify_error(message), message, {rank.number: rank.stack})
     if rank.events and rank.events[-1].phase == "script":  # A script may print its reason and call sys.exit.
-        lines = _read_text(rank.folder / records.OUTPUT).strip().splitlines()[-_LAST_OUTPUT_LINES:]
+        lines = output.strip().splitlines()[-_LAST_OUTPUT_LINES:]
         if lines:  # Only the last line may match the bug's error, since the script may print the others in any run.
-            return rank.failure(classify_error("\n".join(lines)), f"{message}: {lines[-1]}", {rank.number: rank.stack})
+            return rank.failure(
+                classify_error("\n".join([message, *lines])), f"{message}: {lines[-1]}", {rank.number: rank.stack}
+            )
     return rank.failure(classify_error(message), message, {rank.number: rank.stack})
 
 
@@ -274,10 +301,10 @@ def innermost_frame(dump: str) -> str:
 
 
 def _headline(message: str) -> str:
-    """Return the first line of a message, or all its lines if the first ends in a colon, cut to 400 characters."""
+    """Return the first line of a message, or all its lines if the first ends in a colon, cut if that is very long."""
     lines = [line.strip() for line in message.splitlines() if line.strip()] or [""]
-    text = " ".join(lines if lines[0].endswith(":") else lines[:1])
-    return text if len(text) <= 400 else f"{text[:400]}..."
+    text = _TENSOR_OPTIONS.sub("", " ".join(lines if lines[0].endswith(":") else lines[:1]))
+    return text if len(text) <= _LONGEST_HEADLINE else f"{text[:_LONGEST_HEADLINE]}..."
 
 
 def _signal_name(number: int) -> str:
@@ -285,4 +312,9 @@ def _signal_name(number: int) -> str:
 
 
 def _read_text(path: Path) -> str:
-    return path.read_text(encoding="utf-8", errors="replace") if path.exists() else ""
+    """Return the end of a file that a rank wrote, without terminal codes, or nothing if there is no such file."""
+    if not path.is_file():
+        return ""
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - _KEPT_OUTPUT_BYTES))
+        return _TERMINAL_CODES.sub("", file.read().decode(errors="replace"))

@@ -12,7 +12,7 @@ from pathlib import Path
 import platformdirs
 
 from repro.utils.cache import held_part, used
-from repro.utils.errors import DISK_FULL, CannotRun
+from repro.utils.errors import CACHE_DISK_FULL, CannotRun
 
 Progress = Callable[[str], None]
 """A callback that shows the user one line about slow work."""
@@ -68,7 +68,7 @@ def _failure(doing: str, lines: list[str]) -> CannotRun:
     """
     output_text = " ".join(" ".join(lines).replace("│", " ").split())
     if _DISK_FULL.search(output_text):
-        return CannotRun(f"could not {doing}: {DISK_FULL}. uv says: {output_text[-400:]}")
+        return CannotRun(f"could not {doing}: {CACHE_DISK_FULL}. uv says: {output_text[-400:]}")
     if _UNREACHABLE.search(output_text):
         return CannotRun(f"could not {doing}: {INDEX_UNREACHABLE}. uv says: {output_text[-400:]}")
     return UvFailed("\n".join([f"could not {doing}:", *lines[-12:]]))

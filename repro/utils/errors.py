@@ -1,6 +1,6 @@
 """The two errors with which a command ends without an answer."""
 
-DISK_FULL = "the disk is full; make room, as with `repro cache prune`"
+CACHE_DISK_FULL = "the disk is full; make room, as with `repro cache prune`"
 
 
 class BadInput(Exception):

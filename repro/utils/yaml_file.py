@@ -7,6 +7,7 @@ a file are limited, with its aliases expanded.
 
 import copy
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,10 @@ Location = tuple[str | int, ...]
 """The keys and list indices that lead from the top of a file to a value."""
 
 _TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
-_HINTS = {"\t": "; indent with spaces, not tabs", "```": "; remove the Markdown fence"}
+_HINTS = {
+    "\t": "; indent every line with spaces, not tabs",
+    "```": "; remove the Markdown fence and the text around it",
+}
 _NULLS = {"", "~", "null", "Null", "NULL", "None"}
 
 
@@ -61,7 +65,18 @@ class YamlFile:
 
 def read_yaml_file(path: Path) -> YamlFile:
     """Read and parse a file. Whatever is wrong with it raises `BadInput`."""
-    return parse_yaml_file(path, decode(read_bytes(path, MAX_BYTES), path, MAX_BYTES))
+    return parse_yaml_file(path, _as_meant(decode(read_bytes(path, MAX_BYTES), path, MAX_BYTES)))
+
+
+def _as_meant(text: str) -> str:
+    """Remove a Markdown fence that was pasted with the text, and turn an indentation of tabs into spaces.
+
+    Every line keeps its number. If other lines are indented with spaces, a tab's width is unknown, and it stays.
+    """
+    text = re.sub(r"(?m)^(`{3,}|~{3,})[ \t]*(ya?ml)?[ \t]*$", "", text)
+    if re.search(r"(?m)^ +[^\s#]", text):
+        return text
+    return re.sub(r"(?m)^\t+", lambda tabs: "    " * len(tabs[0]), text)
 
 
 def parse_yaml_file(path: Path, text: str) -> YamlFile:

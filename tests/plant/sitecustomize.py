@@ -1,7 +1,7 @@
 """Plants a fault in real ranks from outside the product, for the tests and for benchmarks/faults.
 
 Python imports this file in every process whose PYTHONPATH has this folder, which a case arranges through `env`. PLANT
-names the fault: a key of one of the tables here, or a function in litgpt_faults.py. A fault that ends a rank strikes
+names the fault: a key of one of the tables here, or a function in model_faults.py. A fault that ends a rank strikes
 rank PLANT_RANK in the optimizer, at step PLANT_STEP. PLANT_SIZE is the relative size of a numerical error.
 """
 
@@ -114,9 +114,9 @@ def plant():
     elif fault in ENDINGS:
         register_optimizer_step_pre_hook(end_the_rank_at_its_step)
     else:
-        import litgpt_faults
+        import model_faults
 
-        litgpt_faults.plant(fault)
+        model_faults.plant(fault)
 
 
 os.register_at_fork(after_in_child=plant)

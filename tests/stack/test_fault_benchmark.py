@@ -24,9 +24,10 @@ def test_a_fault_of_each_stage_is_caught_at_its_step_and_tensor():
     assert "rank 1 repeats the batch of rank 0" in outcomes["repeated_data"].cause
 
 
-@pytest.mark.parametrize(("name", "dtype"), [("relu", "bfloat16"), ("attention", "float32")])
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("relu", "bfloat16"), ("attention", "float32"), ("regularised", "bfloat16")]
+)
 def test_healthy_variants_raise_no_alarm(name, dtype):
-    outcome = HealthyOutcome.of(
-        verdict_of(Path("out").resolve(), healthy_case(name, dtype, SEED, compiled=0, wrapped=3))
-    )
-    assert (outcome.comparisons, outcome.alarms, outcome.undecided) == (3, [], [])
+    case = healthy_case(name, dtype, SEED, compiled=0, wrapped=2)
+    outcome = HealthyOutcome.of(verdict_of(Path("out").resolve(), case), case["flags"]["max_iters"])
+    assert (outcome.comparisons, outcome.alarms, outcome.undecided) == (2, [], [])

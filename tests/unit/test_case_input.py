@@ -151,7 +151,7 @@ def test_environment_values_stay_as_typed():
         (edited("  max_iters", "\tmax_iters"), 6, "not tabs"),
         (edited("A clean case", "!!python/object/apply:os.getpid []"), 2, "tags"),
         (edited("A clean", "Caf\xe9").encode("latin-1"), 2, "save the file as UTF-8"),
-        (f"```yaml\n{CLEAN}```\n", 1, "Markdown fence"),
+        (f"```yaml title=case\n{CLEAN}```\n", 1, "Markdown fence"),
         (CLEAN + "date: 07/08/2024\n", 19, "year-month-day"),
         (CLEAN + "matrix:\n" + "".join(f"  c{n}:\n" for n in range(129)), 19, "limit of 256 variants"),
         ("", 1, "empty"),
