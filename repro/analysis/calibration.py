@@ -255,4 +255,6 @@ def read_noise_floor(reference: PassRecords) -> NoiseFloor | str:
     batches = [[[rank.samples for rank in step] for step in side.steps] for side in (reference, precise)]
     if batches[0] != batches[1]:
         return "the batches were not the same a second time"
+    if reference.draw_checksum != precise.draw_checksum:
+        return "the model drew other random numbers without its compiler or in a higher precision"
     return NoiseFloor(reference, precise, record)

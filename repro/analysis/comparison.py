@@ -222,10 +222,11 @@ class Comparison:
 
     @property
     def draws_differ(self) -> bool:
-        """Whether the model draws random numbers, and another compiler or dtype may have drawn other ones."""
+        """Whether the model draws random numbers, and another kernel, compiler or dtype may have drawn other ones."""
         both_eager = all(side.job.compiler.kind == "eager" for side in self.sides)
         draws_alike = both_eager and self.reference.dtype == self.variant.dtype
-        return any(summary.draws_random for summary in self.reference.summaries) and not draws_alike
+        took_as_many = self.reference.draw_checksum == self.variant.draw_checksum
+        return any(summary.draws_random for summary in self.reference.summaries) and not (draws_alike and took_as_many)
 
     def unless_limit_is_unproven(self, result: CheckResult, quantity: BoundedQuantity) -> CheckResult:
         """Return the result, but make a violation inconclusive if healthy runs are not known to stay under its limit.
@@ -236,7 +237,7 @@ class Comparison:
         if result.result != "violated" or result.limit_from == "case" or result.value is None or not self.began_alike:
             return result
         if self.draws_differ:
-            reason = "the model draws random numbers, which another compiler or dtype need not draw alike"
+            reason = "the model draws random numbers, which another kernel, compiler or dtype need not draw alike"
             return replace(too_coarse(result, reason), is_too_coarse=False)
         noise_floor = self.noise_floor if result.limit_from == "calibration" else None
         if self.routes and not (noise_floor and (noise_floor.counted_routes or self.precision == "float32")):

@@ -239,6 +239,8 @@ class PassSummary:
     state_tensors: int | None = None
     """The number of buffers and tensors of the optimizer's state that were checked after every step, if any were."""
     nonfinite_state: NonfiniteState | None = None
+    draw_checksum: int = 0
+    """The sum of a checksum of the random number generators after each forward that drew from them."""
 
 
 @dataclass(frozen=True)

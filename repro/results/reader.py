@@ -165,6 +165,11 @@ class PassRecords:
         """The loss of each step's global batch."""
         return [sum(rank.loss for rank in step) / len(step) for step in self.steps]
 
+    @property
+    def draw_checksum(self) -> int:
+        """A number that differs between two passes if they took other amounts of random numbers, on whichever ranks."""
+        return sum(summary.draw_checksum for summary in self.summaries)
+
     @cached_property
     def dtype(self) -> str:
         """The dtype that the job asked for, or else that of the model's least precise parameter."""

@@ -76,7 +76,7 @@ def _connect(job: Job, device: torch.device, log: RankLog) -> None:
 def _run_pass(model: WrappedModel, training_pass: Pass, log: RankLog) -> None:
     """Train from step 1, then reload the state and repeat the pass in a higher precision if the job asks for that."""
     job, start, checker = model.job, None, StateChecker(model)
-    log.pass_name = training_pass.role
+    log.pass_name, model.adapter.draw_checksum = training_pass.role, 0
     if job.measuring:
         profile(model, job.measuring, log)
     else:
@@ -116,7 +116,7 @@ def _write_summary(model: WrappedModel, checker: StateChecker, log: RankLog) -> 
     if model.job.compiler.dump_traces and dist.get_rank() == 0:
         compiler.dump_traces(model.module, log.folder / "traces")
     notes, given = model.strategy.notes, compiler.given_executors
-    state = (checker.tensor_count, checker.first_nonfinite)
+    state = (checker.tensor_count, checker.first_nonfinite, adapter.draw_checksum)
     log.finish_pass(records.PassSummary(used, fusions, notes, adapter.loss_dtype, adapter.draws_random, given, *state))
 
 

@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 from repro.protocol.io import write_json
-from repro.protocol.records import CALIBRATION, REACHES, CalibrationRecord
+from repro.protocol.records import CALIBRATION, REACHES, CalibrationRecord, PassSummary
 from repro.protocol.shards import ShardSpec
 from repro.worker.capture.op_observer import ChoiceObserver, FunctionObserver, SeenOps
 from repro.worker.capture.recorder import HistoryRecorder, ValueRecorder
@@ -88,7 +88,7 @@ def _repeat_pass(model: WrappedModel, start: InitialShards | None, log: RankLog)
     with _failing_together():
         trainer = _UnwrappedTrainer(model, starts, raise_precision=True)
     trainer.run(phases, ValueRecorder(trainer.model, log), HistoryRecorder(trainer.model, log))
-    log.finish_pass()
+    log.finish_pass(PassSummary([], 0, [], draw_checksum=trainer.model.adapter.draw_checksum))
     exact = trainer.first_gradients
     errors = {name: float((grad - exact[name]).norm()) for name, grad in plain_gradients.items() if name in exact}
     return replace(trainer.calibration_record(), plain_loss=plain_loss, plain_errors=errors)

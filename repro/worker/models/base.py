@@ -63,6 +63,8 @@ class ModelAdapter(ABC):
         """The dtype in which the recorded loss was computed. Change it if `forward` itself returns the loss."""
         self.draws_random = False
         """Set this if the forward draws random numbers, as dropout does."""
+        self.draw_checksum = 0
+        """Add a checksum of the generators' state after such a forward. It shows when two runs drew differently."""
         self.may_choose = job.model.family.runs_user_code
         """Whether the model may make discrete choices, as ReLUs and routers do. The calibration then watches them."""
 

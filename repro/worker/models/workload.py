@@ -4,6 +4,7 @@ import hashlib
 import importlib.util
 import random
 import sys
+import zlib
 from itertools import chain
 from typing import Any
 
@@ -94,7 +95,9 @@ class Workload(ModelAdapter):
         finally:
             torch.set_default_dtype(default_dtype)
         after = [generator.get_state() for generator in self._generators()]
-        self.draws_random |= not all(map(torch.equal, before, after))
+        if not all(map(torch.equal, before, after)):
+            self.draws_random = True
+            self.draw_checksum += zlib.crc32(torch.cat(after).numpy().tobytes())
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1 or not loss.is_floating_point():
             got = f"{loss.dtype} of shape {tuple(loss.shape)}" if torch.is_tensor(loss) else type(loss).__name__
             raise Unsupported(f"the model of {self.name} must return a scalar loss, but it returned {got}")
