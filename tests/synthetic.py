@@ -58,6 +58,8 @@ class Training:
     """Its repetition in a higher precision."""
     traits: dict = field(default_factory=dict)
     """Further fields of the record of that calibration."""
+    summary: dict = field(default_factory=lambda: {"state_tensors": 4})
+    """Further fields of the summary of the pass."""
     limit: int = 10**9
     """The most elements in a tensor's sample, if rank 0 aggregates the snapshots."""
 
@@ -138,7 +140,7 @@ def write_pass(folder, training, role, ranks):
             np.savez(here / f"{snapshot}.npz", values=np.concatenate([[], *(part for _, part in pieces)]))
         for step, loss in enumerate(training.losses, 1):
             append_json(here / records.STEPS, records.Step(step, loss, [f"{training.data}-{step}-{rank}"], 0.1))
-        write_json(here / records.SUMMARY, records.PassSummary([], 0, []))
+        write_json(here / records.SUMMARY, records.PassSummary([], 0, [], **training.summary))
         if training.missing:
             write_json(here.parent / records.EXECUTORS_MISSING, training.missing)
     for snapshot, parts in pooled.items():

@@ -1,4 +1,4 @@
-""".venv/bin/python -m benchmarks.speed [verdict] [start] [judge] [--rounds N]
+""".venv/bin/python -m benchmarks.speed [verdict] [start] [judge] [large] [--rounds N]
 
 Prints Markdown tables, and exits 1 if a target is missed. Run it on an idle machine.
 """
@@ -8,9 +8,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.speed import judge, start, verdict
+from benchmarks.speed import judge, large, start, verdict
 
-PARTS = {"verdict": verdict.measure, "start": start.measure, "judge": judge.measure}
+PARTS = {"verdict": verdict.measure, "start": start.measure, "judge": judge.measure, "large": large.measure}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(usage=__doc__)

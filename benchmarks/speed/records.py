@@ -85,7 +85,7 @@ def _write_pass(launch: Path, job: Job, name: PassName, seed: int) -> None:
         write_indexed_arrays(first / f"{snapshot}{records.POOLED}", index, values=values, sketches=sketches)
     no_sketches = np.zeros((0, records.BUCKETS))
     write_indexed_arrays(first / f"buffers{records.POOLED}", [], values=np.zeros(0), sketches=no_sketches)
-    write_history(first, _history(min(len(steps), job.history_rows // (4 * len(SHAPES))), seed))
+    write_history(first, _history(min(len(steps), job.history_rows // (2 * len(SHAPES))), seed))
 
 
 def _flat_shard(name: str, rank: int, ranks: int, limit: int) -> ShardSpec:

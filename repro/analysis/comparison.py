@@ -175,6 +175,13 @@ class Comparison:
         """Whether the snapshots hold only a sample of the elements of some tensor."""
         return any(tensor.first.is_sampled for tensor in self.reference.snapshot("end").values())
 
+    @property
+    def sampling_note(self) -> str:
+        """The end of a violation's summary that says what was compared, or nothing if every element was."""
+        if any(tensor.sketched for tensor in self.reference.snapshot("end").values()):
+            return "; from samples and sketches"
+        return "; from a sample of the elements" if self.is_sampled else ""
+
     def require_same_shapes(self) -> None:
         """Raise `Inconclusive` unless both sides have the same full tensors."""
         if self.shape_problems:

@@ -45,9 +45,14 @@ def gap_after(step: int, values: PassRecords) -> str | None:
     return f"the history of so many tensors ends at step {step}; set max_iters to {step}, or use fewer layers"
 
 
-def cut_short(passed: CheckResult, undecided: CheckResult) -> CheckResult:
-    """Return the pass of the steps before an undecided one, which is a gap in it."""
+def cut_short(passed: CheckResult, undecided: CheckResult, is_stated: bool = False) -> CheckResult:
+    """Return the result for steps that passed, followed by an undecided one.
+
+    If that one is still within its limit, or the case's own limit has been met, this is a pass with a gap.
+    """
     assert passed.coverage is not None, "the caller has worked it out"
+    if not is_stated and (undecided.value is None or undecided.value > (undecided.limit or 0)):
+        return undecided
     gap = f"{undecided.summary}, or set max_iters to {passed.coverage.steps[1]}"
     summary = f"{passed.summary}. The rest is undecided: {undecided.summary}"
     return replace(passed, summary=summary, gap=gap, is_too_coarse=undecided.is_too_coarse)
@@ -91,7 +96,7 @@ def judge_steps(
     by_tensor = dict.fromkeys(comparison.reference.history.at(0, "update"), 0.0) | smallest_errors
     passed = covering(passed, last_step, by_tensor | dict.fromkeys(comparison.noise_only, math.inf), sampled=False)
     if undecided:
-        return cut_short(passed, undecided)
+        return cut_short(passed, undecided, stated is not None)
     return replace(passed, gap=gap_after(steps, comparison.variant))
 
 

@@ -75,7 +75,7 @@ def sampled_error(
     return ErrorRange.of_distances(scale, lower, estimate, estimate)
 
 
-def judge_errors(ranges: dict[str, ErrorRange], tolerance: Tolerance, unit: str) -> CheckResult:
+def judge_errors(ranges: dict[str, ErrorRange], tolerance: Tolerance, unit: str, sampling_note: str) -> CheckResult:
     """Return the result for the tensor whose error is largest for its limit.
 
     `unit` names what the errors are multiples of, such as "the gradient". If no tensor is surely over its limit and
@@ -101,7 +101,7 @@ def judge_errors(ranges: dict[str, ErrorRange], tolerance: Tolerance, unit: str)
         return CheckResult("violated", f"{differ}, {name} where {unit} is 0", None, limit, tolerance.source, None, name)
     size = f"{format_error(error)} times {unit}"
     summary = f"{differ}; {name} by {size}" if over_limit else f"all {len(errors)} tensors agree, to {size} at worst"
-    summary += f" ({tolerance} {limit:.3g})"
+    summary += f" ({tolerance} {limit:.3g}{sampling_note if over_limit else ''})"
     return CheckResult("violated" if over_limit else "held", summary, error, limit, tolerance.source, tensor=name)
 
 

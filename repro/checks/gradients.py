@@ -47,7 +47,7 @@ def _joined(first: CheckResult, later: CheckResult) -> CheckResult:
         return later
     if not (first.coverage and later.coverage):
         if later.step:
-            return cut_short(first, later)
+            return cut_short(first, later, is_stated=first.limit_from == "case")
         return replace(first, gap=f"the later steps could not be compared, since {later.summary}; set max_iters to 1")
     uncovered = first.uncovered | later.uncovered
     smallest = max(first.coverage.smallest_error, later.coverage.smallest_error)
@@ -109,7 +109,7 @@ def _first_step(comparison: Comparison, tolerance: Tolerance) -> CheckResult:
     if not any(wanted.any() for _, wanted, _ in projections):
         raise Inconclusive(f"the reference, {reference.name}, has no gradients")
 
-    result = judge_errors(errors, tolerance, "the gradient")
+    result = judge_errors(errors, tolerance, "the gradient", comparison.sampling_note)
     if result.result != "violated":
         return covering(result, 1, smallest_errors, comparison.is_sampled) if result.result == "held" else result
     if result.value and (factor := step_diff.common_factor(projections)):

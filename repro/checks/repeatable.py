@@ -9,7 +9,7 @@ from repro.analysis.coverage import judge_steps
 from repro.analysis.divergence import first_divergence
 from repro.analysis.step_diff import describe_gradients
 from repro.results.failures import first_failure
-from repro.results.finding import CheckResult, Inconclusive, LimitSource
+from repro.results.finding import CheckResult, Inconclusive, LimitSource, attempt
 
 
 def repeatable(context: CheckContext) -> CheckResult:
@@ -35,9 +35,11 @@ def _compare(runs: Comparison) -> CheckResult:
     if first is None and not runs.unequal_tensors("end") and runs.reference.losses == runs.variant.losses:
         return CheckResult.exact("its rerun gives the same losses and weights, bit for bit")
     if first is None:
-        gradients = judge_steps(runs, "gradients", describe_gradients)
-        summary = "its rerun differs by no more than rounding" if gradients.result == "held" else gradients.summary
-        return replace(gradients, summary=summary, value=None, limit=None, tensor=None, code=None)
+        gradients = attempt(judge_steps, runs, "gradients", describe_gradients)
+        if gradients.is_too_coarse and not gradients.coverage:
+            raise Inconclusive(f"its rerun differs: {gradients.summary}")
+        summary = "its rerun differs by no more than rounding"
+        return CheckResult("held", summary, limit_from=source, coverage=gradients.coverage, gap=gradients.gap)
     details = (first.step, first.tensor, "different_values", first.kind)
     result = CheckResult("violated", f"its rerun diverges {first}", first.error, first.limit, source, *details)
     quantity: BoundedQuantity = "weights" if first.kind == "update" else "gradients" if first.tensor else "loss"

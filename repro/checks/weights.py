@@ -65,7 +65,7 @@ def _final_weights(comparison: Comparison, tolerance: Tolerance) -> CheckResult:
     if nonfinite := [name for name, tensor in comparison.variant.snapshot("end").items() if not tensor.finite()]:
         return nonfinite_tensors(nonfinite, len(errors), "nonfinite_weight")
     ranges = {name: weight.error for name, weight in errors.items()}
-    result = judge_errors(ranges, tolerance, "the update")
+    result = judge_errors(ranges, tolerance, "the update", comparison.sampling_note)
     if result.result != "held":
         return comparison.unless_limit_is_unproven(replace(result, code="weight_mismatch"), "weights")
     if large := [name for name in ranges if ranges[name].upper > passing.rtol_of(name)]:

@@ -21,6 +21,7 @@ from repro.results.finding import Cause, Finding, Inconclusive, Status
 from repro.results.reader import LaunchRecords
 from repro.results.run_spec import RunSpec, StackMatch
 from repro.results.variant_records import VariantRecords
+from repro.utils.text import listing
 from repro.verdict.cause import cause_of
 from repro.verdict.evaluate import CellEvaluator
 from repro.verdict.status import candidates, decide, deciding
@@ -100,6 +101,8 @@ def examine(run: RunSpec, records: Path) -> tuple[Verdict, list[CellEvaluator]]:
     caveats += [f"{check} had no two variants to compare" for check in sorted(unjudged)]
     with_signature = {label for label, failure in failures.items() if matches_signature(failure, run.bug)}
     status, reason = decide(main, run.bug, with_signature, caveats)
+    if status == "not_reproduced" and (partial := _only_in_part(findings, cells)):
+        reason += f"; {partial} only for the steps that the findings state"
     cause = None
     if violation := _violation_to_explain(main, run):
         try:
@@ -134,6 +137,13 @@ def _gaps(claim: Claim, findings: list[Finding], cells: dict[str | None, CellEva
             yield f"{who} does not cover the whole claim: {result.gap}"
         elif claim.tensor in result.uncovered:
             yield f"{who} could not have told an error in {claim.tensor} from rounding: state rtol to decide"
+
+
+def _only_in_part(findings: list[Finding], cells: dict[str | None, CellEvaluator]) -> str:
+    """Return the names of the checks that held for some variant with a gap, in the finest dtype that was tried."""
+    finest = {(finding.label, finding.check): finding for finding in findings if finding.role != "control"}
+    checks = [finding.check for finding in finest.values() if cells[finding.cell].results[finding].gap]
+    return listing(dict.fromkeys(checks)) if checks else ""
 
 
 def _violation_to_explain(findings: list[Finding], run: RunSpec) -> Finding | None:

@@ -1,6 +1,7 @@
-"""What happens when the disk fills up, on a small file system that path test mounts."""
+"""What happens when the disk fills up, on a small file system that each test mounts."""
 
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -43,6 +44,7 @@ def test_a_run_folder_that_fills_up_is_named_and_can_still_be_judged(small_disk)
     result = repro("run", filling_case(small_disk / "filler"), "--out", small_disk / "out")
 
     assert (result.returncode, "the disk is full" in result.stderr, "Traceback" in result.stderr) == (3, True, False)
+    assert "prune" not in result.stderr, "the cache is on another disk"
     (small_disk / "filler").unlink()
     assert repro("judge", small_disk / "out").returncode == 3
 
@@ -52,3 +54,15 @@ def test_ranks_that_die_on_a_full_disk_are_not_taken_for_the_bug(small_disk):
 
     assert (code, "was full" in finding(verdict, "only", "completes")["summary"]) == (3, True)
     assert list(small_disk.iterdir()) == []
+
+
+def test_a_library_that_cannot_be_loaded_from_a_noexec_folder_is_not_the_bug(small_disk):
+    subprocess.run(["mount", "-o", "remount,noexec", small_disk], check=True)
+    source = "import _ctypes, ctypes, shutil, sys\nctypes.CDLL(shutil.copy(_ctypes.__file__, sys.argv[1]))"
+    Path("load.py").write_text(source)
+    script = {"file": "load.py", "args": [str(small_disk)]}
+    keys = {"model": None, "flags": None, "gpus_per_node": 1, "variants": {"only": {}}, "invariants": []}
+
+    code, verdict = run(write_case(script=script, bug={"violates": ["completes"]}, **keys))
+
+    assert (code, verdict["failures"]["only"]["kind"]) == (3, "unsupported")

@@ -39,7 +39,7 @@ def test_every_layout_gives_the_exact_comparisons_findings():
 
     assert set(results(exact, "rows").values()) == {"held"}
     assert (results(exact, "faster")["weights"], results(exact, "doubled")["gradients"]) == ("violated", "violated")
-    assert any("from samples and sketches" in finding["summary"] for finding in sketched["findings"])
+    assert any((finding["coverage"] or {}).get("sampled") for finding in sketched["findings"])
     for ours, theirs in zip(sketched["findings"], exact["findings"], strict=True):
         assert ours["result"] == theirs["result"]
         if (ours["check"], ours["result"]) == ("weights", "held"):

@@ -61,13 +61,13 @@ def test_a_reference_that_sums_its_gradients_is_itself_violated():
 @pytest.mark.parametrize(
     ("body", "limit_from"),
     [
-        ("return torch.nn.functional.dropout(hidden, 0.5)", "default"),
+        ("return torch.nn.functional.dropout(hidden + torch.randn_like(hidden), 0.5)", "calibration"),
         ("return hidden.float() @ torch.eye(32, dtype=torch.float32)", "default"),
         ("with torch.autocast('cpu'): return (hidden @ torch.eye(32)).to(hidden.dtype)", "calibration"),
     ],
     ids=["dropout", "float32 only", "autocast"],
 )
-def test_what_a_higher_precision_cannot_repeat_raises_no_alarm(body, limit_from):
+def test_what_a_higher_precision_cannot_simply_repeat_raises_no_alarm(body, limit_from):
     source = f"{WORKLOAD}\ndef change(hidden):\n    {body}\n"
 
     code, verdict = run(write_workload_case(source, variants={"ddp": {"flags": DDP}, "alone": {}}))

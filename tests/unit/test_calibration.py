@@ -170,11 +170,18 @@ def test_a_stated_limit_needs_no_calibration():
     assert [(row["variant"], row["limit_from"]) for row in not_held(verdict)] == [("second", "case")]
 
 
-@pytest.mark.parametrize(("second", "result"), [(off(0.3), "held"), (off(2, 1), "inconclusive")])
-def test_a_reference_that_drifts_past_the_cap_is_not_violated_and_leaves_later_differences_undecided(second, result):
-    first = reference(gradients=off(0.02), later_gradients={2: off(0.1), 3: off(0.3)})
-    verdict = judged(run(later_gradients={3: second}), first)
-    assert (results(verdict, "first"), results(verdict, "second")["gradients"]) == ({"completes": "held"}, result)
+@pytest.mark.parametrize(
+    ("second", "result", "last_step"), [(off(0.3), "held", 3), (off(0.5, 1), "held", 2), (off(2, 1), "violated", None)]
+)
+def test_a_reference_that_drifts_past_the_cap_is_not_violated_and_widens_the_limit(second, result, last_step):
+    drifting = {2: off(0.1), 3: off(0.3)}
+    first = reference(gradients=off(0.02), later_gradients=drifting)
+
+    verdict = judged(run(gradients=off(0.02), later_gradients=drifting | {3: second}), first)
+
+    gradients = finding(verdict, "second", "gradients")
+    assert (results(verdict, "first"), gradients["result"]) == ({"completes": "held"}, result)
+    assert (gradients["coverage"] and gradients["coverage"]["steps"][1]) == last_step
 
 
 @pytest.mark.parametrize("keys", [{"machine": GPUS}, {"model": "Mixtral-8x7B-v0.1"}])
@@ -202,7 +209,7 @@ def test_on_a_gpu_a_default_limit_gives_a_violation_only_past_any_calibrated_one
     assert results(judged(run(gradients=off(error)), run(), machine=GPUS), "second")["gradients"] == result
 
 
-@pytest.mark.parametrize(("error", "result"), [(0.05, "held"), (0.15, "inconclusive"), (0.3, "violated")])
+@pytest.mark.parametrize(("error", "result"), [(0.05, "held"), (0.3, "inconclusive"), (1.2, "violated")])
 def test_the_default_limit_of_weights_gives_a_violation_only_well_past_it(error, result):
     second = run(update=off(error, values=tensors(2, 0.05)))
     assert results(judged(second, run(update=tensors(2, 0.05))), "second")["weights"] == result

@@ -58,6 +58,8 @@ def edited(old, new):
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r\n").encode("utf-16"),
         CLEAN.encode("utf-16-be"),
+        CLEAN.replace("\n  ", "\n\t"),
+        f"```yaml\n{CLEAN}```\n",
         CLEAN.encode("utf-16-le"),
         CLEAN.encode("utf-32"),
         CLEAN.replace(" ", "\N{NO-BREAK SPACE}"),

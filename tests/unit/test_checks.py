@@ -39,12 +39,12 @@ def test_another_layout_changes_only_the_local_shapes(layout):
         ({"update": times(1.3, tensors(2, 0.005))}, ["weights"], "update"),
         ({"update": times(0, tensors(2, 0.005))}, ["weights"], "update"),
         ({"update": times(math.nan, tensors(2, 0.005))}, ["weights"], "update"),
-        ({"losses": [5.5, 5.4, 5.32]}, ["loss"], "forward"),
+        ({"losses": [5.5, 5.4, 5.36]}, ["loss"], "forward"),
         ({"losses": [5.5, math.nan, math.inf]}, ["loss"], "forward"),
     ],
 )
 def test_each_difference_trips_its_check_and_is_named(change, violated, cause):
-    verdict = judged(Training(**change), invariants=ALL)
+    verdict = judged(Training(**change), Training(precise=Training()), invariants=ALL)
     assert [(row["check"], row["result"]) for row in not_held(verdict)] == [(check, "violated") for check in violated]
     assert verdict["cause"]["kind"] == cause
 

@@ -88,6 +88,10 @@ def exactly(training):
     return replace(training, precise=training)
 
 
+def with_state(nonfinite):
+    return Training(summary={"state_tensors": 4, "nonfinite_state": nonfinite})
+
+
 def tied(gradients):
     return Training(start=TIED, update=TIED, gradients=gradients)
 
@@ -123,6 +127,10 @@ VIOLATIONS = {
     "finite nonfinite_loss": lambda: trained("finite", Training(losses=[5.5, math.inf, 9])),
     "finite nonfinite_gradient": lambda: trained("finite", Training(gradients=GRADIENTS | NAN)),
     "finite nonfinite_weight": lambda: trained("finite", Training(end_by_rank={1: GRADIENTS | NAN})),
+    "finite nonfinite_buffer": lambda: trained("finite", with_state(records.NonfiniteState(2, "norm.mean", None))),
+    "finite nonfinite_optimizer_state": lambda: trained(
+        "finite", with_state(records.NonfiniteState(2, "norm.weight", "exp_avg"))
+    ),
     "reload export_failed": lambda: refused(export_error="KeyError: 'x'"),
     "reload shape_mismatch": lambda: refused(shapes={"head.weight": ((5, 8), (9, 8))}),
     "reload shape_mismatch with missing keys": lambda: refused(missing=["a", "b"], shapes={"c": ((5,), (9,))}),

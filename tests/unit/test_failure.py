@@ -1,3 +1,5 @@
+import json
+import signal
 from pathlib import Path
 
 import pytest
@@ -15,9 +17,9 @@ PEER = Outcome(10.0, "RuntimeError: Connection closed by peer")
 FAILED = LaunchRecord("exited", code=1)
 
 
-def ended(*ranks, launch=FAILED, phase="backward", bug=None):
-    """The failure and the result of `completes`, given how each rank ended."""
-    plan = prepare(variants={"only": {}}, invariants=[], bug=bug)
+def verdict_on(*ranks, launch=FAILED, phase="backward", output=b"", **keys):
+    """The verdict on one variant, given how each of its ranks ended."""
+    plan = prepare(variants={"only": {}}, invariants=[], **keys)
     folder = Path("records/only/values")
     write_json(folder / records.LAUNCH, launch)
     for rank, end in enumerate(ranks):
@@ -25,7 +27,13 @@ def ended(*ranks, launch=FAILED, phase="backward", bug=None):
         append_json(here / records.EVENTS, records.Event(1.0, 1, "main", phase, 2))
         if end:
             write_json(here / (records.EXIT if isinstance(end, Exit) else records.OUTCOME), end)
-    verdict = verdict_of(plan)
+        (here / records.OUTPUT).write_bytes(output)
+    return verdict_of(plan)
+
+
+def ended(*ranks, **keys):
+    """The failure and the result of `completes`, given how each rank ended."""
+    verdict = verdict_on(*ranks, **keys)
     failure = verdict["failures"]["only"]
     return failure["kind"], failure["rank"], results(verdict, "only")["completes"]
 
@@ -57,6 +65,18 @@ def test_a_kill_is_for_memory_where_the_kernel_says_so():
         ("ModuleNotFoundError: No module named 'triton'", "unsupported"),
         ("ImportError: libnvrtc.so.12: cannot open shared object file", "unsupported"),
         ("OSError: [Errno 28] No space left on device", "unsupported"),
+        ("ImportError: /cache/c.so: failed to map segment from shared object", "unsupported"),
+        ("OSError: [Errno 30] Read-only file system: '/cache'", "unsupported"),
+        ("RuntimeError: unable to write to file </torch_1_2_0>: Success (0)", "unsupported"),
+        ("RuntimeError: DataLoader worker (pid 3) is killed by signal: Bus error.", "unsupported"),
+        ("RuntimeError: received 0 items of ancdata", "unsupported"),
+        ("AcceleratorError: CUDA error: uncorrectable ECC error encountered", "unsupported"),
+        ("RuntimeError: CUDA error: uncorrectable NVLink error detected during the execution", "unsupported"),
+        ("RuntimeError: CUDA error: the provided PTX was compiled with an unsupported toolchain.", "unsupported"),
+        ("InductorError: CalledProcessError: Command '['/usr/bin/gcc', '/tmp/t/main.c']' returned 1", "unsupported"),
+        ("DistBackendError: NCCL error\nLast error:\nCuda failure 2 'out of memory'", "device_oom"),
+        ("RuntimeError: Triton Error [CUDA]: out of memory", "device_oom"),
+        ("RuntimeError: CUDA driver error: out of memory", "device_oom"),
         ("RuntimeError: DefaultCPUAllocator: can't allocate memory", "host_oom"),
         ("OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB", "device_oom"),
     ],
@@ -87,3 +107,63 @@ def test_a_paused_rank_is_not_a_hang():
 
 def test_a_stack_that_cannot_be_imported_is_a_limit():
     assert ended() == ("unsupported", None, "inconclusive")
+
+
+def test_a_bus_error_is_the_machines():
+    assert ended(Exit(8.0, -signal.SIGBUS), None) == ("unsupported", 0, "inconclusive")
+
+
+def test_an_error_that_wraps_a_fault_of_the_machine_is_the_machines():
+    trace = "OSError: [Errno 24] Too many open files\n\nThe above exception was the direct cause of the following"
+    assert ended(Outcome(8.0, "RuntimeError: compiling failed", trace), None)[2] == "inconclusive"
+
+
+WATCHDOG = b"[rank0]:[E1 NCCL.cpp:1] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=7, OpType=BROADCAST)"
+
+
+@pytest.mark.parametrize(
+    ("bug", "status"), [({"violates": ["completes"]}, "inconclusive"), ({"error": "Watchdog"}, "reproduced")]
+)
+def test_an_abort_by_nccls_watchdog_names_the_collective_and_counts_only_if_reported(bug, status):
+    verdict = verdict_on(Exit(8.0, -signal.SIGABRT), None, output=WATCHDOG, bug=bug)
+    assert (verdict["status"], "SeqNum=7, OpType=BROADCAST" in verdict["findings"][0]["summary"]) == (status, True)
+
+
+def raised(error, *frames):
+    lines = [f'  File "/tmp/repro-x/{file}", line 1, in {function}\n    code' for file, function in frames]
+    return Outcome(8.0, error, "\n".join(["Traceback (most recent call last):", *lines, error]))
+
+
+IN_CASE, IN_TORCH = ("case/train.py", "<module>"), ("torch/nn/module.py", "forward")
+
+
+@pytest.mark.parametrize(
+    ("outcome", "status"),
+    [
+        (raised("FileNotFoundError: data.bin", IN_CASE, IN_TORCH), "inconclusive"),
+        (raised("ImportError: cannot import name 'x'", IN_CASE), "inconclusive"),
+        (raised("NameError: name 'modle' is not defined", IN_CASE), "inconclusive"),
+        (raised("AttributeError: no attribute 'zeors'", IN_CASE, ("torch/__init__.py", "__getattr__")), "inconclusive"),
+        (raised("AttributeError: 'NoneType' has no attribute 'x'", IN_CASE, IN_TORCH), "reproduced"),
+        (raised("AssertionError: the weights differ", IN_CASE), "reproduced"),
+    ],
+)
+def test_a_mistake_in_the_case_is_the_bug_only_if_the_report_quotes_it(outcome, status):
+    Path("train.py").write_text("")
+    keys = {"model": None, "flags": None, "script": "train.py", "phase": "script"}
+
+    assert verdict_on(outcome, None, bug={"violates": ["completes"]}, **keys)["status"] == status
+    assert verdict_on(outcome, None, bug={"error": outcome.error}, **keys)["status"] == "reproduced"
+
+
+@pytest.mark.parametrize("text", ["caf\udce9.txt", "\x1b[1;31mcafe\x1b[0m", "\x1b]8;;http://x\x07cafe\x00"])
+def test_any_text_of_a_rank_gives_a_verdict_without_terminal_codes(text):
+    verdict = verdict_on(Outcome(8.0, f"ValueError: cannot read {text}"), None, bug={"error": "cannot read caf"})
+    assert (verdict["status"], "\\u001b" in json.dumps(verdict)) == ("reproduced", False)
+
+
+def test_a_mismatch_of_collectives_keeps_both_shapes():
+    options = "TensorOptions(dtype=float (default), " + "layout=Strided (default), " * 20 + "memory_format=(nullopt))"
+    first, second = (f"CollectiveFingerPrint(TensorShape=[{size}], TensorDeviceTypes={options})" for size in (4, 5))
+    summary = Failure("crash", f"RuntimeError: Rank 0 runs {first}, but Rank 1 runs {second}.", 0).summary
+    assert summary.endswith("(TensorShape=[4]), but Rank 1 runs CollectiveFingerPrint(TensorShape=[5]).")

@@ -15,6 +15,8 @@ PROSE_KEYS = {
     *("summary", "reason", "notes", "message"),
     *("runs_on", "models", "stacks", "cannot_run", "a_pass_is_inconclusive_because"),
 }
+BUDGETS = {"history_rows", "calibrate_up_to"}
+"""A job may be told to record and to calibrate more than it was."""
 SITE_OPTIONS = {"cpu": [], "one-gpu": ["--site", "sites/hosts.yaml"], "full": ["--site", "sites/slurm.yaml"]}
 
 
@@ -37,6 +39,9 @@ def losses(released, current, path=()):
             yield from losses(old, new, path)
     elif isinstance(released, str) and isinstance(current, str) and path[-1] in PROSE_KEYS:
         if not numbers_in(released) <= numbers_in(current):
+            yield path, released, current
+    elif path[-1] in BUDGETS and isinstance(current, int) and released:
+        if current < released:
             yield path, released, current
     elif current != (pytest.approx(released, rel=1e-6) if isinstance(released, float) else released):
         yield path, released, current

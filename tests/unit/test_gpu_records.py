@@ -133,6 +133,13 @@ def test_out_of_memory_is_a_result_with_its_phase_and_bytes():
     assert (judged["status"], row(judged, "eager")["fits"]) == ("reproduced", "no")
 
 
+def test_running_out_on_the_reporters_own_gpu_counts_though_cuda_reports_less_than_its_nominal_size():
+    copy("out-of-memory")
+    environment = json.loads(Path("run/records/eager/memory/rank-0/environment.json").read_text())
+    ask(gpu_memory=int(environment["device_bytes"] / 0.985))
+    assert "was available here" not in finding(verdict(), "eager", "completes")["summary"]
+
+
 @pytest.mark.parametrize(
     ("gpu_memory", "result"), [(None, "inconclusive"), (200e9, "violated"), (228e9, "inconclusive"), (300e9, "held")]
 )

@@ -214,3 +214,8 @@ def test_bad_input_is_named(content, message):
         Path("report").write_bytes(content)
     result = repro("import", "report")
     assert (result.returncode, result.stdout, message in result.stderr) == (2, "", True)
+
+
+def test_a_title_keeps_its_own_characters():
+    title = "The loss is off by 10\N{SUPERSCRIPT TWO} after \N{VULGAR FRACTION ONE HALF} a step"
+    assert imported(f"{title}\n\n```\n{COMMAND}\n```").case["title"] == title

@@ -125,7 +125,7 @@ def test_the_verdict_is_that_of_the_exact_comparison(second, violated):
             changed("update", UNSAMPLED, lambda values: values + 0.01),
             "inconclusive",
         ),
-        ({"check": "weights"}, changed("update", np.s_[:48], lambda values: values * 0), "violated"),
+        ({"check": "weights"}, changed("update", np.s_[:48], lambda values: values * -5), "violated"),
         ({"check": "weights", "rtol": 0.055}, changed("update", np.s_[:4], lambda values: values * 0), "inconclusive"),
         (
             {"check": "gradients", "atol": 0.1, "rtol": 0.01},

@@ -38,6 +38,10 @@ def status(findings, bug=None, with_signature=()):
         ("b.loss!", [{"check": "loss", "cell": "not-run"}], "inconclusive"),
         ("a.completes!", ["completes"], "reproduced"),
         ("b.loss+", ["loss"], "not_reproduced"),
+        ("a.finite! b.finite!", ["finite"], "failed_differently"),
+        ("a.finite! b.finite!", [{"check": "finite", "variant": "b"}], "failed_differently"),
+        ("a.finite! b.finite!", [{"check": "finite", "variant": name} for name in "ab"], "reproduced"),
+        ("a.finite+ a.reload! b.finite!", ["finite"], "reproduced"),
     ],
 )
 def test_status(findings, violates, expected):
@@ -48,3 +52,5 @@ def test_a_crash_must_carry_the_signature_in_the_variant_that_meets_the_claim():
     bug = {"error": "unhashable"}
     assert status("a.completes+ b.completes!", bug, with_signature="b") == "reproduced"
     assert status("a.completes! b.completes!", bug, with_signature="a") == "failed_differently"
+    assert status("a.completes! b.completes!", bug, with_signature="ab") == "failed_differently"
+    assert status("a.completes! b.completes!", bug, with_signature="b") == "reproduced"

@@ -22,7 +22,8 @@ shapes = st.lists(st.integers(1, 9), min_size=1, max_size=3).map(tuple)
 def test_every_layout_gives_back_the_tensor(shape, layout, ranks, limit):
     tensor = np.arange(1, math.prod(shape) + 1).reshape(shape)
 
-    logical = reassemble([[cut("t", tensor, layout, rank, ranks, limit)] for rank in range(ranks)])["t"]
+    shards = (cut("t", tensor, layout, rank, ranks, limit) for rank in range(ranks))
+    logical = reassemble([[(spec, values.copy)] for spec, values in shards])["t"]
 
     assert logical.defect is None
     assert [replica.tolist() for replica in logical.replicas] == [tensor.reshape(-1)[:: logical.first.stride].tolist()]

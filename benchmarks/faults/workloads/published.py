@@ -38,7 +38,7 @@ def _library_model() -> nn.Module:
     if NAME in TRANSFORMERS:
         model_class, _, config = TRANSFORMERS[NAME]
         architecture = getattr(_modeling(), model_class)
-        kernel = "eager" if OTHER_KERNELS else "sdpa"
+        kernel = "eager" if OTHER_KERNELS else None
         return architecture(architecture.config_class(**config, attn_implementation=kernel))
     if NAME == "resnet":
         return import_module("timm").create_model("test_resnet", num_classes=CLASSES)
