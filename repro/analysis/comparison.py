@@ -17,6 +17,9 @@ from repro.results.history import in_execution_order
 from repro.results.reader import PassRecords
 from repro.results.tensors import MARGIN, FullTensor, epsilon, norm, spacing
 
+_PERHAPS_NOISE = 0.05
+"""Rounding error alone has been seen to make a gradient of 1% of a typical one. This is that with a margin."""
+
 
 @dataclass(frozen=True)
 class Tolerance:
@@ -82,12 +85,11 @@ class Comparison:
     def noise_only(self) -> set[str]:
         """The parameters whose gradient may be only rounding error, so that their updates are too.
 
-        Without a calibration, these are the ones whose first gradient is a smaller share of a typical one than the
-        default limit.
+        Without a calibration, these are the ones whose first gradient is a small share of a typical one.
         """
         if isinstance(calibration := self.calibration(), NoiseFloor):
             return calibration.noise_only
-        negligible = BOUNDS[self.precision]["gradients"].default * self.typical_first_gradient
+        negligible = _PERHAPS_NOISE * self.typical_first_gradient
         return {name for name, rms in self._first_gradient_rms.items() if rms < negligible}
 
     @property
@@ -124,13 +126,32 @@ class Comparison:
         steps = range(self.steps_compared + 1)
         return [self.variant.history.drift_from(self.reference.history, step) for step in steps]
 
-    def error_from_choices(self, step: int) -> float:
-        """Return the largest error that any gradient has had by a step, as far as discrete choices explain it.
+    def gated_error(self, step: int) -> float:
+        """Return the relative error that a gradient inherits from a weight near 0 through which it passes.
+
+        Such a weight consists of its updates alone, so that one Adam step in the other direction changes it greatly.
+        """
+        step = min(step, self.steps_compared)
+        if not self.reference.history.gated(step):
+            return 0.0
+        actual, expected = (side.history.at(step - 1, "update") for side in self.sides)
+        names = [name for name in actual.keys() & expected.keys() - self.noise_only if expected[name].norm]
+        return max(
+            (min(1.0, actual[name].distance(expected[name]) / expected[name].norm) for name in names), default=0.0
+        )
+
+    def amplified_error(self, step: int) -> float:
+        """Return the largest error that any gradient has had by a step, as far as choices or weights near 0 explain it.
 
         The weights inherit that error.
         """
-        choice_error = self.choice_error(step)
-        return choice_error and min(choice_error, self._largest_gradient_errors[min(step, self.steps_compared)])
+        step = min(step, self.steps_compared)
+        explained = max(self.choice_error(step), self._largest_gated_errors[step])
+        return explained and min(explained, self._largest_gradient_errors[step])
+
+    @cached_property
+    def _largest_gated_errors(self) -> list[float]:
+        return list(accumulate(map(self.gated_error, range(1, self.steps_compared + 1)), max, initial=0.0))
 
     @cached_property
     def _largest_gradient_errors(self) -> list[float]:

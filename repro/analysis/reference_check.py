@@ -151,6 +151,7 @@ def _in_gradients(noise_floor: NoiseFloor, step: int) -> ReferenceMismatch | Non
         diffs.append(TensorDiff(name, step, actual, exact, errors[name].measured, cap, errors[name].scale))
     first, largest = next(diff for diff in diffs if diff.exceeds_limit), max(diff.error for diff in diffs)
     is_sudden = largest > _SUDDEN_GROWTH * _share_of_cap_before(noise_floor, step) * noise_floor.bounds["gradients"].cap
+    is_sudden &= first.name not in noise_floor.precise.history.gated(step)
     text = f"at step {step}, {describe_gradients(diffs, comparison)[1]}"
     return ReferenceMismatch("gradients", step, first.name, text, first.error, cap, is_sudden)
 

@@ -6,7 +6,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from repro.analysis.calibration import BOUNDS, LARGEST_PASS, MULTIPLE, BoundedQuantity, RoundingError, ratio
+from repro.analysis.calibration import (
+    BOUNDS,
+    FEW_ELEMENTS,
+    LARGEST_PASS,
+    MULTIPLE,
+    BoundedQuantity,
+    RoundingError,
+    ratio,
+)
 from repro.analysis.comparison import Comparison
 from repro.protocol.records import Stage
 from repro.results.history import HistoryRow
@@ -63,6 +71,8 @@ def compare_step(comparison: Comparison, step: int, stage: Stage, allow_flips: b
     noise_only = set() if stage == "forward" else comparison.noise_only
     typical = reference.typical_element(step, stage) if noise_only else 0.0
     may_be_unused = comparison.routes and comparison.choice_error(step)  # An expert can lose its only token.
+    gated = reference.gated(step) if stage == "gradients" else set()
+    gated_error = comparison.gated_error(step) if gated else 0.0
     diffs = []
     for name in names:
         actual, expected = variant.row(step, stage, name), reference.row(step, stage, name)
@@ -70,8 +80,10 @@ def compare_step(comparison: Comparison, step: int, stage: Stage, allow_flips: b
             continue
         size, rounding = reference.size(step, stage, name), errors.get(name, uncalibrated)
         scale = max(rounding.scale, size, typical * math.sqrt(expected.entry.elements) if name in noise_only else 0.0)
-        limit = MULTIPLE * max(rounding.assumed, passed_on) * scale
-        pass_limit = min(limit, LARGEST_PASS[quantity] * scale)
+        limit = MULTIPLE * max(rounding.assumed, passed_on, gated_error if name in gated else 0.0) * scale
+        # A gradient may have shrunk far below its scale, and what passes is still only a share of its present size.
+        has_own_size = size and name not in noise_only and expected.entry.elements >= FEW_ELEMENTS
+        pass_limit = min(limit, LARGEST_PASS[quantity] * (size if has_own_size else scale))
         if stage == "update" and name in noise_only:  # Adam may move it as far as any other weight, in any direction.
             limit = pass_limit = MULTIPLE * scale
         if stage == "update":
@@ -92,7 +104,7 @@ def _error_passed_on(comparison: Comparison, step: int, stage: Stage) -> float:
     if stage != "update":
         return max(comparison.inherited_error(step), comparison.choice_error(step))
     # If a share of a gradient's elements change sign, Adam's update is off by about the square root of that share.
-    error = comparison.error_from_choices(step)
+    error = comparison.amplified_error(step)
     return error if comparison.reference.job.optimizer.name == "sgd" else max(error, math.sqrt(error))
 
 

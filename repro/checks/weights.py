@@ -24,9 +24,11 @@ def weights(context: CheckContext) -> CheckResult:
     comparison.require_same_steps()
     tolerance = comparison.tolerance("weights", context.invariant)
     at_end = _final_weights(comparison, tolerance)
-    if at_end.result == "violated" or tolerance.source == "case":
+    if tolerance.source == "case" or (at_end.result == "violated" and not _may_have_drifted(comparison, at_end)):
         return at_end
     by_step = attempt(judge_steps, comparison, "update", _describe_weights)
+    if at_end.result == "violated":
+        return at_end if by_step.result == "violated" else too_coarse(at_end, "they drifted apart step by step")
     if by_step.result == "violated":
         return by_step
     if at_end.result == "held":  # The final weights hold what every step did, so they cover the run.
@@ -42,6 +44,12 @@ def weights(context: CheckContext) -> CheckResult:
     coverage = replace(by_step.coverage, steps=(1, last_step))
     earlier = replace(by_step, summary="the weights agree until the last step", coverage=coverage)
     return cut_short(earlier, replace(at_end, summary=f"at the end, {at_end.summary}"))
+
+
+def _may_have_drifted(comparison: Comparison, violation: CheckResult) -> bool:
+    """Return whether unmeasured noise could have grown into a violation, which the history then has to rule out."""
+    is_unmeasured = violation.limit_from == "default" and violation.value is not None
+    return is_unmeasured and comparison.began_alike and comparison.steps_compared > 1
 
 
 def _describe_weights(diffs: list[TensorDiff], comparison: Comparison) -> tuple[str, str]:
@@ -84,5 +92,5 @@ def _calibrated_limits(comparison: Comparison, noise_floor: NoiseFloor) -> dict[
     """Return each weight's relative limit. It rests on no less than the median weight's error and the floor."""
     errors, steps = reference_weight_errors(noise_floor), noise_floor.reference.job.training.steps
     typical = median([error for error in errors.values() if error] or [0.0])
-    floor = max(noise_floor.bounds["weights"].floor, typical, comparison.error_from_choices(steps))
+    floor = max(noise_floor.bounds["weights"].floor, typical, comparison.amplified_error(steps))
     return {name: MULTIPLE * max(error, floor) for name, error in errors.items()}

@@ -17,6 +17,8 @@ from numpy.typing import NDArray
 from repro.protocol.records import BUCKETS, HistoryEntry, Stage
 from repro.results.tensors import Values, norm
 
+_GATED_GROWTH = 10
+
 
 @dataclass(frozen=True)
 class HistoryRow:
@@ -95,6 +97,14 @@ class History:
         names = [name for name, row in expected.items() if name in actual and row.finite]
         size = math.hypot(*(expected[name].norm for name in names))
         return math.hypot(*(actual[name].distance(expected[name]) for name in names)) / size if size and step else 0.0
+
+    def gated(self, step: int) -> set[str]:
+        """Return the parameters whose gradient at a step is many times that of step 1.
+
+        Such a gradient passes through weights that began near 0, as those of LayerScale and LoRA do.
+        """
+        rows = self.at(step, "gradients").items()
+        return {name for name, row in rows if row.norm > _GATED_GROWTH * self.row(1, "gradients", name).norm}
 
 
 def in_execution_order(

@@ -121,6 +121,25 @@ def test_a_wrong_element_that_only_the_history_holds_is_found():
     assert (weights["result"], weights["tensor"]) == ("violated", "wte.weight")
 
 
+def test_a_gradient_that_has_shrunk_is_still_judged_by_its_own_size():
+    small = {3: scaled(0.01)}
+    first = run(later_gradients=small, precise=run(later_gradients=small))
+    assert judged(run(later_gradients={3: scaled(0.02)}), first, **claiming("gradients"))["status"] == "inconclusive"
+
+
+def test_a_gradient_behind_a_weight_that_began_near_zero_inherits_that_weights_error():
+    def gated(error):
+        start, update = tensors(1, 0.02) | {"norm.weight": np.zeros(200)}, tensors(2, 0.005)
+        update["norm.weight"] = 0.005 * np.sign(update["norm.weight"])
+        update["norm.weight"][0] *= -1 if error else 1
+        gradients = scaled(1e-4, "wte.weight")
+        later = dict.fromkeys((2, 3), off(error, only="wte.weight"))
+        return run(start=start, update=update, gradients=gradients, later_gradients=later)
+
+    verdict = judged(gated(0.08), replace(gated(0), precise=gated(0)), invariants=["gradients"])
+    assert verdict["status"] == "not_reproduced"
+
+
 def test_variants_that_drew_other_random_numbers_are_not_compared():
     drew = [{"draws_random": True, "draw_checksum": checksum} for checksum in (1, 2)]
     first = run(summary=drew[0], precise=run(summary=drew[0]))

@@ -25,7 +25,7 @@ from repro.worker.capture.op_observer import ChoiceObserver, FunctionObserver, S
 from repro.worker.capture.recorder import HistoryRecorder, ValueRecorder
 from repro.worker.capture.same_draws import drawing_as_in
 from repro.worker.capture.snapshot import all_gather, broadcast_from
-from repro.worker.models.base import dtype_name, make_adapter
+from repro.worker.models.base import ModelAdapter, dtype_name, make_adapter
 from repro.worker.rank_log import RankLog
 from repro.worker.train import PhaseLogger, Trainer, TrainingObserver
 from repro.worker.wrapped_model import WrappedModel
@@ -123,6 +123,39 @@ class _LossCollector(TrainingObserver):
         self.losses.append(read_loss())
 
 
+class _Watcher(TrainingObserver):
+    """Makes the model draw the random numbers that the pass drew, and observes what it does. Enter it for each step.
+
+    It acts from each forward to the end of its backward, and so leaves the making of the batches alone.
+    """
+
+    def __init__(self, adapter: ModelAdapter, module: torch.nn.Module, drew_in: torch.dtype | None) -> None:
+        """`drew_in` is the model's own dtype, or None if the model draws nothing."""
+        self._adapter, self._module, self._drew_in, self._modes = adapter, module, drew_in, ExitStack()
+        self.seen: list[SeenOps] = []
+        self.parameter_order: list[str] = []
+
+    def __enter__(self) -> "_Watcher":
+        self.seen.append(SeenOps())
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._modes.close()
+
+    def on_forward(self, step: int, batch_index: int, scope: ExitStack) -> None:
+        adapter, seen = self._adapter, self.seen[-1]
+        if self._drew_in:
+            self._modes.enter_context(drawing_as_in(self._drew_in, adapter.higher_precision, adapter.device))
+        if adapter.may_choose:
+            self._modes.enter_context(ChoiceObserver(seen, adapter.device))
+        if adapter.job.model.family.runs_user_code and not self.parameter_order:
+            observer = self._modes.enter_context(FunctionObserver(seen, adapter.device, self._module))
+            self.parameter_order = observer.parameter_order
+
+    def on_loss(self, digests: list[str], read_loss: Callable[[], float]) -> None:
+        self._modes.close()
+
+
 class _UnwrappedTrainer(Trainer):
     """Trains a new, whole copy of a model on every rank, and averages the gradients itself."""
 
@@ -142,9 +175,8 @@ class _UnwrappedTrainer(Trainer):
             adapter.higher_precision = self._higher_dtype
         _load_start(module, starts)
         self._initial_buffers = [buffer.clone() for buffer in module.buffers()]
-        self._draws_random = original.adapter.draws_random
-        self._seen: list[SeenOps] = []
-        self._parameter_order: list[str] = []
+        own_dtype = max(self._stored_dtypes.values(), key=lambda dtype: torch.finfo(dtype).bits)
+        self._watcher = _Watcher(adapter, module, own_dtype if original.adapter.draws_random else None)
         self.first_gradients: dict[str, torch.Tensor] = {}
         """The gradients of step 1, which are kept only on rank 0 and for a user's model."""
         super().__init__(WrappedModel.without_wrappers(module, adapter, is_recorded=dist.get_rank() == 0))
@@ -157,25 +189,12 @@ class _UnwrappedTrainer(Trainer):
             if self.model.adapter.higher_precision:
                 torch.set_float32_matmul_precision("highest")
                 torch.backends.cudnn.allow_tf32 = False
-                self._watch(step, scope)
+                observers = [scope.enter_context(self._watcher), *observers]
             super().compute_gradients(step, observers)
         self._average_gradients()
         if step == 1 and is_user_code and dist.get_rank() == 0:
             parameters = self.model.inner.named_parameters(remove_duplicate=False)
             self.first_gradients = {name: param.grad.clone() for name, param in parameters if param.grad is not None}
-
-    def _watch(self, step: int, scope: ExitStack) -> None:
-        """For one step, make the model draw the random numbers that the pass drew, and observe what it does."""
-        device, seen = self.model.device, SeenOps()
-        self._seen.append(seen)
-        if self._draws_random:
-            own_dtype = max(self._stored_dtypes.values(), key=lambda dtype: torch.finfo(dtype).bits)
-            scope.enter_context(drawing_as_in(own_dtype, self._higher_dtype, device))
-        if self.model.adapter.may_choose:
-            scope.enter_context(ChoiceObserver(seen, device))
-        if self.job.model.family.runs_user_code and step == 1:
-            observer = scope.enter_context(FunctionObserver(seen, device, self.model.inner))
-            self._parameter_order = observer.parameter_order
 
     def _average_gradients(self) -> None:
         """Average with a reduce and a broadcast. A parameter that no rank has a gradient for stays without one."""
@@ -197,12 +216,12 @@ class _UnwrappedTrainer(Trainer):
 
     def calibration_record(self) -> CalibrationRecord:
         """Return what the ranks observed of the model while it trained. Every rank must call this."""
-        by_rank = all_gather(self._seen)
+        by_rank = all_gather(self._watcher.seen)
         by_step = list(zip(*by_rank, strict=True))
         return CalibrationRecord(
             dtype=dtype_name(self._higher_dtype),
             autocast=next((seen.autocast for seen in chain(*by_step) if seen.autocast), None),
-            order=self._parameter_order,
+            order=self._watcher.parameter_order,
             keeps_state=not all(map(torch.equal, self._initial_buffers, self.model.inner.buffers())),
             routes=any(seen.routes for seen in chain(*by_step)),
             kinks={key: [fmean(seen.close_choices[key] for seen in ranks) for ranks in by_step] for key in REACHES},
