@@ -51,7 +51,7 @@ def healthy_cases(seed: int) -> Iterator[tuple[str, dict[str, Any]]]:
     for name, dtype, repeat in product(PUBLISHED, DTYPES, (1, 2)):
         yield f"{name}-{dtype}-{repeat}", published_case(name, dtype, f"{seed} {repeat}")
     for name, dtype in product([*WORKLOADS, *MODELS], DTYPES):
-        compiled = 0 if name in _NEVER_COMPILED else 1 if name in MODELS else 2  # Compiling is most of the time.
+        compiled = 0 if name in _NEVER_COMPILED else 1  # Compiling is most of the time.
         yield f"{name}-{dtype}", healthy_case(name, dtype, seed, compiled, 9 - compiled)
 
 

@@ -26,7 +26,7 @@ BoundedQuantity = Literal["loss", "gradients", "weights"]
 
 MULTIPLE = 4
 """A variant may differ from the reference by this many times the reference's own error."""
-FEW_ELEMENTS = 32
+_FEW_ELEMENTS = 32
 """In a tensor with fewer elements than this, both the error and the L2 norm may be small by chance."""
 LARGEST_PASS: dict[BoundedQuantity, float] = {"loss": 0.01, "gradients": 0.1, "weights": 0.25}
 """A relative error above this never passes, however noisy the reference is. Under the limit, it is undecided."""
@@ -176,9 +176,9 @@ class NoiseFloor:
             return scales
         typical, total_norm = history.typical_element(step, stage), math.hypot(*scales.values())
         for name, row in rows.items():
-            if name in self.noise_only or row.entry.elements < FEW_ELEMENTS or not scales[name]:
+            if name in self.noise_only or row.entry.elements < _FEW_ELEMENTS or not scales[name]:
                 scales[name] = max(scales[name], typical * math.sqrt(row.entry.elements))
-            if row.entry.elements < FEW_ELEMENTS:
+            if row.entry.elements < _FEW_ELEMENTS:
                 scales[name] = max(scales[name], total_norm / 10)
         return scales
 

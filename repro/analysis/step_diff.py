@@ -8,7 +8,6 @@ import numpy as np
 
 from repro.analysis.calibration import (
     BOUNDS,
-    FEW_ELEMENTS,
     LARGEST_PASS,
     MULTIPLE,
     BoundedQuantity,
@@ -82,8 +81,7 @@ def compare_step(comparison: Comparison, step: int, stage: Stage, allow_flips: b
         scale = max(rounding.scale, size, typical * math.sqrt(expected.entry.elements) if name in noise_only else 0.0)
         limit = MULTIPLE * max(rounding.assumed, passed_on, gated_error if name in gated else 0.0) * scale
         # A gradient may have shrunk far below its scale, and what passes is still only a share of its present size.
-        has_own_size = size and name not in noise_only and expected.entry.elements >= FEW_ELEMENTS
-        pass_limit = min(limit, LARGEST_PASS[quantity] * (size if has_own_size else scale))
+        pass_limit = min(limit, LARGEST_PASS[quantity] * (size if size and name not in noise_only else scale))
         if stage == "update" and name in noise_only:  # Adam may move it as far as any other weight, in any direction.
             limit = pass_limit = MULTIPLE * scale
         if stage == "update":
