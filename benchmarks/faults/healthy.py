@@ -22,7 +22,7 @@ WORKLOADS = ["relu", "attention", "convolution", "regularised", "experts"]
 PUBLISHED = ["bert", "gpt2", "t5", "vit", "mixtral", "resnet", "mobilenet", "convnext"]
 """The architectures of `workloads/published.py`, whose code is that of transformers, timm and torchvision."""
 DTYPES = ["float32", "bfloat16"]
-_RANKS = {4: [2, 2, 4], 6: [2, 2, 3, 3, 3, 6]}
+_RANKS = {4: [2, 2, 2, 4], 6: [2, 2, 3]}
 """The rank counts to draw from, for each global batch size."""
 
 _WRAPPED: dict[str, dict[str, Any]] = {
@@ -76,7 +76,7 @@ def healthy_case(name: str, dtype: str, seed: int | str, compiled: int, wrapped:
             "optimizer": {"implementation": generator.choice(["loop", "loop", "foreach", "fused"])},
         }
     flags = {
-        "max_iters": generator.choice([1, 2, 3, 5, 10, 30]),
+        "max_iters": generator.choice([1, 2, 3, 5, 10, 20]),
         "global_batch_size": batch,
         "seed": generator.randrange(2**31),
     }

@@ -30,7 +30,7 @@ _FEW_ELEMENTS = 32
 """In a tensor with fewer elements than this, both the error and the L2 norm may be small by chance."""
 LARGEST_PASS: dict[BoundedQuantity, float] = {"loss": 0.01, "gradients": 0.1, "weights": 0.25}
 """A relative error above this never passes, however noisy the reference is. Under the limit, it is undecided."""
-_REACH_PER_OUTPUT_ERROR, _REACH_PER_DRIFT = 2, 8
+_REACH_PER_OUTPUT_ERROR, _REACH_PER_DRIFT = 2, 4
 """How far an activation may have moved, for a given relative error of the modules' outputs or of the weights."""
 _NEGLIGIBLE = 0.01
 """A gradient whose elements are below this share of a typical gradient's may consist of rounding error alone."""

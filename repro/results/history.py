@@ -92,11 +92,21 @@ class History:
         return median([size for size in sizes if 0 < size < math.inf] or [0.0])
 
     def drift_from(self, other: "History", step: int) -> float:
-        """Return the L2 distance of all the weights after a step from those of `other`, relative to their norm."""
+        """Return how far the weights after a step lie from those of `other`, relative to their L2 norm.
+
+        That is the largest such distance of any one weight, or of all together. A weight that consists mostly of its
+        updates, as a bias that began at 0 does, counts only among all.
+        """
         actual, expected = self.at(step, "update"), other.at(step, "update")
-        names = [name for name, row in expected.items() if name in actual and row.finite]
-        size = math.hypot(*(expected[name].norm for name in names))
-        return math.hypot(*(actual[name].distance(expected[name]) for name in names)) / size if size and step else 0.0
+        distances = {
+            name: actual[name].distance(row) for name, row in expected.items() if name in actual and row.finite
+        }
+        if not step or not (size := math.hypot(*(expected[name].norm for name in distances))):
+            return 0.0
+        settled = [name for name in distances if 2 * other.size(step, "update", name) < expected[name].norm]
+        return max(
+            [math.hypot(*distances.values()) / size, *(distances[name] / expected[name].norm for name in settled)]
+        )
 
     def gated(self, step: int) -> set[str]:
         """Return the parameters whose gradient at a step is many times that of step 1.
