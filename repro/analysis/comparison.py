@@ -17,6 +17,7 @@ from repro.results.history import in_execution_order
 from repro.results.reader import PassRecords
 from repro.results.tensors import MARGIN, FullTensor, epsilon, norm, spacing
 
+_ERROR_PER_DRIFT = 4
 _PERHAPS_NOISE = 0.05
 """Rounding error alone has been seen to make a gradient of 1% of a typical one. This is that with a margin."""
 
@@ -111,12 +112,12 @@ class Comparison:
         return self.noise_floor.choice_error(step, self._drift_before(step)) if self.noise_floor else 0.0
 
     def inherited_error(self, step: int) -> float:
-        """Return the relative distance between the two sides' weights before a step, as far as rounding explains it.
+        """Return the relative error that a step inherits from the weights before it, as far as rounding explains it.
 
-        The same computation on weights that far apart gives results that differ by about as much.
+        The same computation on weights that lie apart gives results that differ by a few times as much.
         """
-        ceiling = BOUNDS[self.precision]["gradients"].cap / (1 if self.precision == "float32" else 10)
-        return min(self._drift_before(step), max(ceiling, self.choice_error(step)))
+        ceiling = BOUNDS[self.precision]["gradients"].cap / (1 if self.precision == "float32" else 20)
+        return min(_ERROR_PER_DRIFT * self._drift_before(step), max(ceiling, self.choice_error(step)))
 
     def _drift_before(self, step: int) -> float:
         return self._drifts[min(step - 1, self.steps_compared)]
