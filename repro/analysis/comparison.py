@@ -18,6 +18,8 @@ from repro.results.reader import PassRecords
 from repro.results.tensors import MARGIN, FullTensor, epsilon, norm, spacing
 
 _ERROR_PER_DRIFT = 4
+_PER_EXPERT = 4
+"""A token that goes elsewhere is a larger share of one expert's tokens than of all, so it changes that expert more."""
 _PERHAPS_NOISE = 0.05
 """Rounding error alone has been seen to make a gradient of 1% of a typical one. This is that with a margin."""
 
@@ -86,12 +88,14 @@ class Comparison:
     def noise_only(self) -> set[str]:
         """The parameters whose gradient may be only rounding error, so that their updates are too.
 
-        Without a calibration, these are the ones whose first gradient is a small share of a typical one.
+        Without a calibration, these are the ones whose first gradient is a small share of a typical one, and stays so.
         """
         if isinstance(calibration := self.calibration(), NoiseFloor):
             return calibration.noise_only
         negligible = _PERHAPS_NOISE * self.typical_first_gradient
-        return {name for name, rms in self._first_gradient_rms.items() if rms < negligible}
+        history = self.reference.history
+        grown = {name for step in range(2, history.steps + 1) for name in history.gated(step)}
+        return {name for name, rms in self._first_gradient_rms.items() if rms < negligible} - grown
 
     @property
     def typical_first_gradient(self) -> float:
@@ -109,7 +113,8 @@ class Comparison:
 
     def choice_error(self, step: int) -> float:
         """Return the relative error of a gradient that discrete choices made in another way could explain."""
-        return self.noise_floor.choice_error(step, self._drift_before(step)) if self.noise_floor else 0.0
+        error = self.noise_floor.choice_error(step, self._drift_before(step)) if self.noise_floor else 0.0
+        return error * _PER_EXPERT if self.routes else error
 
     def inherited_error(self, step: int) -> float:
         """Return the relative error that a step inherits from the weights before it, as far as rounding explains it.
@@ -263,7 +268,8 @@ class Comparison:
         A limit that the case states is always trusted. So is any limit if a value is not finite, or if the runs did
         not begin alike.
         """
-        if result.result != "violated" or result.limit_from == "case" or result.value is None or not self.began_alike:
+        is_certain = result.limit_from == "case" or (result.code or "").startswith("nonfinite")
+        if result.result != "violated" or is_certain or not self.began_alike:
             return result
         if self.draws_differ:
             reason = "the model draws random numbers, which another kernel, compiler or dtype need not draw alike"
@@ -271,7 +277,8 @@ class Comparison:
         noise_floor = self.noise_floor if result.limit_from == "calibration" else None
         if self.routes and not (noise_floor and (noise_floor.counted_routes or self.precision == "float32")):
             return too_coarse(result, "rounding alone can send a token to another expert")
-        if noise_floor is None and result.value <= self._wide_margin(quantity) * (result.limit or math.inf):
+        wide_limit = self._wide_margin(quantity) * (result.limit or math.inf)
+        if noise_floor is None and result.value is not None and result.value <= wide_limit:
             return too_coarse(result, "the noise was not measured, and the error is not far over the default limit")
         return result
 

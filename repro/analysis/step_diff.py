@@ -68,8 +68,8 @@ def compare_step(comparison: Comparison, step: int, stage: Stage, allow_flips: b
     uncalibrated = RoundingError(0.0, 0.0, assumed=BOUNDS[comparison.precision][quantity].default / MULTIPLE)
     passed_on = _error_passed_on(comparison, step, stage)
     noise_only = set() if stage == "forward" else comparison.noise_only
-    typical = reference.typical_element(step, stage) if noise_only else 0.0
-    may_be_unused = comparison.routes and comparison.choice_error(step)  # An expert can lose its only token.
+    typical = reference.typical_element(step, stage) if noise_only or comparison.routes else 0.0
+    may_be_unused = comparison.routes and comparison.choice_error(step)  # An expert can lose or gain its only token.
     gated = reference.gated(step) if stage == "gradients" else set()
     gated_error = comparison.gated_error(step) if gated else 0.0
     diffs = []
@@ -78,12 +78,16 @@ def compare_step(comparison: Comparison, step: int, stage: Stage, allow_flips: b
         if not expected.finite:
             continue
         size, rounding = reference.size(step, stage, name), errors.get(name, uncalibrated)
-        scale = max(rounding.scale, size, typical * math.sqrt(expected.entry.elements) if name in noise_only else 0.0)
+        scale, elements = max(rounding.scale, size), max(actual.entry.elements, expected.entry.elements)
+        if name in noise_only or (may_be_unused and not size):
+            scale = max(scale, typical * math.sqrt(elements))
         limit = MULTIPLE * max(rounding.assumed, passed_on, gated_error if name in gated else 0.0) * scale
         # A gradient may have shrunk far below its scale, and what passes is still only a share of its present size.
         pass_limit = min(limit, LARGEST_PASS[quantity] * (size if size and name not in noise_only else scale))
         if stage == "update" and name in noise_only:  # Adam may move it as far as any other weight, in any direction.
             limit = pass_limit = MULTIPLE * scale
+        if may_be_unused and not size and stage != "forward":  # Whatever a token gives it is undecided.
+            limit = max(limit, MULTIPLE * actual.distance(expected)) if actual.finite else limit
         if stage == "update":
             slack = _rounding_of_weight(comparison, expected, step, allow_flips)
             limit, pass_limit = limit + slack, pass_limit + slack
@@ -91,7 +95,7 @@ def compare_step(comparison: Comparison, step: int, stage: Stage, allow_flips: b
             limit = pass_limit = min(pass_limit, size / 2)
         other_size = stage == "forward" and actual.entry.elements != expected.entry.elements
         distance = math.inf if other_size else actual.distance(expected)
-        unit = size if size > pass_limit or not scale else scale
+        unit = (size if size > pass_limit else scale) or limit
         error, limit, pass_limit = (ratio(amount, unit) for amount in (distance, limit, pass_limit))
         diffs.append(TensorDiff(name, step, actual, expected, error, limit, unit, pass_limit, size))
     return diffs

@@ -64,18 +64,26 @@ def _blame(failure: Failure, launch: LaunchRecords, context: CheckContext) -> tu
     """Return whether a failure counts against the variant, and a remark to add where that needs explaining."""
     if failure.kind == "device_oom":
         return _blame_for_memory(failure, launch, context.variant)
-    matches, reference = matches_signature(failure, context.run.bug), context.reference
+    matches = matches_signature(failure, context.run.bug)
     if failure.is_defect and launch.job.rank_0_only and not matches:
         stand_in = "the virtual GPU" if launch.job.virtual_gpu else "fake collectives"
         return "inconclusive", f"; {stand_in} may be to blame"
-    reference_finished = reference is not context.variant and reference.planned[0].main.finished
-    if not matches and failure.is_error_of_case(launch.job.files, reference_finished):
+    if not matches and _is_error_of_case(failure, launch, context):
         remedy = "mend it, or state it as the bug's `error` if the report has it"
         return "inconclusive", f"; this looks like an error of the case itself, and not of what it tests: {remedy}"
     # A watchdog also gives up on a peer that is only slow, so that counts only if the report says the same.
-    is_unclear = (failure.kind, failure.phase) == ("crash", "build") or failure.message.startswith("SIGABRT")
-    counts = failure.is_defect or (matches and is_unclear and failure.kind in ("crash", "timeout"))
+    is_watchdog = failure.kind == "timeout" and failure.message.startswith("SIGABRT") and failure.is_in_training
+    counts = failure.is_defect or (matches and (is_watchdog or (failure.kind, failure.phase) == ("crash", "build")))
     return "violated" if counts else "inconclusive", ""
+
+
+def _is_error_of_case(failure: Failure, launch: LaunchRecords, context: CheckContext) -> bool:
+    """Return whether a crash lies in the case's own files. A compiler can disguise one that the reference shows."""
+    reference = context.reference.planned[0]
+    if context.reference is context.variant or reference.main.finished:
+        return failure.is_error_of_case(launch.job.files, reference_finished=context.reference is not context.variant)
+    failures = [failure, first_failure(reference)] if failure.kind == "crash" else []
+    return any(failure.is_error_of_case(launch.job.files, reference_finished=False) for failure in failures)
 
 
 def _blame_for_memory(failure: Failure, launch: LaunchRecords, variant: VariantRecords) -> tuple[Result, str]:

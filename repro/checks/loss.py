@@ -37,7 +37,7 @@ def _pass_limit(comparison: Comparison, tolerance: Tolerance, step: int) -> floa
     if comparison.noise_floor is None or tolerance.source != "calibration":
         return limit
     floor, _ = comparison.noise_floor.loss_bounds(step)
-    return min(limit, max(MULTIPLE * floor, LARGEST_PASS["loss"] * max(map(abs, comparison.reference.losses[:step]))))
+    return min(limit, max(MULTIPLE * floor, LARGEST_PASS["loss"] * abs(comparison.reference.losses[step - 1])))
 
 
 def _first_too_large_to_pass(comparison: Comparison, tolerance: Tolerance, steps: int) -> CheckResult | None:

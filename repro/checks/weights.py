@@ -9,13 +9,13 @@ from repro.analysis.comparison import Comparison, Tolerance, too_coarse
 from repro.analysis.context import CheckContext
 from repro.analysis.coverage import covering, cut_short, judge_steps
 from repro.analysis.divergence import in_update
-from repro.analysis.step_diff import TensorDiff
+from repro.analysis.step_diff import TensorDiff, describe_gradients
 from repro.analysis.tensor_error import judge_errors, nonfinite_tensors, reference_weight_errors, weight_errors
 from repro.results.finding import CheckResult, Inconclusive, attempt
 
 
 def weights(context: CheckContext) -> CheckResult:
-    """Compare the final weights element by element and, unless the case states a limit, every step's by its sketch.
+    """Compare the final weights element by element and those of every step by their sketches.
 
     The elements show a small error. The sketches show a large one wherever it is, and however short-lived.
     """
@@ -24,18 +24,18 @@ def weights(context: CheckContext) -> CheckResult:
     comparison.require_same_steps()
     tolerance = comparison.tolerance("weights", context.invariant)
     at_end = _final_weights(comparison, tolerance)
-    if tolerance.source == "case" or (at_end.result == "violated" and not _may_have_drifted(comparison, at_end)):
-        return at_end
-    by_step = attempt(judge_steps, comparison, "update", _describe_weights)
     if at_end.result == "violated":
-        return at_end if by_step.result == "violated" else too_coarse(at_end, "they drifted apart step by step")
+        reason = "the gradients had drifted apart too, and the noise was not measured"
+        return too_coarse(at_end, reason) if _may_have_drifted(comparison, at_end) else at_end
+    stated = tolerance if tolerance.source == "case" else None
+    by_step = attempt(judge_steps, comparison, "update", _describe_weights, stated)
     if by_step.result == "violated":
         return by_step
     if at_end.result == "held":  # The final weights hold what every step did, so they cover the run.
         # Older records have only a sample of a large final weight, and then the history has to vouch for the rest.
         ends = comparison.reference.snapshot("end").values()
         lacks_sketches = any(end.first.is_sampled and not end.sketched for end in ends)
-        return by_step if lacks_sketches and (by_step.is_too_coarse or by_step.gap) else at_end
+        return by_step if lacks_sketches and not stated and (by_step.is_too_coarse or by_step.gap) else at_end
     last_step = comparison.variant.job.training.steps - 1
     if not (at_end.is_too_coarse and last_step and by_step.coverage and by_step.coverage.tensors):
         return at_end
@@ -47,9 +47,10 @@ def weights(context: CheckContext) -> CheckResult:
 
 
 def _may_have_drifted(comparison: Comparison, violation: CheckResult) -> bool:
-    """Return whether unmeasured noise could have grown into a violation, which the history then has to rule out."""
-    is_unmeasured = violation.limit_from == "default" and violation.value is not None
-    return is_unmeasured and comparison.began_alike and comparison.steps_compared > 1
+    """Return whether unmeasured noise could have grown into a violation, as gradients that are undecided suggest."""
+    if violation.limit_from != "default" or violation.value is None or not comparison.began_alike:
+        return False
+    return attempt(judge_steps, comparison, "gradients", describe_gradients).is_too_coarse
 
 
 def _describe_weights(diffs: list[TensorDiff], comparison: Comparison) -> tuple[str, str]:

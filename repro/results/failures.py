@@ -41,7 +41,7 @@ _FAULT_SIGNALS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, 
 _KEPT_OUTPUT_BYTES = 1 << 18
 """Only the end of a rank's output or stack dump is read, since a rank may print without end."""
 _LAST_WORDS = re.compile(
-    r"^\W*(?:\[rank\d+\]:)? *what\(\): +(.+)|(Watchdog caught collective operation timeout.*)", re.MULTILINE
+    r"^ {0,9}(?:\[rank\d+\]:)? *what\(\): +(.+)|(Watchdog caught collective operation timeout.*)", re.MULTILINE
 )
 """The reason that an uncaught C++ exception, or NCCL's watchdog, prints before it aborts the process."""
 _TERMINAL_CODES = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]{0,2000}(\x07|\x1b\\))")
@@ -52,6 +52,8 @@ _CASE_ERROR = re.compile(
     r"(FileNotFound|IsADirectory|NotADirectory|Import|Syntax|Indentation|Tab)Error|exit code 2: .*: error: "
 )
 """The errors of a file or a name that is missing, of code that does not parse, and of argparse."""
+_PASS_THROUGH = ("__getattr__", "__getitem__", "_call_impl", "_wrapped_call_impl")
+"""The functions that raise on behalf of their caller, for a wrong name or wrong arguments."""
 _TYPO = re.compile(r"(Name|UnboundLocal|Attribute|Type|Key|Index)Error")
 _NETWORK_ERROR = re.compile(
     r"Connection closed by peer|DistNetworkError|DistStoreError|nccl(Remote|System)Error|connectFullMesh"
@@ -102,7 +104,12 @@ class Failure:
     @property
     def is_defect(self) -> bool:
         """Whether the software under test is to blame."""
-        return self.kind in ("crash", "hang") and self.phase is not None and self.phase not in _SETUP_PHASES
+        return self.kind in ("crash", "hang") and self.is_in_training
+
+    @property
+    def is_in_training(self) -> bool:
+        """Whether it happened while a wrapper, a compiler or a script was at work."""
+        return self.phase is not None and self.phase not in _SETUP_PHASES
 
     def is_error_of_case(self, case_files: Collection[str], reference_finished: bool) -> bool:
         """Return whether a crash looks like a mistake in the case's own files, such as a missing file or a typo.
@@ -113,7 +120,7 @@ class Failure:
         if self.kind != "crash" or not case_files:
             return False
         frames = re.findall(r'^  File "(.*)", line \d+, in (.*)', self.stacks.get(self.rank or 0, ""), re.MULTILINE)
-        callers = [Path(file) for file, function in frames if function not in ("__getattr__", "__getitem__")]
+        callers = [Path(file) for file, function in frames if function not in _PASS_THROUGH]
         is_in_case = any(file.parent.name == "case" and file.name in case_files for file in callers[-1:])
         is_typo = _TYPO.match(self.message) and (self.message.startswith("NameError") or not reference_finished)
         return bool(_CASE_ERROR.match(self.message) or (is_in_case and is_typo))
@@ -236,7 +243,7 @@ def classify_error(error: str) -> Kind:
 def _size(pattern: str, message: str) -> int | None:
     """Return the bytes at `{}` in the pattern. The CUDA allocator's message is the only record of these sizes."""
     units = ["bytes", "KiB", "MiB", "GiB"]
-    match = re.search(pattern.format(rf"(\d+(?:\.\d+)?) ({'|'.join(units)})"), message)
+    match = re.search(pattern.format(rf"(\d{{1,15}}(?:\.\d{{1,6}})?) ({'|'.join(units)})"), message)
     return round(float(match[1]) * 1024 ** units.index(match[2])) if match else None
 
 
@@ -251,12 +258,13 @@ def _from_exit(rank: _RankRecords, launch: records.LaunchRecord) -> Failure:
         message += f": {''.join(reasons[0])}"
         is_timeout = "Watchdog caught" in message
         return rank.failure("timeout" if is_timeout else classify_error(message), message, {rank.number: rank.stack})
-    if rank.events and rank.events[-1].phase == "script":  # A script may print its reason and call sys.exit.
-        lines = output.strip().splitlines()[-_LAST_OUTPUT_LINES:]
-        if lines:  # Only the last line may match the bug's error, since the script may print the others in any run.
-            return rank.failure(
-                classify_error("\n".join([message, *lines])), f"{message}: {lines[-1]}", {rank.number: rank.stack}
-            )
+    lines = output.strip().splitlines()[-_LAST_OUTPUT_LINES:]
+    is_script = bool(rank.events) and rank.events[-1].phase == "script"
+    kind = classify_error("\n".join([message, *lines])) if is_script or code > 0 else "crash"
+    # A script or a library may print its reason and exit. Only the last line may match the bug's error, since the
+    # others may be printed in any run.
+    if lines and (is_script or kind != "crash"):
+        return rank.failure(kind, f"{message}: {lines[-1]}", {rank.number: rank.stack})
     return rank.failure(classify_error(message), message, {rank.number: rank.stack})
 
 

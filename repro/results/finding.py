@@ -82,6 +82,8 @@ class CheckResult:
     coverage: Coverage | None = None
     uncovered: frozenset[str] = frozenset()
     """The tensors that `coverage` leaves out. A pass cannot clear a claim that names one."""
+    presumed_noise: frozenset[str] = frozenset()
+    """Those of them that only look like noise, which was not measured. With any, a pass cannot clear a claim."""
     gap: str | None = None
     """What else a pass leaves out, with the setting that would cover it. With a gap, a pass cannot clear a claim."""
     is_too_coarse: bool = False

@@ -41,7 +41,9 @@ MACHINE_FAULTS = [
     MachineFault(
         "unsupported", r"Resource temporarily unavailable|can't start new thread", "EAGAIN, and CPython's form"
     ),
+    MachineFault("unsupported", r"Input/output error|Stale file handle", "EIO and ESTALE, as from a shared disk"),
     # The memory of the host.
+    MachineFault("host_oom", r"is killed by signal: Killed", "DataLoader, after the kernel's out-of-memory killer"),
     MachineFault("host_oom", r"^[\w.]*MemoryError|std::bad_alloc", "Python, NumPy and the C++ library"),
     MachineFault("host_oom", r"can't allocate memory|Cannot allocate memory", "PyTorch's CPU allocator, and ENOMEM"),
     # The GPU and its driver.

@@ -1,6 +1,7 @@
 """Applies the checks to the variants of one cell, as their rows in `repro/registry/checks.py` direct."""
 
 from contextlib import suppress
+from dataclasses import replace
 from itertools import product
 from typing import get_args
 
@@ -103,6 +104,8 @@ class CellEvaluator:
         def run_check() -> CheckResult:
             result: CheckResult = load(check.function)(context)
             if check.compares_values and not context.invariant.states_tolerance:
+                if result.limit_from == "default" and result.uncovered:
+                    result = replace(result, presumed_noise=result.uncovered & context.comparison.noise_only)
                 return context.calibration.unless_reference_is_wrong(result)
             return context.unless_setup_differs(result) if check.needs_reported_setup else result
 

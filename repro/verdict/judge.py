@@ -135,8 +135,8 @@ def _gaps(claim: Claim, findings: list[Finding], cells: dict[str | None, CellEva
         result, who = cells[finding.cell].results[finding], f"{finding.check} for {finding.label}"
         if result.gap:
             yield f"{who} does not cover the whole claim: {result.gap}"
-        elif claim.tensor in result.uncovered:
-            yield f"{who} could not have told an error in {claim.tensor} from rounding: state rtol to decide"
+        elif unseen := result.uncovered & {claim.tensor} if claim.tensor else result.presumed_noise:
+            yield f"{who} could not have told an error in {min(unseen)} from rounding: state rtol to decide"
 
 
 def _only_in_part(findings: list[Finding], cells: dict[str | None, CellEvaluator]) -> str:

@@ -95,7 +95,8 @@ def test_a_tensor_whose_true_gradient_is_zero_convicts_nobody_and_is_not_covered
     shutil.rmtree("records")
     about_the_bias = judged(with_cancelled_bias(2), first, **claiming("weights", tensor="bias"))
 
-    assert (verdict["status"], about_the_bias["status"]) == ("not_reproduced", "inconclusive")
+    assert verdict["status"] == ("not_reproduced" if precise else "inconclusive"), "only measured noise is left aside"
+    assert about_the_bias["status"] == "inconclusive"
     assert [finding(verdict, "second", check)["coverage"]["tensors"] for check in ("gradients", "weights")] == [3, 3]
 
 
@@ -138,6 +139,13 @@ def test_a_gradient_behind_a_weight_that_began_near_zero_inherits_that_weights_e
 
     verdict = judged(gated(0.08), replace(gated(0), precise=gated(0)), invariants=["gradients"])
     assert verdict["status"] == "not_reproduced"
+
+
+def test_an_expert_that_gains_its_only_token_convicts_nobody():
+    unused = {name: gradient for name, gradient in scaled(1).items() if name != "norm.weight"}
+    traits = {"routes": True, "kinks": {key: [0.001] * 3 for key in records.REACHES}}
+    first = run(gradients=unused, precise=run(gradients=unused), traits=traits)
+    assert results(judged(run(), first, invariants=["gradients"]), "second")["gradients"] == "inconclusive"
 
 
 def test_variants_that_drew_other_random_numbers_are_not_compared():

@@ -10,7 +10,7 @@ from repro.protocol import records
 from repro.protocol.io import append_json, write_json
 from repro.protocol.records import Exit, LaunchRecord, Outcome
 from repro.results.failures import Failure
-from tests.support import results
+from tests.support import WORKLOAD, results
 from tests.synthetic import prepare, verdict_of
 
 PEER = Outcome(10.0, "RuntimeError: Connection closed by peer")
@@ -109,6 +109,26 @@ def test_a_stack_that_cannot_be_imported_is_a_limit():
     assert ended() == ("unsupported", None, "inconclusive")
 
 
+def test_a_library_that_exits_for_a_fault_of_the_machine_is_not_the_bug():
+    output = b"libgomp: Thread creation failed: Resource temporarily unavailable"
+    assert ended(Exit(8.0, 1), None, output=output) == ("unsupported", 0, "inconclusive")
+
+
+def test_an_absurd_size_in_an_error_is_left_out():
+    assert ended(Outcome(8.0, f"CUDA out of memory. Tried to allocate {'9' * 400} GiB"), None)[0] == "device_oom"
+
+
+def test_a_typo_that_the_reference_shows_does_not_count_in_a_compilers_disguise():
+    Path("bug.py").write_text(WORKLOAD)
+    plan = prepare(model=None, workload="bug.py", flags=None, invariants=[], bug={"violates": ["completes"]})
+    errors = {"first": raised("NameError: x", ("case/bug.py", "forward")), "second": raised("Unsupported: x", IN_TORCH)}
+    for variant, outcome in errors.items():
+        folder = Path("records", variant, "values", "rank-0")
+        append_json(folder / records.EVENTS, records.Event(1.0, 1, "main", "forward", 1))
+        write_json(folder / records.OUTCOME, outcome)
+    assert verdict_of(plan)["status"] == "inconclusive"
+
+
 def test_a_bus_error_is_the_machines():
     assert ended(Exit(8.0, -signal.SIGBUS), None) == ("unsupported", 0, "inconclusive")
 
@@ -144,6 +164,7 @@ IN_CASE, IN_TORCH = ("case/train.py", "<module>"), ("torch/nn/module.py", "forwa
         (raised("ImportError: cannot import name 'x'", IN_CASE), "inconclusive"),
         (raised("NameError: name 'modle' is not defined", IN_CASE), "inconclusive"),
         (raised("AttributeError: no attribute 'zeors'", IN_CASE, ("torch/__init__.py", "__getattr__")), "inconclusive"),
+        (raised("TypeError: takes 2 arguments", IN_CASE, ("torch/nn/module.py", "_call_impl")), "inconclusive"),
         (raised("AttributeError: 'NoneType' has no attribute 'x'", IN_CASE, IN_TORCH), "reproduced"),
         (raised("AssertionError: the weights differ", IN_CASE), "reproduced"),
     ],

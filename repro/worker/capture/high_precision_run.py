@@ -9,7 +9,7 @@ import gc
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -54,13 +54,22 @@ def _fits_in_memory(model: WrappedModel) -> bool:
     has_float32 = any(shard.tensor.element_size() > 2 for shard in model.parameters())
     copy_bytes = model.unwrapped.parameter_elements * (8 if has_float32 else 4)
     ranks = int(os.environ["LOCAL_WORLD_SIZE"])
-    host_bytes = 1024 * int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0])
+    host_bytes = _free_host_bytes()
     if model.device.type == "cpu":
         return _COPIES * copy_bytes * ranks <= host_bytes
     torch.cuda.empty_cache()
     ranks_on_gpu = ranks if model.job.backend == "gloo" else 1
     fits_on_gpu = _COPIES * copy_bytes * ranks_on_gpu <= torch.cuda.mem_get_info(model.device)[0]
     return bool(fits_on_gpu and _HOST_COPIES * copy_bytes * ranks <= host_bytes)
+
+
+def _free_host_bytes() -> int:
+    """Return the memory that the machine has available, or the limit of our container if that is less."""
+    sizes = [1024 * int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0])]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):  # These are the files of cgroup v2 and v1.
+        with suppress(OSError, ValueError):
+            sizes.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(sizes)
 
 
 def calibrate(model: WrappedModel, start: InitialShards | None, log: RankLog) -> None:
