@@ -1,4 +1,4 @@
-# This is thunder-866 without nvFuser, whose build for torch 2.11 is not sound: see grouped-queries.yaml.
+# This is thunder-866 without nvFuser and cuDNN. See grouped-queries.yaml and three-compilers.yaml for why.
 title: From one shared start, Thunder's FSDP agrees with PyTorch's within calibrated limits
 date: 2024-07-24
 stack: "2026-07"

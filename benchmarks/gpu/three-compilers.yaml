@@ -1,4 +1,5 @@
-title: Eager mode, Inductor and ThunderFX train pythia-160m alike, at full size
+# On the versions in docs/tolerances.md, Inductor agrees with eager mode and ThunderFX does not.
+title: Eager mode, Inductor and ThunderFX should train pythia-160m alike, at full size
 stack: "2026-07"
 model: pythia-160m
 variants:
