@@ -47,12 +47,15 @@ _COMPILED: dict[str, dict[str, Any]] = {
 
 
 def healthy_cases(seed: int) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yield the cases by name: two of nine comparisons for each published architecture and dtype, and 26 more."""
+    """Yield the cases by name, which have 508 comparisons in all. Few are compiled, since that is most of the time."""
     for name, dtype, repeat in product(PUBLISHED, DTYPES, (1, 2)):
         yield f"{name}-{dtype}-{repeat}", published_case(name, dtype, f"{seed} {repeat}")
-    for name, dtype in product([*WORKLOADS, *MODELS], DTYPES):
-        compiled = 0 if name in _NEVER_COMPILED else 1  # Compiling is most of the time.
-        yield f"{name}-{dtype}", healthy_case(name, dtype, seed, compiled, 9 - compiled)
+    for name, dtype, repeat in product(WORKLOADS, DTYPES, (1, 2)):
+        compiled = int(repeat == 1 and name not in _NEVER_COMPILED)
+        yield f"{name}-{dtype}-{repeat}", healthy_case(name, dtype, f"{seed} {repeat}", compiled, 9 - compiled)
+    for name, dtype in zip(MODELS, cycle(DTYPES if seed % 2 else DTYPES[::-1])):
+        compiled = int(name not in _NEVER_COMPILED)
+        yield f"{name}-{dtype}", healthy_case(name, dtype, seed, compiled, 5 - compiled)
 
 
 def published_case(name: str, dtype: str, seed: str) -> dict[str, Any]:
