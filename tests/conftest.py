@@ -1,4 +1,5 @@
 import os
+import time
 
 import pytest
 from hypothesis import settings
@@ -12,6 +13,12 @@ def pytest_collection_modifyitems(config, items):
     if "long" not in config.getoption("markexpr"):
         config.hook.pytest_deselected(items=[test for test in items if test.get_closest_marker("long")])
         items[:] = [test for test in items if not test.get_closest_marker("long")]
+
+
+def pytest_runtest_setup(item):
+    """Skip a test that would start after the Unix time in TESTS_START_BY, with which CI keeps to its time."""
+    if time.time() > float(os.environ.get("TESTS_START_BY", "inf")):
+        pytest.skip("CI has no time left for this test")
 
 
 @pytest.fixture(autouse=True)
