@@ -175,7 +175,7 @@ class HealthyOutcome:
             check: [row["value"] / row["limit"] for row in judged if row["check"] == check] for check in VALUE_CHECKS
         }
         return cls(
-            comparisons=sum(check == "gradients" for _, check in by_check),
+            comparisons=len({variant for variant, check in by_check if check in VALUE_CHECKS}),
             alarms=variants_where(lambda rows: any(row["result"] == "violated" for row in rows)),
             undecided=variants_where(lambda rows: all(row["result"] == "inconclusive" for row in rows)),
             in_float32=variants_where(lambda rows: rows[-1]["role"] == "float32"),

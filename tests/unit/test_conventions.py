@@ -22,12 +22,18 @@ TABLES = [
     (RUNTIMES, r"runtime", ["registry/launchers.py"]),
 ]
 VAGUE_NAMES = {"each", "found"}
+pytestmark = pytest.mark.xdist_group("conventions")  # One process parses the source, once.
 
 
 @cache
-def source_trees(*folders):
-    paths = [path for folder in folders for path in (ROOT / folder).rglob("*.py") if "data" not in path.parts]
+def source_trees(folder):
+    paths = [path for path in (ROOT / folder).rglob("*.py") if "data" not in path.parts]
     return {str(path.relative_to(ROOT)): ast.parse(path.read_text()) for path in sorted(paths)}
+
+
+@cache
+def source_nodes(folder):
+    return [(path, node) for path, tree in source_trees(folder).items() for node in ast.walk(tree)]
 
 
 def literals_in(node):
@@ -51,7 +57,7 @@ def compared_operands(node):
 def compares_a_name_from_a_table(node, path=""):
     operands = compared_operands(node)
     literals = {text for operand in operands for text in literals_in(operand)}
-    return any(
+    return bool(literals) and any(
         literals & set(names)
         and not path.endswith(tuple(owners))
         and any(
@@ -90,10 +96,8 @@ def test_no_source_file_breaks_a_rule(rule):
         if rule is compares_a_name_from_a_table
         else ("repro", "benchmarks", "docker", "tests")
     )
-    trees = source_trees(*folders)
-    assert [
-        f"{path}:{node.lineno}" for path, tree in trees.items() for node in ast.walk(tree) if rule(node, path)
-    ] == []
+    nodes = (pair for folder in folders for pair in source_nodes(folder))
+    assert [f"{path}:{node.lineno}" for path, node in nodes if rule(node, path)] == []
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import shutil
 from dataclasses import replace
-from functools import reduce
+from functools import cache, reduce
 from operator import add
 from pathlib import Path
 
@@ -21,8 +21,13 @@ SHAPE, LIMIT, RANKS = (1001, 200), 256, 9
 """One element in 783 is sampled: the first, and no other of the first three rows."""
 
 
+@cache
+def standard_noise(seed):
+    return np.random.default_rng(seed).normal(size=SHAPE)
+
+
 def noise(seed, scale):
-    return np.random.default_rng(seed).normal(0, scale, SHAPE)
+    return standard_noise(seed) * scale
 
 
 def healthy(layout="flat", seed=None):
