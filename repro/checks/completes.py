@@ -79,10 +79,12 @@ def _blame(failure: Failure, launch: LaunchRecords, context: CheckContext) -> tu
 
 def _is_error_of_case(failure: Failure, launch: LaunchRecords, context: CheckContext) -> bool:
     """Return whether a crash lies in the case's own files. A compiler can disguise one that the reference shows."""
+    if failure.kind != "crash":
+        return False
     reference = context.reference.planned[0]
     if context.reference is context.variant or reference.main.finished:
         return failure.is_error_of_case(launch.job.files, reference_finished=context.reference is not context.variant)
-    failures = [failure, first_failure(reference)] if failure.kind == "crash" else []
+    failures = [failure, first_failure(reference)]
     return any(failure.is_error_of_case(launch.job.files, reference_finished=False) for failure in failures)
 
 
