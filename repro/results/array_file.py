@@ -1,5 +1,6 @@
 """Reads the long array of a snapshot part by part, so that judging needs little memory however large the model is."""
 
+import io
 import math
 import zipfile
 from collections.abc import Callable
@@ -16,6 +17,8 @@ ReadValues = Callable[[], Recorded]
 
 _OPEN_FILES = 128
 """A compressed file can only be read forwards, so those that were used last are kept open where they stand."""
+_SMALL_BYTES = 1 << 20
+"""An array of up to this size is kept unpacked, since each step back in its file would unpack it from the start."""
 _CHUNK_BYTES = 1 << 24
 
 
@@ -45,4 +48,5 @@ class ArrayFile:
     @lru_cache(_OPEN_FILES)  # noqa: B019
     def _opened(self) -> IO[bytes]:
         with zipfile.ZipFile(self._path) as archive:  # The member stays open until it is dropped from the cache.
-            return archive.open("values.npy")
+            member = archive.getinfo("values.npy")
+            return io.BytesIO(archive.read(member)) if member.file_size <= _SMALL_BYTES else archive.open(member)
