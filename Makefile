@@ -4,17 +4,18 @@ READY := .venv/.ready
 
 # Recipes read these from the environment, so that the shell never takes their text for code.
 override CASE := $(value CASE)
+override REPORT := $(value REPORT)
 override SCALE := $(value SCALE)
 override SITE := $(value SITE)
 override ARGS := $(value ARGS)
-export CASE SCALE SITE ARGS
+export CASE REPORT SCALE SITE ARGS
 
 .PHONY: help repro cases image test-quick test test-stacks lint types setup schemas requirements
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "  make %-13s %s\n", $$1, $$2}'
 
-repro: $(READY) ## Run a case: CASE=NAME_OR_FILE [SCALE=cpu] [SITE=FILE] [ARGS="--pin ..."]
+repro: $(READY) ## Run a case: CASE=NAME_OR_FILE [SCALE=cpu] [SITE=FILE] [ARGS="--pin ..."]; or REPORT=FILE
 	@$(NOX) -s run
 
 cases: $(READY) ## Run every case that this machine can decide: [SCALE=cpu] [SITE=FILE] [ARGS=--fixed]

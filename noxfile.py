@@ -49,8 +49,11 @@ def repro(session: nox.Session, case: str) -> None:
 
 @nox.session
 def run(session: nox.Session) -> None:
-    """Run the case, shipped or a file, that $CASE names."""
-    with_case(session, "run", os.environ.get("CASE"), "SCALE", "SITE")
+    """Run the case, shipped or a file, that $CASE names. Or else decide the bug report that $REPORT names."""
+    if not (report := os.environ.get("REPORT")) or os.environ.get("CASE"):
+        with_case(session, "run", os.environ.get("CASE"), "SCALE", "SITE")
+    else:
+        tool(session, "repro", "triage", report, *options("SCALE", "SITE"), *extra(session))
 
 
 @nox.session

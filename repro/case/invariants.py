@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from repro.registry.checks import CHECKS, COMPLETES, CheckSpec
+from repro.registry.checks import CHECKS, COMPLETES, OUTPUT, CheckSpec
 from repro.registry.scales import SCALES
 from repro.stack.spec import Pins
 from repro.utils.schema import OneOf, Schema, key_error
@@ -24,6 +24,17 @@ from repro.utils.text import suggest
 CheckName = Annotated[str, OneOf(CHECKS)]
 ScaleName = Annotated[str, OneOf(SCALES)]
 _NonEmptyText = Annotated[str, Field(min_length=1)]
+
+
+def _as_lines(value: Any) -> Any:
+    """Split a text into those of its lines that are not blank."""
+    return [line for line in value.splitlines() if line.strip()] or [""] if isinstance(value, str) else value
+
+
+_Line = Annotated[str, Field(pattern=r"\S", max_length=1000)]
+_Lines = Annotated[
+    list[_Line], Field(max_length=100), BeforeValidator(_as_lines, json_schema_input_type=str | list[str])
+]
 
 
 def _check_size(value: Any) -> Any:
@@ -136,6 +147,16 @@ class Bug(Schema):
     """The invariants that are violated. The bug is reproduced only if all of them are."""
     error: _NonEmptyText | None = None
     """Text that the message of a crash contains. It implies a claim on `completes`, unless `reload` is claimed."""
+    prints: _Lines = []
+    """Lines that a script prints on some rank. A number matches to the digits that are given here."""
+    hangs: bool = False
+    """The ranks hang. A deadlock meets this, and so do ranks whose collectives differ, however they then end."""
+    mismatch: bool = False
+    """The script's own comparison of two tensors fails, as in `assert torch.allclose(a, b)`."""
+    mismatch_size: PositiveFloat | None = None
+    """The largest difference that the report gives for that comparison. A far smaller one is not the same failure."""
+    unknown: bool = False
+    """What goes wrong is not known yet. The case runs and says what happened, but its status is inconclusive."""
     shows_at: list[ScaleName] = []
     """The scales smaller than full that are known to show the bug. A pass at any other is inconclusive."""
     only_at: list[ScaleName] = []
@@ -145,9 +166,15 @@ class Bug(Schema):
 
     @model_validator(mode="after")
     def _check_claims(self) -> "Bug":
-        if not self.violates and not self.error:
-            raise key_error("violates", "a bug needs 'violates' or 'error'")
+        if not (self.violates or self.prints or self.signature or self.unknown):
+            raise key_error("violates", "a bug needs 'violates' or 'error'; or 'hangs', 'prints' or 'mismatch'")
         return self
+
+    @property
+    def signature(self) -> str | None:
+        """The ways in which the report says that the ranks fail, as words to follow "the report says"."""
+        ways = {f"'{self.error}'": self.error, "that it hangs": self.hangs, "that a comparison fails": self.mismatch}
+        return " or ".join(words for words, is_claimed in ways.items() if is_claimed) or None
 
     @property
     def claims_out_of_memory(self) -> bool:
@@ -156,13 +183,16 @@ class Bug(Schema):
 
     @property
     def claims(self) -> list[Claim]:
-        """The claims under `violates`, together with the one that `error` implies."""
-        if not self.error or any(claim.spec is COMPLETES for claim in self.violates):
-            return self.violates
+        """The claims under `violates`, together with those that the other keys imply."""
+        claims = self.violates
+        if self.prints and all(claim.spec is not OUTPUT for claim in claims):
+            claims = [*claims, Claim(check=OUTPUT.name)]
+        if not self.signature or any(claim.spec is COMPLETES for claim in claims):
+            return claims
         # A refused state dict does not end the ranks, so there the error is looked for in the claim's own finding.
-        if on_export := [claim for claim in self.violates if "export" in claim.spec.needs]:
+        if self.error and (on_export := [claim for claim in claims if "export" in claim.spec.needs]):
             return [
                 claim.model_copy(update={"says": claim.says or self.error}) if claim in on_export else claim
-                for claim in self.violates
+                for claim in claims
             ]
-        return [*self.violates, Claim(check=COMPLETES.name)]
+        return [*claims, Claim(check=COMPLETES.name)]

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
 
+from repro.case.invariants import Invariant
 from repro.case.schema import Case
 from repro.case.variant import OverrideChain, Variant
-from repro.registry.checks import COMPLETES
+from repro.registry.checks import COMPLETES, OUTPUT
 from repro.utils import paths
 from repro.utils.errors import BadInput
 from repro.utils.schema import parse
@@ -65,6 +66,8 @@ def load_case(path: Path, nodes: int | None = None, gpus_per_node: int | None = 
     """Read and validate a case. `nodes` and `gpus_per_node` replace the case's, but not a cell's or a variant's."""
     document = read_yaml_file(path)
     case = parse(Case, document)
+    if case.bug and case.bug.prints and all(invariant.spec is not OUTPUT for invariant in case.invariants):
+        case = case.model_copy(update={"invariants": [*case.invariants, Invariant(check=OUTPUT.name)]})
     for check in (_check_names, _check_invariants, _check_claims, _check_reported):
         check(case, document)
     day = case.date or OverrideChain(document, [((), case)]).stack().spec.as_of
@@ -131,14 +134,22 @@ def _check_reported(case: Case, document: YamlFile) -> None:
 
 def _check_sources(loaded: LoadedCase) -> None:
     """Check that the variants' files can share one folder, and that a script has no check that needs records."""
+    bug = loaded.case.bug
     for variant in loaded.variants:
         if clashing := [name for name, text in variant.source.files.items() if loaded.files[name] != text]:
             message = f"two files are named {clashing[0]}; rename one"
             raise variant.overrides.error(message, (variant.family.case_key,))
     for index, invariant in enumerate(loaded.case.invariants):
         if loaded.has_script and invariant.spec.needs:
-            message = f"a script is judged by `completes` alone; for {invariant.check}, write a workload"
+            message = f"a script is judged by `completes` and `output` alone; for {invariant.check}, write a workload"
             raise loaded.document.error(("invariants", index), message)
+        if invariant.spec is OUTPUT and not (bug and bug.prints):
+            raise loaded.document.error(
+                ("invariants", index), "output needs `prints` under `bug`, or it could never fail"
+            )
+    for key in ("prints", "mismatch", "mismatch_size"):
+        if getattr(bug, key, None) and not all(variant.family.trains_itself for variant in loaded.variants):
+            raise loaded.document.error(("bug", key), f"'{key}' applies only to a script")
 
 
 def _cells_named(

@@ -81,6 +81,8 @@ class Script(Schema):
     """The path of the script, relative to the case."""
     args: list[Text] = []
     """Its command line arguments."""
+    gpus: Annotated[int, Field(ge=1, le=16)] | None = None
+    """The number of virtual GPUs that it sees, if that is more than gpus_per_node, as when it spawns its own ranks."""
 
 
 class OptimizerChoice(Schema):
@@ -168,6 +170,10 @@ class Case(Overrides):
     """Whether ranks get different batches. Equal ones, as in the benchmark, hide a missing reduction."""
     timeout: PositiveFloat = 600
     """The seconds that may pass without any rank reaching a new phase, such as forward or backward."""
+    sandbox: bool = False
+    """Whether the ranks run without the network, the user's files and the user's environment variables."""
+    texts: dict[FileName, Text] = {}
+    """Files by name, whose text stands in the case itself. A file of that name is then not looked for."""
     variants: Annotated[dict[Name, Overrides], Field(min_length=1)]
     """The ways to train, by name. The first is the reference, with which the others are compared."""
     matrix: dict[Name, Cell] = {}

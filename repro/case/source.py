@@ -2,15 +2,17 @@
 
 import ast
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from repro.case.flags import Flags
-from repro.case.schema import Overrides, Script
+from repro.case.schema import Case, Overrides, Script
 from repro.registry.models import LITGPT, MODEL_FAMILIES, ModelFamily
 from repro.utils.yaml_file import Location, YamlFile
 
 MAX_FILE_BYTES = 2**20
+ASKS_FOR_CUDA = re.compile(r"""\.cuda\b|["'](cuda|nccl)\b|:nccl""")
+_CAN_DO_WITHOUT_CUDA = re.compile(r"""is_available|["']gloo["']""")
 
 Sections = list[tuple[Location, Overrides]]
 """The sections of a case that apply to one variant, each with its place in the file: case, cell and variant."""
@@ -27,6 +29,14 @@ class ModelSource:
     """The text of the main file and of every file listed under `files`, by name."""
     arguments: list[str] = field(default_factory=list)
     """The command line arguments of a script."""
+    gpus: int = 1
+    """The least number of virtual GPUs that a script sees."""
+
+    @property
+    def needs_cuda(self) -> bool:
+        """Whether it is a script that asks for a GPU, and has no sign of a way to do without one."""
+        text = self.files[self.name] if self.family.trains_itself else ""
+        return bool(ASKS_FOR_CUDA.search(text)) and not _CAN_DO_WITHOUT_CUDA.search(text)
 
 
 def copies_folder(case: Path) -> Path:
@@ -46,8 +56,10 @@ def model_source(document: YamlFile, sections: Sections) -> ModelSource | None:
         raise document.error(
             (*place, second_key), f"'{family.case_key}' and '{second_key}' exclude each other; keep one"
         )
-    name, arguments = (value.file, value.args) if isinstance(value, Script) else (value, [])
-    source = ModelSource(family, name, arguments=arguments)
+    if isinstance(value, Script):
+        source = ModelSource(family, value.file, arguments=value.args, gpus=value.gpus or 1)
+    else:
+        source = ModelSource(family, value)
     if family.runs_user_code:
         source = _with_files(source, document, (*place, family.case_key), sections)
     _refuse_inapplicable_keys(family, document, sections)
@@ -77,22 +89,25 @@ def _refuse_inapplicable_keys(family: ModelFamily, document: YamlFile, sections:
 
 def _with_files(source: ModelSource, document: YamlFile, place: Location, sections: Sections) -> ModelSource:
     """Return the source with the text of its main file, and of the files that the sections list."""
-    main_name, main_text = _read_file(document, place, source.name)
+    texts = case.texts if isinstance(case := sections[0][1], Case) else {}
+    main_name, main_text = _read_file(document, place, source.name, texts)
     _check_python(source.family, document, place, main_name, main_text)
     files = {main_name: main_text}
     for section_place, section in sections:
         for index, stated in enumerate(section.files):
-            name, text = _read_file(document, (*section_place, "files", index), stated)
+            name, text = _read_file(document, (*section_place, "files", index), stated, texts)
             if files.setdefault(name, text) != text:
                 raise document.error((*section_place, "files", index), f"two files are named {name}; rename one")
-    return ModelSource(source.family, main_name, files, source.arguments)
+    return replace(source, name=main_name, files=files)
 
 
-def _read_file(document: YamlFile, place: Location, stated: str) -> tuple[str, str]:
+def _read_file(document: YamlFile, place: Location, stated: str, texts: dict[str, str]) -> tuple[str, str]:
     """Return the bare name and the text of a file that the case names at `place`."""
     name, copies = Path(stated).name, copies_folder(document.path)
     if not re.fullmatch(r"\w[\w .+-]{0,100}", name):
         raise document.error(place, f"'{name}' cannot travel with the case; name it in letters, digits and _ . + -")
+    if stated in texts:
+        return name, texts[stated]
     path = copies / name if copies.is_dir() else document.path.parent / stated
     try:
         if path.exists() and not path.is_file():

@@ -17,8 +17,9 @@ class _CaseDumper(yaml.SafeDumper):
 
 
 def _represent_text(dumper: _CaseDumper, text: str) -> yaml.Node:
-    """Quote the text "None", which our reader would otherwise take for null."""
-    return dumper.represent_scalar("tag:yaml.org,2002:str", text, '"' if text == "None" else None)
+    """Write several lines as a block. Quote the text "None", which our reader would otherwise take for null."""
+    style = "|" if "\n" in text else '"' if text == "None" else None
+    return dumper.represent_scalar("tag:yaml.org,2002:str", text, style)
 
 
 _CaseDumper.add_representer(str, _represent_text)

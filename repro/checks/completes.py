@@ -1,21 +1,35 @@
 """The check `completes`: every rank trains to the end, and would do so on the reporter's GPU."""
 
+import re
 from contextlib import suppress
 from dataclasses import replace
 
 from repro.analysis.context import CheckContext
 from repro.analysis.peak import peak_of, uncounted_bytes
+from repro.analysis.rounding import describe_difference
 from repro.case.invariants import Bug
 from repro.protocol import records
+from repro.registry.scales import VIRTUAL_GPU_SCALE
+from repro.results.collectives import differing_collectives
 from repro.results.failures import Failure, first_failure
 from repro.results.finding import CheckResult, Inconclusive, Result, attempt, earlier_wording
 from repro.results.reader import LaunchRecords
-from repro.results.run_spec import MEMORY
+from repro.results.run_spec import MEMORY, VALUES
 from repro.results.variant_records import VariantRecords, depth
 from repro.utils.text import count, gigabytes, listing
 
 _USABLE_SHARE = 0.98
 """CUDA reports less than a GPU's nominal size, such as 98.8% of an A100's. So much counts as the same size."""
+_FAILED_COMPARISON = re.compile(
+    r"^AssertionError: (Tensor-likes|Scalars) are not (close|equal)"
+    r"|^ +assert [\w.]*\.(equal|allclose)\(.*\n(?: .*\n)*AssertionError",
+    re.MULTILINE,
+)
+"""Matches the traceback of `torch.testing.assert_close`, or of a script's own assertion that two tensors agree."""
+_SAME_MISMATCH = 30
+"""A difference that is within this factor of the reported one may be the same, on other random numbers."""
+_NEEDS_CUDA = re.compile(r"NVIDIA driver|No CUDA GPUs|only supported with GPUs|_cuda_setDevice")
+_STAND_IN_FRAME = re.compile(r'File "[^"]*/repro/worker/(virtual_gpu/|script/(collectives|startup))')
 
 
 def completes(context: CheckContext) -> CheckResult:
@@ -28,8 +42,18 @@ def completes(context: CheckContext) -> CheckResult:
 
 
 def matches_signature(failure: Failure, bug: Bug | None) -> bool:
-    """Return whether a failure has the error that the report quotes."""
-    if bug is None or bug.error is None:
+    """Return whether a failure is of a kind that the report gives: its error, a hang or a failed comparison."""
+    if bug is None:
+        return False
+    if bug.hangs and (failure.kind == "hang" or failure.collectives):
+        return True
+    if (
+        bug.mismatch
+        and failure.kind == "crash"
+        and _FAILED_COMPARISON.search(failure.stacks.get(failure.rank or 0, ""))
+    ):
+        return True
+    if bug.error is None:
         return False
     if bug.claims_out_of_memory:
         return failure.lacks_gpu_memory
@@ -48,6 +72,10 @@ def _judge_launches(context: CheckContext) -> CheckResult:
             result, remark = _blame(failure, launch, context)
             code = "hang" if failure.kind == "timeout" else failure.kind
             return CheckResult(result, failure.summary + remark, code=code, failure=failure)
+    bug, watched = context.run.bug, variant.planned[0].job.watches_collectives
+    if bug and bug.hangs and watched and (difference := differing_collectives(variant.values)):
+        failure = Failure("hang", "it ended only by chance", 0, "script", launch=VALUES, collectives=difference)
+        return CheckResult("violated", f"the script ended, but {difference}", code="hang", failure=failure)
     finished = _describe_finished(variant)
     if variant.gpu_memory is None or not variant.is_profiled or variant.profile.job.device == "cpu":
         return CheckResult("held", finished)
@@ -68,13 +96,42 @@ def _blame(failure: Failure, launch: LaunchRecords, context: CheckContext) -> tu
     if failure.is_defect and launch.job.rank_0_only and not matches:
         stand_in = "the virtual GPU" if launch.job.virtual_gpu else "fake collectives"
         return "inconclusive", f"; {stand_in} may be to blame"
+    if failure.is_defect and (doubt := _doubt_about_script(failure, launch, context.run.bug, matches)):
+        return "inconclusive", f"; {doubt}"
+    if failure.kind == "unsupported" and launch.job.device == "cpu" and _NEEDS_CUDA.search(failure.message):
+        return "inconclusive", f"; at scale {VIRTUAL_GPU_SCALE.name} a script has GPUs"
     if not matches and _is_error_of_case(failure, launch, context):
         remedy = "mend it, or state it as the bug's `error` if the report has it"
         return "inconclusive", f"; this looks like an error of the case itself, and not of what it tests: {remedy}"
     # A watchdog also gives up on a peer that is only slow, so that counts only if the report says the same.
     is_watchdog = failure.kind == "timeout" and failure.message.startswith("SIGABRT") and failure.is_in_training
+    if failure.comparison:
+        return "violated" if failure.is_defect else "inconclusive", f"; {describe_difference(failure.comparison)}"
     counts = failure.is_defect or (matches and (is_watchdog or (failure.kind, failure.phase) == ("crash", "build")))
     return "violated" if counts else "inconclusive", ""
+
+
+def _doubt_about_script(failure: Failure, launch: LaunchRecords, bug: Bug | None, matches: bool) -> str | None:
+    """Return why a script's crash or hang may not be what the reporter would see, or None if there is no reason."""
+    if bug and bug.mismatch_size and matches:
+        if failure.comparison is None:
+            return "the difference could not be measured, so it may be far smaller than the reported one"
+        if _SAME_MISMATCH * failure.comparison.largest_difference < bug.mismatch_size:
+            return (
+                f"{describe_difference(failure.comparison)}; the report has a far larger one, {bug.mismatch_size:.2g}"
+            )
+    if bug and bug.hangs and not matches and "Timed out waiting" in failure.message:
+        return "the script's own timeout ended the wait, which may only have been for a slow rank"
+    if failure.collectives:
+        return None
+    if launch.job.computes_on_virtual_gpu and failure.kind == "crash":
+        if re.search(r"\bSIG[A-Z]{3,4}\b", failure.message):
+            return "a signal does not tell the reported crash from one of the virtual GPU"
+        if not matches and "gloo" in failure.message.lower():
+            return "gloo, which stands in for NCCL, may be to blame"
+    if not matches and _STAND_IN_FRAME.search(failure.stacks.get(failure.rank or 0, "")):
+        return "the virtual GPU, or the watch on the collectives, may be to blame"
+    return None
 
 
 def _is_error_of_case(failure: Failure, launch: LaunchRecords, context: CheckContext) -> bool:

@@ -1,14 +1,12 @@
-"""The table of `repro`'s commands, and the commands that read or draft a case without running it."""
+"""The table of `repro`'s commands, and the commands that read a case without running it."""
 
 import sys
-from datetime import datetime
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from repro import __version__
-from repro.cli import environment, running, searching
+from repro.cli import environment, reports, running, searching
 from repro.cli.options import JsonFlag, case_names, json_text, plan_from, with_run_options
 from repro.registry.scales import CPU_SCALE
 from repro.run.options import RunOptions
@@ -96,31 +94,6 @@ def schema(
     print(json_text(json_schema()))
 
 
-def import_report(
-    file: Annotated[
-        str, typer.Argument(metavar="FILE", help="The report's text, or `gh issue view --json`'s; - for stdin.")
-    ],
-    day: Annotated[
-        datetime | None, typer.Option("--date", metavar="DAY", formats=["%Y-%m-%d"], help="The report's date.")
-    ] = None,
-) -> None:
-    """Print a draft case for a bug report. Runs nothing, and uses no network."""
-    from repro.importer.draft import NO_COMMAND, format_draft, make_draft
-    from repro.importer.environment import load_release_index
-    from repro.importer.report import MAX_REPORT_BYTES, read_report
-    from repro.utils.yaml_file import read_bytes
-
-    name = "standard input" if file == "-" else file
-    raw = sys.stdin.buffer.read(MAX_REPORT_BYTES + 1) if file == "-" else read_bytes(Path(file), MAX_REPORT_BYTES)
-    draft = make_draft(read_report(raw, name), day.date() if day else None, load_release_index())
-    sys.stdout.buffer.write(format_draft(draft).encode())  # A case is UTF-8, whatever the locale.
-    sys.stdout.flush()
-    for question in draft.questions:
-        print(f"{name}: open question: {question}", file=sys.stderr)
-    if not draft.runnable:
-        raise BadInput(f"{name}: {NO_COMMAND}; what was printed is a skeleton for a workload")
-
-
 # `repro --help` lists the commands in this order.
 app.command("list")(list_cases)
 app.command()(show)
@@ -130,7 +103,8 @@ app.command()(environment.lock)
 app.command(hidden=True)(environment.releases)
 app.command()(running.run)
 app.command()(running.judge)
-app.command("import")(import_report)
+app.command("import")(reports.import_report)
+app.command("triage")(reports.triage_report)
 app.command()(searching.bisect)
 app.command()(searching.probe)
 app.command()(searching.shrink)

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from repro.run.folder import RunResult
     from repro.run.plan import Plan
 
-_OutFolder = Annotated[Path | None, typer.Option(metavar="DIR", help="A new or empty folder. By default in ./runs.")]
+OutFolder = Annotated[Path | None, typer.Option(metavar="DIR", help="A new or empty folder. By default in ./runs.")]
 _FormatChoice = Enum("_FormatChoice", {name: name for name in FORMATS}, type=str)  # type: ignore[misc]
 _Format = Annotated[_FormatChoice | None, typer.Option("--format", help="By default markdown, or what --out ends in.")]
 _AnyRun = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder, a bundle, or the folder of `repro all`.")]
@@ -33,7 +33,7 @@ _AnyRun = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder, a bu
 )
 def run(
     options: RunOptions,
-    out: _OutFolder = None,
+    out: OutFolder = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the commands or batch scripts; run none.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
@@ -55,7 +55,7 @@ def run_suite(
         typer.Argument(metavar="[CASE]...", help="By default every shipped case.", autocompletion=case_names),
     ] = None,
     fixed: Annotated[bool, typer.Option("--fixed", help="Only the cases with a fixed_in, with it applied.")] = False,
-    out: _OutFolder = None,
+    out: OutFolder = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Run every case that this machine can decide, and print a table."""
@@ -136,11 +136,11 @@ def _print_verdict_and_exit(result: "RunResult", as_json: bool) -> NoReturn:
         if warning := unexpected_pass(result.verdict):
             print(f"{result.verdict.case}: {warning}", file=sys.stderr)
     else:
-        print_report(result, _program())
+        print_report(result, program_name())
     raise typer.Exit(result.verdict.exit_code)
 
 
-def _program() -> str:
+def program_name() -> str:
     """Return the command with which this user can start `repro` again. After `make`, it is not on their PATH."""
     called = Path(sys.argv[0])
     if called.name != "repro":

@@ -13,4 +13,8 @@ something out, it records an open question (`questions`). `draft` calls these st
 7. `memory_figures` reads the peak memory in the report's tables, and matches each figure to a run.
 8. `variants` groups the runs into cells and variants, and gives each cell a reference.
 9. `claims` writes the `invariants` and the `bug`, and `draft` prints the case as YAML.
+
+A report with no such command may have a script of its own. After stage 2, `script_source` then finds that script,
+`script_stack` chooses its packages, `script_runs` reads its commands, `script_claims` reads what it does wrong, and
+`script_draft` puts those together. For both kinds of report, `outcomes` reads which commands are said to fail.
 """

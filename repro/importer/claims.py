@@ -57,7 +57,7 @@ _DEFAULT_INVARIANTS = ("weight_shapes", "loss", "gradients", "weights", "finite"
 """What a draft lists when the report has no symptom that the importer recognises."""
 
 _OOM_WORDS = r"\booms?\b|out[ -]?of[ -]?memory"
-_CLAUSE_BOUNDARY = re.compile(r"[.!?;](?:\s|$)|\b(?:but|while|whereas|although|though)\b")
+CLAUSE_BOUNDARY = re.compile(r"[.!?;](?:\s|$)|\b(?:but|while|whereas|although|though)\b")
 _NEGATION = re.compile(r"(?:\bno|\bnot|n't|\bwithout|\bnever|\bavoids?|\bprevents?)(?: \w+){0,2} $")
 _EXCEPTION = re.compile(r"\b([A-Z]\w{0,60}(?:Error|Exception)|Exception|Unsupported)(?:: +(\S.*)|\s*$)")
 _SIGNAL = re.compile(r"\b(SIGSEGV|SIGABRT|SIGBUS|SIGFPE|SIGILL)\b|Segmentation fault")
@@ -67,8 +67,8 @@ _NOT_FROM_TRAINING = re.compile(
 """Matches the errors of a launcher and of the reporter's own assertions, which the draft's ranks would never raise."""
 _PEER_ERROR = re.compile(r"Dist\w+Error|Rendezvous|by peer|NCCL error|Watchdog")
 """Matches the errors that a rank raises because another rank has failed."""
-_RUN_SPECIFIC = re.compile(r"""[\s(\['"]{1,3}(?:-?\d|/|[a-z]{1,2}\d+\b|<)\S*|\.\.\.""")
-"""Matches sizes, addresses, paths and the names in a trace, all of which differ when a smaller model fails."""
+_RUN_SPECIFIC = re.compile(r"""[\s(\['"]{1,3}(?:-?\d|/|[a-z]{1,2}\d+\b|<|_{2,}(?![a-z_]))\S*|\.\.\.""")
+"""Matches sizes, addresses, paths, blanks such as `___` and the names in a trace, which differ between runs."""
 
 
 @dataclass(frozen=True)
@@ -96,17 +96,17 @@ class _QuotedFailure(NamedTuple):
 
 def find_symptoms(lines: list[Line], prose: list[Line], questions: Questions) -> Symptoms:
     """Return the failure that the report quotes, and the checks that its prose points to."""
-    error = _choose_signature(lines, questions)
+    error = choose_signature(lines, questions)
     checks: dict[CheckSpec, int] = {}
     oom_line = None
     for line in prose:
         if _EXCEPTION.search(line.text) or line.text.startswith(("|", "[")):
             continue  # This is a pasted log or table.
-        for clause in _CLAUSE_BOUNDARY.split(line.text.lower()):
+        for clause in CLAUSE_BOUNDARY.split(line.text.lower()):
             for name, (subject, complaint, _) in _WORDINGS.items():
-                if _affirms(clause, subject) and (not complaint or _affirms(clause, complaint)):
+                if affirms(clause, subject) and (not complaint or affirms(clause, complaint)):
                     checks.setdefault(CHECKS[name], line.number)
-            if oom_line is None and _affirms(clause, _OOM_WORDS):
+            if oom_line is None and affirms(clause, _OOM_WORDS):
                 oom_line = line.number
     if oom_line and error != _OUT_OF_MEMORY:
         if error is None and all(_error_explains(_OUT_OF_MEMORY, check) for check in checks):
@@ -119,7 +119,7 @@ def find_symptoms(lines: list[Line], prose: list[Line], questions: Questions) ->
     return Symptoms(checks, error)
 
 
-def _affirms(clause: str, pattern: str) -> bool:
+def affirms(clause: str, pattern: str) -> bool:
     """Return whether the pattern matches somewhere that no word such as "not" or "without" comes just before."""
     starts = (match.start() for match in re.finditer(pattern, clause))
     return any(not _NEGATION.search(clause[max(0, start - 40) : start]) for start in starts)
@@ -143,7 +143,7 @@ def needs_reference(check: CheckSpec) -> bool:
     return check.compares or _takes_ratio(check)
 
 
-def _choose_signature(lines: list[Line], questions: Questions) -> str | None:
+def choose_signature(lines: list[Line], questions: Questions) -> str | None:
     """Return the signature of the quoted failure that is likeliest to be the bug, and ask about the others.
 
     A rank's own error is preferred to what its peers say, a traceback to a sentence, and then the earliest.

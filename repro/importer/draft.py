@@ -11,13 +11,18 @@ from repro.importer.claims import Symptoms
 from repro.importer.environment import ReleaseIndex, ask_about_versions_in_comments, choose_environment, find_gpu_memory
 from repro.importer.flag_review import FlagFixer, ask_about_mentions
 from repro.importer.memory_figures import FigureMatcher, find_figures
+from repro.importer.outcomes import stated_outcome
 from repro.importer.questions import Questions, one_line
 from repro.importer.report import Line, Report, split_lines
 from repro.importer.runs import Run, find_runs, prose_of
+from repro.importer.script_draft import script_keys
+from repro.importer.script_source import find_script
+from repro.importer.script_stack import script_stack
+from repro.registry.checks import COMPLETES
 from repro.utils.schema import FORMAT
 
-NO_COMMAND = "no command of benchmark_litgpt.py was found, so there is nothing to run yet"
-_WORKLOAD_TEMPLATE = """\
+NO_COMMAND = "no Python script and no command of benchmark_litgpt.py was found, so there is nothing to run yet"
+WORKLOAD_TEMPLATE = """\
 import torch
 
 
@@ -31,6 +36,7 @@ class Model(torch.nn.Module):
 
 
 def build_model():
+    raise NotImplementedError("remove this line once Model is the report's model")
     return Model()
 
 
@@ -46,7 +52,7 @@ class Draft:
     case: dict[str, Any]
     questions: list[str]
     runnable: bool
-    """The report has a command of the benchmark. Otherwise `case` is a skeleton that still needs its workload."""
+    """The report has a script or a command of the benchmark. Otherwise `case` is a skeleton that lacks a workload."""
 
 
 def make_draft(report: Report, day: date | None, index: ReleaseIndex) -> Draft:
@@ -56,6 +62,9 @@ def make_draft(report: Report, day: date | None, index: ReleaseIndex) -> Draft:
     lines = [line for line in all_lines if not report.first_comment_line or line.number < report.first_comment_line]
     comments = all_lines[len(lines) :]
     runs, scripts = find_runs(lines, questions)
+    case = {"format": FORMAT, "title": _title(split_lines(report.opening) or lines), "issue": report.url}
+    if not runs and (draft := _script_draft(report, lines, comments, case, day, index)):
+        return draft
     prose = prose_of(lines)
     symptoms = claims.find_symptoms(lines, prose, questions)
     if comments and runs:
@@ -66,7 +75,6 @@ def make_draft(report: Report, day: date | None, index: ReleaseIndex) -> Draft:
     models = [run.flags["model_name"] for run in runs if "model_name" in run.flags]
     environment = choose_environment(lines, day, report.filed, index.limited_to_models(models), questions)
     ask_about_versions_in_comments(comments, questions)
-    case = {"format": FORMAT, "title": _title(split_lines(report.opening) or lines), "issue": report.url}
     case |= {"date": environment.day, "stack": environment.stack}
     if runs:
         fixer = FlagFixer(environment.day, index.catalogue(environment.versions["litgpt"]), questions)
@@ -74,6 +82,23 @@ def make_draft(report: Report, day: date | None, index: ReleaseIndex) -> Draft:
     else:
         case |= _skeleton_keys(scripts, symptoms, questions)
     return Draft({key: value for key, value in case.items() if value}, questions.as_list(), runnable=bool(runs))
+
+
+def _script_draft(
+    report: Report, lines: list[Line], comments: list[Line], case: dict[str, Any], day: date | None, index: ReleaseIndex
+) -> Draft | None:
+    """Return the draft of a report that has a script of its own, or None if it has none."""
+    questions = Questions()
+    script = find_script(report.text, lines, questions)
+    if script is None and (script := (comments and find_script(report.text, comments, questions)) or None):
+        questions.ask("does this script show the report's bug? It is from a comment", script.line_numbers[0])
+        lines = [*lines, *(line for line in comments if line.number in script.line_numbers)]
+    if script is None:
+        return None
+    case = (
+        case | script_stack(script, lines, day, report.filed, index, questions) | script_keys(script, lines, questions)
+    )
+    return Draft({key: value for key, value in case.items() if value}, questions.as_list(), runnable=True)
 
 
 def format_draft(draft: Draft) -> str:
@@ -84,7 +109,7 @@ def format_draft(draft: Draft) -> str:
     text = case_text(draft.case, comments)
     if draft.runnable:
         return text
-    workload = "".join(f"# {line}".rstrip() + "\n" for line in _WORKLOAD_TEMPLATE.splitlines())
+    workload = "".join(f"# {line}".rstrip() + "\n" for line in WORKLOAD_TEMPLATE.splitlines())
     return f"{text}\n# Save this beside the case as {draft.case['workload']}, with the report's model:\n#\n{workload}"
 
 
@@ -123,8 +148,11 @@ def _benchmark_keys(
     if all(len(cell) == 1 for cell in cells):
         checks = claims.without_comparisons(checks, questions)
 
+    outcomes = {run.line: stated_outcome(run.line, lines) for run in commands if symptoms.error and lines}
+    failing = [run for cell in cells for run in cell[1:] if run in commands and outcomes.get(run.line) == "fails"]
+    failing = failing if "works" in outcomes.values() else []  # Otherwise the words may be about all the commands.
     for cell in cells:
-        if symptoms.error and len(cell) > 1 and cell[0] in commands:
+        if symptoms.error and len(cell) > 1 and cell[0] in commands and not failing:
             expectation = f"The draft expects any to fail but the reference, which has --compile {cell[0].compile_flag}"
             questions.ask(f"which command fails? {expectation}", cell[0].line)
         if any("rtol" in check.options for check in checks):  # Only checks that compare values take a tolerance.
@@ -133,6 +161,9 @@ def _benchmark_keys(
 
     layout = variants.CaseLayout(cells, commands)
     over_memory_limit = [layout.locate(run) for run in claims.runs_over_memory_limit(cells, peaks)]
+    bug = claims.write_bug(symptoms, checks, over_memory_limit, questions)
+    if failing and "error" in bug:
+        bug["violates"] = [{"check": COMPLETES.name, **layout.locate(run)} for run in failing]
     return {
         **dict.fromkeys(("nodes", "gpus_per_node", "model")),  # The layout fills these in. They are printed first.
         "gpu_memory": find_gpu_memory(lines, questions) if symptoms.is_about_memory(checks) else None,
@@ -140,7 +171,7 @@ def _benchmark_keys(
         **layout.case_keys(),
         "invariants": claims.write_invariants(checks),
         "reported": [layout.locate(run) | {"peak_memory": size} for run, size in peaks],
-        "bug": claims.write_bug(symptoms, checks, over_memory_limit, questions),
+        "bug": bug,
     }
 
 

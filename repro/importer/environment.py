@@ -27,14 +27,17 @@ _PACKAGE_ALIASES = {"pytorch": "torch", "thunder": "lightning-thunder"}
 _PACKAGE_VERSION = re.compile(
     r"(?:(?<![\w./-])|(?<=pip\.)|(?<=pytorch/))(lightning[-_]thunder|thunder|litgpt|(?:py)?torch)"
     r"(?:\.__version__| version(?: \([^)]{0,30}\))?)?"
-    r"[\s=:|`*\"']{1,80}v?(\d{1,3}\.\d{1,3}(?:\.?\w{1,14}){0,3}(?:\+[\w.]{0,60}\w)?)",
+    r"[\s=:|`*\"']{0,80}v?(\d{1,3}\.\d{1,3}(?:\.?\w{1,14}){0,3}(?:\+[\w.]{0,60}\w)?)",
     re.IGNORECASE,
 )
 """Matches a package (group 1) and its version (group 2), as pip, collect_env, a table or a sentence gives them."""
 _DATED_IMAGE = re.compile(
-    r"(?:(?<![\w.-])pjnl-?|(?<=[\w/]):(?:[a-z][\w.]{0,30}-)?)(20\d\d-?\d\d-?\d\d)(?!\d|[ T]\d\d:)"
+    r"(?:(?<![\w.-])pjnl[-_]?|(?<=[\w/]):(?:[a-z][\w.]{0,30}-)?)(20\d\d-?\d\d-?\d\d)(?!\d|[ T]\d\d:)"
 )
 """Matches an image tag that ends in a date (group 1), such as pjnl-20240919, but not a timestamp in a log."""
+_TRIED_ON = re.compile(
+    r"\b(?:tried|tested|built|pulled|as|nightly|main|container)\W{1,3}(?:on|of|from)? ?(20\d\d-\d\d-\d\d)\b"
+)
 _NGC_IMAGE = re.compile(r"nvcr\.io[/#]nvidia/pytorch:(\d\d)\.(0[1-9]|1[0-2])-py3")
 _PYTHON_VERSION = re.compile(r"^\W{0,4}python(?: version)?[\s:=|]{1,80}(3\.\d\d)\b", re.IGNORECASE)
 _GPU_MEMORY = (r"total capacity of (\d{1,3}(?:\.\d{1,3})? GiB)", r"MiB / +([1-9]\d{3,5}MiB)")
@@ -57,7 +60,7 @@ class ReleaseIndex:
     @property
     def shipped_catalogues(self) -> list[Catalogue | None]:
         """The model configs of each shipped stack, in the order of `stacks`."""
-        return [self.catalogue(_pinned_versions(stack).get("litgpt", "")) for stack in self.stacks.values()]
+        return [self.catalogue(pinned_versions_of(stack).get("litgpt", "")) for stack in self.stacks.values()]
 
     def limited_to_models(self, models: list[str]) -> "ReleaseIndex":
         """Return the index without the stacks after the last that has these models, since LitGPT drops old ones."""
@@ -85,24 +88,21 @@ def choose_environment(
     lines: list[Line], user_day: date | None, filed: date | None, index: ReleaseIndex, questions: Questions
 ) -> DraftEnvironment:
     """Return the date and the stack of a draft. `user_day` comes from `--date`, and `filed` from the issue."""
-    stated = _first_mentions(_version_mentions(lines), questions)
-    images = _first_mentions(_image_mentions(lines), questions)
-    image, ngc_image = images.get("image"), images.get("NGC image")
-    date_in_tag = re.search(r"20\d\d-?\d\d-?\d\d$", image or "")
-    image_day = leading_date(date_in_tag[0]) if date_in_tag else None
-    day = user_day or image_day or _guess_day(stated, ngc_image, filed, index, questions)
+    stated = first_mentions(version_mentions(lines), questions)
+    image, image_day, ngc_image = find_images(lines, questions)
+    day = user_day or image_day or day_in_prose(lines) or guess_day(stated, ngc_image, filed, index, questions)
     if user_day and image and image_day != user_day:
         questions.ask(f"the image {image} was not built on {user_day}; the draft has that date because --date gives it")
-    exact = {name: public for name in stated if (public := _public_version(stated[name], index.releases[name]))}
+    exact = {name: public for name in stated if (public := public_version(stated[name], index.releases[name]))}
     for name, spec in index.stacks.items():
-        if image and image in (spec.stands_in_for or "") and exact.items() <= _pinned_versions(spec).items():
+        if image and image in (spec.stands_in_for or "") and exact.items() <= pinned_versions_of(spec).items():
             questions.ask(f"{image} is a private image; the stack {name} stands in for it, and is only approximate")
-            return DraftEnvironment(day, name, _pinned_versions(spec))
+            return DraftEnvironment(day, name, pinned_versions_of(spec))
 
-    shipped = [_pinned_versions(spec) for spec in index.stacks.values()]
+    shipped = [pinned_versions_of(spec) for spec in index.stacks.values()]
     oldest, newest = shipped[0], shipped[-1]
     versions = {
-        name: exact.get(name) or _nearest_version(releases, stated.get(name), day, oldest[name], newest[name])
+        name: exact.get(name) or nearest_version(releases, stated.get(name), day, oldest[name], newest[name])
         for name, releases in index.releases.items()
     }
     replaced = []
@@ -127,9 +127,22 @@ def choose_environment(
     return DraftEnvironment(day, stack, versions)
 
 
+def find_images(lines: list[Line], questions: Questions) -> tuple[str | None, date | None, str | None]:
+    """Return the report's image that has a date in its tag, that date, and the report's NGC image."""
+    images = first_mentions(_image_mentions(lines), questions)
+    date_in_tag = re.search(r"20\d\d-?\d\d-?\d\d$", images.get("image", ""))
+    return images.get("image"), leading_date(date_in_tag[0]) if date_in_tag else None, images.get("NGC image")
+
+
+def day_in_prose(lines: list[Line]) -> date | None:
+    """Return the day in a phrase such as "tried on 2024-04-22" or "main as of 2024-04-22"."""
+    phrases = (_TRIED_ON.search(line.text.lower()) for line in lines if not line.is_code)
+    return next((leading_date(phrase[1]) for phrase in phrases if phrase), None)
+
+
 def ask_about_versions_in_comments(comments: list[Line], questions: Questions) -> None:
     """Ask about each version that a comment names. None is used, since it may well be the build with the fix."""
-    for name, value, line in [*_version_mentions(comments), *_image_mentions(comments)]:
+    for name, value, line in [*version_mentions(comments), *_image_mentions(comments)]:
         questions.ask(f"a comment names {name} {value}; did the reporter use it? The draft ignores it", line)
 
 
@@ -161,18 +174,19 @@ def _write_stack(
     """Return the draft's `stack`: a shipped stack's name if that says all there is to say, or else an inline stack."""
     stack: dict[str, Any] = {"as_of": as_of, "packages": [f"{name}=={version}" for name, version in versions.items()]}
     for name, spec in index.stacks.items():
-        if _pinned_versions(spec) == versions:
+        if pinned_versions_of(spec) == versions:
             if spec.stands_in_for == stands_in_for and base is None:
                 return name
-            stack = spec.model_dump(exclude_none=True, exclude={"stands_in_for"})
+            stack = spec.model_dump(exclude_none=True, exclude={"stands_in_for", "wheels_only"})
     return stack | {key: value for key, value in (("base", base), ("stands_in_for", stands_in_for)) if value}
 
 
-def _pinned_versions(spec: StackSpec) -> dict[str, str]:
+def pinned_versions_of(spec: StackSpec) -> dict[str, str]:
+    """Return the version of each package that a shipped stack pins."""
     return {package_name(requirement): pinned_version(requirement) or "" for requirement in spec.packages}
 
 
-def _version_mentions(lines: list[Line]) -> Iterator[tuple[str, str, int]]:
+def version_mentions(lines: list[Line]) -> Iterator[tuple[str, str, int]]:
     """Yield the package, the version and the line number wherever the lines give a version."""
     for line, following in zip(lines, [*lines[1:], *lines[-1:]], strict=True):
         text = line.text
@@ -196,7 +210,7 @@ def _image_mentions(lines: list[Line]) -> Iterator[tuple[str, str, int]]:
             yield "NGC image", match[0].replace("#", "/"), line.number
 
 
-def _first_mentions(mentions: Iterator[tuple[str, str, int]], questions: Questions) -> dict[str, str]:
+def first_mentions(mentions: Iterator[tuple[str, str, int]], questions: Questions) -> dict[str, str]:
     """Return the first value for each name, and ask about later ones that differ in more than a suffix like +cu128."""
     first: dict[str, str] = {}
     for name, value, line in mentions:
@@ -205,7 +219,7 @@ def _first_mentions(mentions: Iterator[tuple[str, str, int]], questions: Questio
     return first
 
 
-def _public_version(stated: str, releases: dict[str, date]) -> str | None:
+def public_version(stated: str, releases: dict[str, date]) -> str | None:
     """Return the published version that a stated one amounts to, or None for a private build.
 
     A release that was built for one CUDA version or for the CPU is that release, but a build from source is not. A
@@ -219,7 +233,7 @@ def _public_version(stated: str, releases: dict[str, date]) -> str | None:
     return next((release for release in releases if Version(release) == public), str(public) if is_newer else None)
 
 
-def _nearest_version(releases: dict[str, date], stated: str | None, day: date, oldest: str, newest: str) -> str:
+def nearest_version(releases: dict[str, date], stated: str | None, day: date, oldest: str, newest: str) -> str:
     """Return the last version from `oldest` to `newest` that was out by `day`, since a later one may have the fix."""
     versions = [version for version in releases if Version(oldest) <= Version(version) <= Version(newest)]
     if stated:  # A source tree has the number of the release that it leads up to, and 2.6 allows any 2.6.x.
@@ -229,7 +243,7 @@ def _nearest_version(releases: dict[str, date], stated: str | None, day: date, o
     return max(published, key=lambda version: (releases[version], Version(version)), default=oldest)
 
 
-def _guess_day(
+def guess_day(
     stated: dict[str, str], ngc_image: str | None, filed: date | None, index: ReleaseIndex, questions: Questions
 ) -> date:
     """Return the best guess at the date of a report that names no dated image, and ask whether it is right."""

@@ -85,7 +85,7 @@ def find_runs(lines: list[Line], questions: Questions) -> tuple[list[Run], list[
     ]
     # A report may start a container first, and then type its commands into that.
     container = next((command.words for command in others if command.words[:2] == ["docker", "run"]), [])
-    container_env = _assigned_variables(container)
+    container_env = assigned_variables(container)
     headers, prose_hints = list(hints_in_headers(lines, questions)), list(hints_in_prose(prose_of(lines)))
     all_runs = (
         run
@@ -129,7 +129,7 @@ def _runs_of(
     if not command.line.is_code:  # The punctuation belongs to the sentence around the command.
         arguments = [word.rstrip(".,:") or word for word in arguments]
     flag_texts = _flag_texts(arguments, line, questions)
-    env = _safe_variables(command.env | _assigned_variables(launch_words), line, questions)
+    env = safe_variables(command.env | assigned_variables(launch_words), line, questions)
     # If the report has several job scripts, the command stands in the one whose headers come last before it.
     nearest_first = [header for header in reversed(headers) if header.line <= line] or headers
     if nearest_first and nearest_first[0].block != command.line.block and "srun" not in launch_words:
@@ -211,12 +211,12 @@ def parse_flags(texts: dict[str, str], line: int, questions: Questions) -> dict[
     return flags
 
 
-def _assigned_variables(words: list[str]) -> dict[str, str]:
+def assigned_variables(words: list[str]) -> dict[str, str]:
     """Return the variables that words such as `A=1` and `--env=A=1` set."""
     return {match[1]: match[2] for word in words if (match := _ASSIGNMENT.fullmatch(word)) and match[1].isupper()}
 
 
-def _safe_variables(variables: dict[str, str], line: int, questions: Questions) -> dict[str, str]:
+def safe_variables(variables: dict[str, str], line: int, questions: Questions) -> dict[str, str]:
     """Return the variables that the draft may keep, and ask about the others.
 
     The user will run the draft, so it must not have a variable that could make a rank load a stranger's code.

@@ -45,6 +45,8 @@ class LaunchRequest:
     site: Site
     gpus: tuple[str, ...] = ()
     """The ids of this machine's GPUs, which are divided among the nodes if those all run here."""
+    in_sandbox: bool = False
+    """Whether the case's code is a stranger's, and must be kept from the user's files, variables and network."""
 
     @property
     def name(self) -> str:

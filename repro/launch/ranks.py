@@ -17,6 +17,7 @@ from pathlib import Path
 
 import psutil
 
+from repro.launch.sandbox import Sandbox
 from repro.protocol import records
 from repro.protocol.io import write_json
 from repro.protocol.job import Job
@@ -110,9 +111,11 @@ class HangDetector:
 class RankProcesses:
     """The worker process of a launch on this machine, and the ranks that it has started."""
 
-    def __init__(self, worker: subprocess.Popen[bytes], folder: Path, scratch: Path) -> None:
+    def __init__(
+        self, worker: subprocess.Popen[bytes], folder: Path, scratch: Path, sandbox: Sandbox | None = None
+    ) -> None:
         """`folder` receives the ranks' records, and `scratch` holds their temporary files."""
-        self.worker, self._folder, self._scratch = worker, folder, scratch
+        self.worker, self._folder, self._scratch, self._sandbox = worker, folder, scratch, sandbox
         self.seen: set[psutil.Process] = set()
         """Every descendant of the worker that has been seen, including any that has since lost its parent."""
         self._full_folder: Path | None = None
@@ -133,6 +136,10 @@ class RankProcesses:
         if self.poll() == 0 or self._full_folder is None:
             return None
         return f"the disk that holds {self._full_folder} was full"
+
+    def exceeded_limit(self) -> str | None:
+        """Return which limit of the sandbox the ranks have passed, or None if they have none or keep to them."""
+        return self._sandbox.exceeded_limit(self._descendants()) if self._sandbox else None
 
     def working(self) -> bool:
         """Return whether any rank has been working since the last call.
@@ -166,7 +173,8 @@ class RankProcesses:
         paused = sorted(rank for rank, process in ranks.items() if _status(process) == psutil.STATUS_STOPPED)
         for rank in ranks:
             write_json(records.rank_folder(self._folder, rank) / records.STACK_ASKED, time.time())
-        for process in ranks.values():
+        # A sandbox hides which processes are ranks. Any other ignores the signal.
+        for process in by_pid.values() if self._sandbox else ranks.values():
             with suppress(psutil.NoSuchProcess):
                 process.send_signal(records.STACK_SIGNAL)
                 process.resume()
@@ -219,7 +227,12 @@ def job_variables(job: Job, stated: dict[str, str]) -> dict[str, str]:
 
 @contextmanager
 def start_ranks(
-    python: Interpreter, folder: Path, variables: dict[str, str], *rendezvous: str, source: dict[str, str] | None = None
+    python: Interpreter,
+    folder: Path,
+    variables: dict[str, str],
+    *rendezvous: str,
+    source: dict[str, str] | None = None,
+    in_sandbox: bool = False,
 ) -> Iterator[RankProcesses]:
     """Start the worker on the job in `folder`, and kill it and all its ranks when the block ends.
 
@@ -227,12 +240,18 @@ def start_ranks(
     passes the worker's `source` that the host sent, and by default the worker is that of this package.
     """
     with python.worker("train", str(folder.resolve()), *rendezvous, source=source) as command:
-        environment = command.environment | variables
+        arguments, environment = command.arguments, command.environment | variables
         if "PYTHONPATH" in variables and "PYTHONPATH" in command.environment:
             environment["PYTHONPATH"] += os.pathsep + command.environment["PYTHONPATH"]
+        if sandbox := Sandbox(python, command.folder, folder) if in_sandbox else None:
+            # bubblewrap itself runs outside, where a variable of the case, such as LD_PRELOAD, must not reach it.
+            settings = (word for name, value in variables.items() for word in ("--setenv", name, value))
+            program, *options = sandbox.arguments()
+            arguments = [program, *settings, *options, *arguments[:-1], str(sandbox.folder)]
+            environment = sandbox.environment(command.environment)
         with (folder / records.LAUNCH_LOG).open("wb") as log:
             worker = subprocess.Popen(
-                command.arguments,
+                arguments,
                 cwd=command.folder,
                 env=environment,
                 stdin=subprocess.PIPE,  # If this process dies, the pipe closes, and the worker then kills its ranks.
@@ -240,9 +259,11 @@ def start_ranks(
                 stderr=log,
                 start_new_session=True,
             )
-        ranks = RankProcesses(worker, folder, command.folder)
+        ranks = RankProcesses(worker, folder, command.folder, sandbox)
         with worker:
             try:
                 yield ranks
             finally:
                 ranks.kill()
+                if sandbox:
+                    sandbox.copy_out_records()

@@ -172,14 +172,21 @@ class Job:
     reload: bool = False
     """Whether to export the state after the main pass and load it into an unwrapped model."""
     virtual_gpu: VirtualGpu | None = None
-    """If set, one process runs as rank 0 on this stand-in for a GPU and its libraries, NCCL among them."""
+    """If set, the job runs on this stand-in for a GPU and its libraries, NCCL among them."""
     allow_tf32: bool = True
     """Whether a GPU may multiply float32 matrices in TF32, as it does in Thunder's benchmark."""
+    watches_collectives: bool = False
+    """Whether the ranks of a script log their collectives, and end the launch if they are in a deadlock."""
+
+    @property
+    def computes_on_virtual_gpu(self) -> bool:
+        """Whether every rank runs on a virtual GPU, with values that the CPU computes and gloo in place of NCCL."""
+        return self.virtual_gpu is not None and self.virtual_gpu.computing_devices > 0
 
     @property
     def rank_0_only(self) -> bool:
         """Whether one process stands in for rank 0, so that no collective moves any data."""
-        return self.backend == "fake" or self.virtual_gpu is not None
+        return self.backend == "fake" or (self.virtual_gpu is not None and not self.computes_on_virtual_gpu)
 
     @property
     def processes(self) -> int:

@@ -48,6 +48,14 @@ BREAKDOWN = "breakdown.json"
 MEMORY_SNAPSHOT = "memory-snapshot.pickle"
 VIRTUAL_GPU_STOP = "virtual-gpu-stop.txt"
 """Holds the reason why the virtual GPU ended the rank, if it did."""
+STAND_INS = "stand-ins.jsonl"
+"""Lists, in sentences, what the virtual GPU ran in place of what a script asked for."""
+COLLECTIVES = "collectives-{}.jsonl"
+"""Lists the collectives of one of a script's ranks. A process that spawns ranks has a file for each in its folder."""
+DEADLOCK = "deadlock.json"
+"""Says where every rank of a script was waiting, if all were waiting for each other."""
+COMPARISON = "comparison.json"
+"""Describes the two tensors of a script's own comparison, if the script ended because they differ."""
 POOLED = ".pooled.npz"
 """The suffix of a pooled snapshot, which rank 0 writes for all ranks."""
 
@@ -297,6 +305,48 @@ class Breakdown:
     phase: str
     shares: list[MemoryShare]
     tensors: list[TensorGroup] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Collective:
+    """One collective that a rank of a script began."""
+
+    name: str
+    """The operation, as `torch.distributed` calls it."""
+    group: str
+    """The name of the process group, which is the same on all its ranks."""
+    size: str
+    """The dtype and the number of elements, if those must be equal on all ranks. Otherwise it is empty."""
+    line: str
+    """The innermost line of the script that led to it, as `FILE:LINE`."""
+    is_on_gpu: bool
+
+
+@dataclass(frozen=True)
+class WaitingRank:
+    """A rank of a script that has been idle inside `torch.distributed` for some time."""
+
+    rank: int
+    collective: Collective | None
+    """The oldest collective that it has begun and that has not ended."""
+    function: str
+    """The innermost function that it is in."""
+    line: str
+    """The innermost line of the script that it is at, as `FILE:LINE`."""
+    stack: str
+
+
+@dataclass(frozen=True)
+class FailedComparison:
+    """How two floating-point tensors differ that a script expected to be equal or close."""
+
+    largest_difference: float
+    values: tuple[float, float]
+    """The elements of the two sides that differ by that much."""
+    relative_difference: float
+    """The largest difference of two elements, relative to their magnitude plus that of the median element."""
+    dtype: str
+    """The least precise dtype among the two tensors and, if autograd recorded it, all that they were computed from."""
 
 
 @dataclass(frozen=True)

@@ -67,6 +67,8 @@ class VirtualGpu:
     memory_bytes: int
     unlimited: bool = False
     """If true, no allocation fails, although the GPU still reports `memory_bytes` as its size."""
+    computing_devices: int = 0
+    """If not 0, every rank runs and sees this many GPUs, whose values the CPU computes. Otherwise none is computed."""
 
 
 CACHE_VARIABLE = "REPRO_VIRTUAL_GPU_CACHE"

@@ -22,7 +22,7 @@ Need = Literal["values", "history", "calibration", "export", "rerun", "profile",
 """
 
 CauseKind = Literal[
-    "layout", "initial_weights", "data", "forward", "gradients", "update", "export", "memory", "time", "error"
+    "layout", "initial_weights", "data", "forward", "gradients", "update", "export", "memory", "time", "error", "output"
 ]
 """The part of training in which a violation began."""
 
@@ -117,9 +117,18 @@ WEIGHTS = _value_comparison(
     codes=("weight_mismatch", "nonfinite_weight", WRONG_REFERENCE),
     if_unlisted="note_violation",
 )
+OUTPUT = CheckSpec(
+    name="output",
+    function="repro.checks.output:output",
+    codes=("printed",),
+    judges_reference=True,
+    cause_kind="output",
+)
+"""The check that a bug's `prints` implies."""
 
 _ROWS = [
     COMPLETES,
+    OUTPUT,
     CheckSpec(
         name="local_shapes",
         function="repro.checks.shapes:local_shapes",

@@ -63,7 +63,12 @@ def _paragraphs(report: RedactedReport) -> Iterator[str]:
     elif report.tracebacks:
         yield "### Failure"
     for heading, traceback in report.tracebacks:
-        yield _folded("Traceback", f"{safe(heading)}:\n\n{_fenced(traceback, 'text')}")
+        yield folded("Traceback", f"{safe(heading)}:\n\n{fenced(traceback, 'text')}")
+
+    if view.output:
+        yield "### Output"
+    for heading, text in view.output:
+        yield from (f"{safe(heading)}:", fenced(report.block(text), "text"))
 
     yield "### What this rests on"
     yield "\n".join(f"- **{label}:** {safe(text)}" for label, text in view.evidence)
@@ -71,10 +76,10 @@ def _paragraphs(report: RedactedReport) -> Iterator[str]:
     yield "\n".join(f"- {safe(line)}" for line in report.versions)
     yield "### Rerun"
     if report.case:
-        yield _folded("The case", _fenced(report.block(report.case), "yaml"))
+        yield folded("The case", fenced(report.block(report.case), "yaml"))
     if report.needs:
         yield safe(report.needs)
-    yield _fenced(report.line(report.rerun), "sh")
+    yield fenced(report.line(report.rerun), "sh")
 
 
 def bisected_text(bisected: "Bisected", command: str, redact: Redactor) -> str:
@@ -154,7 +159,8 @@ def _bold_if_violated(result: str) -> str:
     return f"**{result}**" if result == "violated" else result
 
 
-def _fenced(block: str, language: str) -> str:
+def fenced(block: str, language: str) -> str:
+    """Return the text as a block of code."""
     ticks = _backticks_around(block, 3)
     return f"{ticks}{language}\n{block.rstrip()}\n{ticks}"
 
@@ -165,5 +171,6 @@ def _backticks_around(text: str, minimum: int) -> str:
     return "`" * tick_count
 
 
-def _folded(summary: str, body: str) -> str:
+def folded(summary: str, body: str) -> str:
+    """Return Markdown that is hidden until the reader opens it."""
     return f"<details><summary>{summary}</summary>\n\n{body}\n\n</details>"

@@ -77,6 +77,9 @@ def _report_lines(result: RunResult, program: str, width: int) -> Iterator[Text]
     yield Text()
     for block in _finding_lines(view.groups, width), *map(_table_lines, view.tables):
         yield from [*block, Text()]
+    for heading, text in view.output:
+        yield Text(f"Output of {heading}", "bold")
+        yield from [*(Text(f"  {printable(line)}") for line in text.splitlines()), Text()]
     cause = [("Cause", view.cause)] if view.cause else []
     for label, text in [*cause, *(("Where", place) for place in view.where), *view.evidence]:
         yield _wrapped(Text(label.ljust(_LABEL_WIDTH), "bold"), text, width)

@@ -15,7 +15,7 @@ from repro.analysis.memory import MemoryRow
 from repro.protocol import records
 from repro.protocol.job import FORMAT
 from repro.registry.scales import SCALES
-from repro.results.failures import Failure, innermost_frame
+from repro.results.failures import DEADLOCK, Failure, innermost_frame
 from repro.results.finding import Finding, Result, Status
 from repro.run.folder import RECORDS, RunResult
 from repro.utils.redact import Redactor
@@ -73,6 +73,8 @@ class ReportView:
     groups: list[FindingGroup]
     tables: list[MemoryTable]
     cause: str | None
+    output: list[tuple[str, str]]
+    """What a script printed, each as a heading and the lines."""
     where: list[str]
     """The places in the run folder that tell more about each failure."""
     evidence: list[tuple[str, str]]
@@ -99,10 +101,21 @@ def view_of(result: RunResult) -> ReportView:
         warning=unexpected_pass(verdict),
         groups=[_matrix_group(findings)] if has_matrix else list(_variant_groups(findings)),
         tables=_memory_tables(verdict),
-        cause=verdict.cause.summary if verdict.cause else None,
+        cause=verdict.assessment.summary if verdict.assessment else verdict.cause.summary if verdict.cause else None,
+        output=_output(verdict),
         where=[line for variant, failure in verdict.failures.items() for line in _where(variant, failure)],
         evidence=[(heading, text) for heading, texts in evidence.items() for text in texts],
     )
+
+
+def _output(verdict: Verdict) -> list[tuple[str, str]]:
+    """Return the output of each variant's ranks, with one entry for the ranks that printed the same."""
+    entries = []
+    for variant, by_rank in verdict.output.items():
+        for text in dict.fromkeys(by_rank.values()):
+            ranks = [str(rank) for rank in by_rank if by_rank[rank] == text]
+            entries.append((f"{variant}, {'ranks' if ranks[1:] else 'rank'} {', '.join(ranks)}", text))
+    return entries
 
 
 def _without_repeated_error(verdict: Verdict) -> list[Finding]:
@@ -167,7 +180,9 @@ def _where(variant: str, failure: Failure) -> Iterator[str]:
     if failure.kind in ("not_run", "would_not_fit"):
         return
     folder = f"{RECORDS}/{variant}/{failure.launch}"
-    if failure.rank is None:
+    if failure.message.startswith(DEADLOCK):  # The message has every rank's line.
+        yield f"every rank's stack is in {folder}/rank-0/{records.DEADLOCK}"
+    elif failure.rank is None:
         yield f"{folder}/{'*.log' if failure.node else records.LAUNCH_LOG}"
     elif len(failure.stacks) > 1 or failure.kind in ("hang", "timeout"):
         ranks_by_frame: dict[str, list[str]] = {}

@@ -14,7 +14,9 @@ from pathlib import Path
 from typing import Literal
 
 from repro.protocol import records
+from repro.results.collectives import deadlocked_ranks, describe_waiting, differing_collectives, is_deadlock_with_nccl
 from repro.results.machine_faults import machine_fault_in
+from repro.results.output import read_output, without_terminal_codes
 from repro.results.reader import LaunchRecords
 from repro.utils.text import gigabytes
 
@@ -33,18 +35,17 @@ Kind = Literal[
 ]
 """The ways in which a launch can fail. docs/checks.md describes each."""
 
+DEADLOCK = "deadlock, in which"
+"""The words with which the message of a script's deadlock begins."""
 _SETUP_PHASES = ("import", "connect", "build", "record")
 """No wrapper or compiler is at work in these phases, so a failure lies in the installation, the config or this tool."""
 _LAST_OUTPUT_LINES = 5
 """How many lines at the end of a script's output are searched for the reason why it exited."""
 _FAULT_SIGNALS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGTRAP)
-_KEPT_OUTPUT_BYTES = 1 << 18
-"""Only the end of a rank's output or stack dump is read, since a rank may print without end."""
 _LAST_WORDS = re.compile(
     r"^ {0,9}(?:\[rank\d+\]:)? *what\(\): +(.+)|(Watchdog caught collective operation timeout.*)", re.MULTILINE
 )
 """The reason that an uncaught C++ exception, or NCCL's watchdog, prints before it aborts the process."""
-_TERMINAL_CODES = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]{0,2000}(\x07|\x1b\\))")
 _TENSOR_OPTIONS = re.compile(r", TensorDeviceTypes=TensorOptions\((?:[^()]|\([^()]*\))*\)")
 """The defaults that c10d lists for each tensor of two collectives that differ. They would crowd out the difference."""
 _LONGEST_HEADLINE = 600
@@ -100,6 +101,10 @@ class Failure:
     """The node that failed, or that the rank ran on."""
     cached_bytes: int | None = None
     """The GPU memory that PyTorch's allocator had also reserved then, in blocks too small for the allocation."""
+    collectives: str | None = None
+    """How the collectives of a script's ranks differ, if they were logged and they do."""
+    comparison: records.FailedComparison | None = None
+    """The two tensors of a script's own comparison, if that is what failed and they could be measured."""
 
     @property
     def is_defect(self) -> bool:
@@ -144,7 +149,8 @@ class Failure:
         step = f" at step {self.step}" if self.step else ""
         if self.requested_bytes and self.allocated_bytes:
             detail = f"it held {gigabytes(self.allocated_bytes)} and asked for {gigabytes(self.requested_bytes)} more"
-        return f"{who}{node} {_VERBS[self.kind]}{phase}{step}: {detail}"
+        because = f"; {self.collectives}" if self.collectives else ""
+        return f"{who}{node} {_VERBS[self.kind]}{phase}{step}: {detail}{because}"
 
 
 class _RankRecords:
@@ -160,7 +166,7 @@ class _RankRecords:
     @property
     def stack(self) -> str:
         """The rank's stack dump, or nothing if it wrote none."""
-        return _read_text(self.folder / records.STACK)
+        return read_output(self.folder / records.STACK)
 
     @property
     def failed_at(self) -> float | None:
@@ -189,14 +195,27 @@ def first_failure(launch_records: LaunchRecords) -> Failure:
     if launch.ended == "node_failed":
         return Failure("oom_kill" if launch.oom_kills else "node_failed", launch.reason, node=launch.failed_node)
     failure = _first_among_ranks(launch_records, launch)
+    if launch_records.job.watches_collectives:
+        failure = _with_collectives(failure, launch_records)
     was_aborted = failure.message.startswith("SIGABRT")
     if len(launch.nodes) > 1 and (failure.kind == "crash" or was_aborted) and failure.rank is not None:
         lines = [failure.message]
         if was_aborted:  # NCCL's watchdog prints its reason, and then aborts.
-            lines = _read_text(launch_records.rank_folders[failure.rank] / records.OUTPUT).splitlines()[-100:]
+            lines = read_output(launch_records.rank_folders[failure.rank] / records.OUTPUT).splitlines()[-100:]
         if network_error := next(filter(_NETWORK_ERROR.search, lines), None):
             failure = replace(failure, kind="node_failed", message=network_error)
     return replace(failure, node=next((node.name for node in launch.nodes if failure.rank in node.ranks), None))
+
+
+def _with_collectives(failure: Failure, launch_records: LaunchRecords) -> Failure:
+    """Return a script's failure with what the watch on its collectives found: a deadlock, or a difference."""
+    if waiting := deadlocked_ranks(launch_records):
+        kind: Kind = "hang" if is_deadlock_with_nccl(waiting, launch_records.job) else "unsupported"
+        remark = "" if kind == "hang" else "; but NCCL, unlike gloo in its place, might not wait there"
+        stacks = {rank.rank: rank.stack for rank in waiting}
+        failure = Failure(kind, f"{DEADLOCK} {describe_waiting(waiting)}{remark}", 0, "script", stacks=stacks)
+    is_consequence = failure.kind in ("crash", "hang", "timeout")
+    return replace(failure, collectives=differing_collectives(launch_records)) if is_consequence else failure
 
 
 def _first_among_ranks(launch_records: LaunchRecords, launch: records.LaunchRecord) -> Failure:
@@ -208,7 +227,10 @@ def _first_among_ranks(launch_records: LaunchRecords, launch: records.LaunchReco
     dumps = [rank.stack_asked_at + lags.get(rank.number, 0) for rank in ranks if rank.stack_asked_at]
     if ends and min(ends)[0] < min(dumps, default=math.inf):
         first = ranks[min(ends)[1]]
-        return _from_exception(first, first.outcome) if first.outcome else _from_exit(first, launch)
+        if not first.outcome:
+            return _from_exit(first, launch)
+        comparison = launch_records.read_optional(records.FailedComparison, first.folder / records.COMPARISON)
+        return replace(_from_exception(first, first.outcome), comparison=comparison)
     if launch.ended == "stalled":
         return _from_stall(ranks, launch)
     if launch.code == 0:
@@ -216,14 +238,14 @@ def _first_among_ranks(launch_records: LaunchRecords, launch: records.LaunchReco
     if launch.code is not None and launch.code < 0:
         return Failure(*_classify_kill(-launch.code, launch))
     if not any(rank.events for rank in ranks):
-        last_line = _read_text(launch_records.folder / records.LAUNCH_LOG).strip().rpartition("\n")[2]
+        last_line = read_output(launch_records.folder / records.LAUNCH_LOG).strip().rpartition("\n")[2]
         return Failure("unsupported", last_line, phase="import")
     return Failure("oom_kill" if launch.oom_kills else "killed", f"its ranks left no outcome; see {records.LAUNCH_LOG}")
 
 
 def _from_exception(rank: _RankRecords, outcome: records.Outcome) -> Failure:
     """Return the failure of a rank that raised an exception."""
-    error, traceback = (_TERMINAL_CODES.sub("", text) for text in (outcome.error or "", outcome.traceback))
+    error, traceback = (without_terminal_codes(text) for text in (outcome.error or "", outcome.traceback))
     # An error may only wrap a fault of the machine, which then comes before it in the traceback.
     causes = re.findall(r"^\S.*(?=\n\nThe above exception was the direct cause)", traceback, re.MULTILINE)
     kind: Kind = "unsupported" if outcome.unsupported else classify_error("\n".join([error, *causes]))
@@ -253,7 +275,7 @@ def _from_exit(rank: _RankRecords, launch: records.LaunchRecord) -> Failure:
     if code < 0 and -code not in _FAULT_SIGNALS:
         return rank.failure(*_classify_kill(-code, launch), {})
     message = _signal_name(-code) if code < 0 else f"exit code {code}"
-    output = _read_text(rank.folder / records.OUTPUT)
+    output = read_output(rank.folder / records.OUTPUT)
     if code == -signal.SIGABRT and (reasons := _LAST_WORDS.findall(output)):
         message += f": {''.join(reasons[0])}"
         is_timeout = "Watchdog caught" in message
@@ -317,12 +339,3 @@ def _headline(message: str) -> str:
 
 def _signal_name(number: int) -> str:
     return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
-
-
-def _read_text(path: Path) -> str:
-    """Return the end of a file that a rank wrote, without terminal codes, or nothing if there is no such file."""
-    if not path.is_file():
-        return ""
-    with path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - _KEPT_OUTPUT_BYTES))
-        return _TERMINAL_CODES.sub("", file.read().decode(errors="replace"))

@@ -67,6 +67,11 @@ MACHINE_FAULTS = [
     ),
     MachineFault("unsupported", r"Python\.h: No such file", "gcc, without Python's headers"),
     MachineFault("unsupported", r"ModuleNotFoundError", "Python"),
+    # The sandbox has no network.
+    MachineFault("unsupported", r"Temporary failure in name resolution|Name or service not known", "getaddrinfo"),
+    MachineFault(
+        "unsupported", r"couldn't connect to 'http|OfflineModeIsEnabled|LocalEntryNotFound", "huggingface_hub"
+    ),
     # What CPU ranks cannot do.
     MachineFault("unsupported", r"(?i:gloo) does not support|Cannot use ReduceOp\.\w+ with Gloo", "ProcessGroupGloo"),
     MachineFault("unsupported", r"_cpu\" not implemented for", "ATen, for a dtype that a CPU kernel lacks"),

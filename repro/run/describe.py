@@ -53,6 +53,9 @@ def describe(plan: Plan) -> Description:
 
 
 def _describe_ranks(job: Job) -> str:
+    if job.virtual_gpu and job.computes_on_virtual_gpu:
+        gpus = count(job.virtual_gpu.computing_devices, f"virtual {job.virtual_gpu.name}")
+        return f"{count(job.ranks, 'rank')} with {gpus}, whose values the CPU computes"
     if gpu := job.virtual_gpu:
         return f"rank 0 of {job.ranks} on a virtual {gpu.name} of {gigabytes(gpu.memory_bytes)}"
     if job.rank_0_only:
@@ -71,7 +74,9 @@ def _notes(planned: VariantPlan, plan: Plan) -> list[str]:
         "gpu": plan.options.gpu or plan.loaded.case.gpu,
         "gpu_memory": plan.loaded.case.gpu_memory,
     }
-    notes = list(flags.notes)
+    notes = (
+        [*flags.notes, "the ranks run in a sandbox, with no network"] if plan.loaded.case.sandbox else list(flags.notes)
+    )
     if plan.runs_on_cpu_only and not planned.skip_reason:
         notes += [f"{key} has no effect without a GPU" for key, value in gpu_settings.items() if value]
     return notes + [f"the site's {key} has no effect with runtime {site.runtime}" for key in site.idle_keys]

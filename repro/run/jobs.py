@@ -158,7 +158,10 @@ class JobBuilder:
         self, variant: Variant, model: SizedModel | None, passes: list[Pass], profiling: ProfilingConfig | None
     ) -> Job:
         flags, source = variant.resolved_flags, variant.source
-        is_virtual = self.scale.has_virtual_gpu and profiling is not None
+        case, is_script = self.loaded.case, source.family.trains_itself
+        is_virtual = self.scale.has_virtual_gpu and (profiling is not None or is_script)
+        devices = max(variant.gpus_per_node, source.gpus) if is_script else 0
+        may_hang = is_virtual or case.sandbox or bool(case.bug and case.bug.hangs)
         on_cpu = self.scale.values_on_cpu and not is_virtual
         backend: Backend = "gloo" if on_cpu else "nccl"
         if self.scale.shares_one_gpu and variant.ranks > 1:  # NCCL refuses two ranks on one GPU.
@@ -185,7 +188,10 @@ class JobBuilder:
             measuring=profiling,
             optimizer=variant.optimizer,
             files=source.files,
-            virtual_gpu=VirtualGpu(self.gpu.name, self.gpu.memory_bytes) if is_virtual else None,
+            virtual_gpu=VirtualGpu(self.gpu.name, self.gpu.memory_bytes, computing_devices=devices)
+            if is_virtual
+            else None,
+            watches_collectives=is_script and may_hang and self.scale.values_on_cpu,
         )
 
     @property

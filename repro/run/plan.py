@@ -132,7 +132,7 @@ class Plan:
     def _decisive_checks(self) -> list[CheckSpec]:
         """The checks that the status rests on: those that the report claims, or all if the case has no bug."""
         bug = self.loaded.case.bug
-        return [claim.spec for claim in bug.claims] if bug else self.jobs.checks
+        return [claim.spec for claim in bug.claims] if bug and bug.claims else self.jobs.checks
 
     def _can_decide(self, check: CheckSpec) -> bool:
         bug = self.loaded.case.bug
@@ -180,7 +180,7 @@ class Plan:
             caveats.append("shrinking erased a difference between the variants' models")
         if case.bug is None:
             return caveats
-        if not _is_known_to_show(case.bug, self.scale_spec):
+        if not _is_known_to_show(case.bug, self.scale_spec, self.loaded.has_script):
             caveats.append(f"scale {self.scale} is not known to show the bug")
         if match == "different":
             caveats.append("these are not the case's versions")
@@ -221,19 +221,21 @@ def _variant_ref(planned: VariantPlan) -> VariantRef:
     return VariantRef(variant.cell, variant.name, launches, layers, has_experts)
 
 
-def _is_known_to_show(bug: Bug, scale: ScaleSpec) -> bool:
+def _is_known_to_show(bug: Bug, scale: ScaleSpec, has_script: bool) -> bool:
     """Return whether the case says that this scale shows its bug, or the scale is the reporter's own."""
     known_scales = bug.only_at or bug.shows_at
     if scale.name in known_scales or (scale.is_as_reported and not bug.only_at):
         return True
     is_measured = bug.claims_out_of_memory or any("profile" in claim.spec.needs for claim in bug.claims)
-    return scale.values_as_at in known_scales and not is_measured
+    return scale.values_as_at in known_scales and not (
+        is_measured or has_script
+    )  # A script may do other things on a GPU.
 
 
 def claimed_variants(loaded: LoadedCase) -> list[Variant]:
     """Return the variants that could meet a claim, with their references. A case with no bug needs all its variants."""
     bug = loaded.case.bug
-    if bug is None:
+    if bug is None or not bug.claims:
         return loaded.variants
 
     def is_claimed(variant: Variant) -> bool:

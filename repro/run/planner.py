@@ -5,6 +5,7 @@ from dataclasses import replace
 from repro.case.load import LoadedCase, find_case, load_case
 from repro.container.stages import built_with_torch
 from repro.launch.machine import Machine
+from repro.launch.sandbox import missing_sandbox
 from repro.launch.site import Site, check_image, load_site
 from repro.registry.launchers import DOCKER_RUNTIME, RUNTIMES
 from repro.registry.scales import ONE_GPU_SCALE, SCALES, VIRTUAL_GPU_SCALE
@@ -38,7 +39,21 @@ def make_plan(options: RunOptions, machine: Machine) -> Plan:
     plan = Plan(loaded, options, jobs, reason, variants, site, node)
     if skip_reason := chooser.skip_reason(scale):
         plan = plan.skipping(skip_reason)
+    if loaded.case.sandbox and (skip_reason := _why_no_sandbox(plan)):
+        plan = plan.skipping(f"{skip_reason}; if you trust the case's code, remove its key `sandbox`")
     return _with_one_stack_where_needed(plan, pins).rechecked()
+
+
+def _why_no_sandbox(plan: Plan) -> str | None:
+    """Return why the ranks cannot run in a sandbox. A container on this machine with no network is one."""
+    site = plan.site
+    if site.launcher_spec.is_remote or (site.in_containers and plan.most_nodes > 1):
+        return "ranks on other machines, or on several nodes, have a network and so no sandbox"
+    if site.in_containers or this_image():
+        return None
+    if site.has_nodes or not plan.scale_spec.values_on_cpu:
+        return "the sandbox has no GPU and only one node; use `runtime: docker`"
+    return missing_sandbox()
 
 
 def _variant_plans(

@@ -21,12 +21,14 @@ from repro.stack.interpreter import (
     this_image,
 )
 from repro.stack.lock import Lock, base_lock, committed_lock, moved, pinned_lock
-from repro.stack.spec import Stack, override, pinned_versions
+from repro.stack.spec import Stack, override, package_name, pinned_versions
 from repro.stack.uv import Progress
 from repro.stack.venv import ensure_venv
 from repro.utils.errors import CannotRun
+from repro.utils.text import count
 
 _SHOWN_PACKAGES = ("torch", "lightning-thunder", "litgpt")
+_LISTED_CHANGES = 5
 _FIRST_THUNDERFX = Version("0.2.0.dev20240819")
 _FIRST_CPU_FSDP2 = Version("2.6.0.dev0")
 """Earlier releases of torch are known to refuse FSDP2 on the CPU. For later ones, the worker finds out by trying."""
@@ -132,7 +134,14 @@ class ResolvedStack:
         elif self._may_replace_torch:
             reasons.append("if the base image has its own torch, that one is used")
         text += f", {self.match}: {'; '.join(reasons)}" if reasons else ""
-        return f"{text}; pins moved {', '.join(self.changes)}" if self.changes else text
+        return f"{text}; pins moved {self._summary_of_changes(self.changes)}" if self.changes else text
+
+    def _summary_of_changes(self, changes: list[str]) -> str:
+        """Return a few changes in full. Of many, name the pinned and the main packages, and count the others."""
+        main = {*_SHOWN_PACKAGES, *map(package_name, self.pins)}
+        listed = [change for change in changes if len(changes) <= _LISTED_CHANGES or change.split()[0] in main]
+        others = len(changes) - len(listed)
+        return ", ".join(listed + ([count(others, "other package")] if others else []))
 
     def why_unsupported(self, variant: Variant, on_cpu: bool) -> str | None:
         """Return why the versions alone rule the variant out, so that nothing is installed in vain."""

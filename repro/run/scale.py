@@ -86,7 +86,7 @@ class ScaleChooser:
 
     def skip_reason(self, scale: ScaleSpec) -> str | None:
         """Return why the site cannot run the case at that scale, or None if it can."""
-        if scale.has_virtual_gpu and not self.loaded.has_script and (missing := missing_for_virtual_gpu(self.site)):
+        if scale.has_virtual_gpu and (missing := missing_for_virtual_gpu(self.site)):
             return missing
         if scale.has_virtual_gpu and not self.needs_values:  # One process stands in for any number of ranks.
             return None
@@ -107,7 +107,7 @@ class ScaleChooser:
             if skip_reason is None:
                 return scale, reason
             reason = skip_reason
-        if not self._is_about_gpu_memory:
+        if not self._wants_gpu:
             return CPU_SCALE, reason
         if self.needs_values and (skip_reason := self.skip_reason(VIRTUAL_GPU_SCALE)):
             return CPU_SCALE, skip_reason  # CPU ranks can still decide the checks on values.
@@ -135,11 +135,14 @@ class ScaleChooser:
         return None
 
     @property
-    def _is_about_gpu_memory(self) -> bool:
+    def _wants_gpu(self) -> bool:
+        """Whether the case names a GPU, is about GPU memory, or has a script that cannot run without CUDA."""
         case = self.loaded.case
         has_ceiling = any("gpu_memory" in invariant.spec.needs for invariant in case.invariants)
         claims_out_of_memory = case.bug is not None and case.bug.claims_out_of_memory
-        return (has_ceiling or claims_out_of_memory or case.gpu is not None) and not self.loaded.has_script
+        if self.loaded.has_script:
+            return case.gpu is not None or any(variant.source.needs_cuda for variant in self.loaded.variants)
+        return has_ceiling or claims_out_of_memory or case.gpu is not None
 
     @property
     def _ranks(self) -> int:

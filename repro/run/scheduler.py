@@ -87,6 +87,7 @@ def request_for(
         timeout=plan.loaded.case.timeout,
         site=plan.site,
         gpus=plan.machine.gpu_ids,
+        in_sandbox=plan.loaded.case.sandbox,
     )
 
 

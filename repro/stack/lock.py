@@ -24,6 +24,7 @@ from repro.utils.errors import BadInput
 
 _WORKER_NEEDS = ["numpy", "setuptools"]
 """The worker writes records with NumPy. torch.compile and ThunderFX import setuptools, but do not always require it."""
+_WHEELS_ONLY = {"files": "wheels only"}
 _LINUX = {"sys_platform": "linux", "platform_system": "Linux"}
 
 
@@ -37,6 +38,11 @@ class Lock:
     def digest(self) -> str:
         """Return a short hash of the whole text, which names the lock's cached environment."""
         return digest(self.text)
+
+    @property
+    def install_options(self) -> list[str]:
+        """Return the options of uv that the lock's stack asks for."""
+        return ["--no-build"] if json.dumps(_WHEELS_ONLY)[1:-1] in self.text else []
 
     def versions(self, python: str | None = None) -> dict[str, str]:
         """Return the version of each package that the lock installs here, or on Linux with the given Python."""
@@ -119,13 +125,16 @@ def _compile(packages: list[str], pins: list[str], spec: StackSpec, as_of: date,
     options = ["--generate-hashes", "--no-annotate", f"--exclude-newer={as_of}T23:59:59Z"]
     # A release can gain files after its date, such as rebuilt wheels. The cutoff must not hide those of a pin.
     options += [f"--exclude-newer-package={package_name(pin)}=2999-01-01T00:00:00Z" for pin in pins]
+    if spec.wheels_only:
+        options.append("--no-build")
     doing, requirements = f"resolve {', '.join(packages)} as of {as_of}", override(_WORKER_NEEDS, packages)
     return uv_compile(requirements, spec.oldest_python, "requirements.txt", keep, options, doing, progress)
 
 
 def _pin_date(pin: str, spec: StackSpec, progress: Progress) -> date:
     """Return a pin's release date, or today if it has none."""
-    return release_date(time for _, time in files_chosen_by_uv(pin, spec.oldest_python, progress)) or date.today()
+    files = files_chosen_by_uv(pin, spec.oldest_python, progress, spec.wheels_only)
+    return release_date(time for _, time in files) or date.today()
 
 
 def _without_version(requirement: str) -> str:
@@ -136,6 +145,8 @@ def _without_version(requirement: str) -> str:
 def header(spec: StackSpec) -> str:
     """Return the first lines of a stack's lock, which state what it was resolved from."""
     inputs = {"as_of": str(spec.as_of), "python": spec.python, "packages": sorted(spec.packages)}
+    if spec.wheels_only:
+        inputs |= _WHEELS_ONLY
     return f"# Written by `repro lock`. Do not edit.\n# From: {json.dumps(inputs)}\n"
 
 

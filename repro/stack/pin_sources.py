@@ -137,11 +137,13 @@ def _walk_down_with_uv(package: str, oldest: str, newest: str | None, progress: 
         below = f",<={public},!={public}"  # `<` would leave out its pre-releases.
 
 
-def files_chosen_by_uv(requirement: str, python: str, progress: Progress) -> list[ReleaseFile]:
+def files_chosen_by_uv(
+    requirement: str, python: str, progress: Progress, wheels_only: bool = False
+) -> list[ReleaseFile]:
     """Return the files of the version that uv chooses for a requirement. This works with every kind of index."""
     import tomli
 
-    options = ["--no-deps", "--prerelease=allow"]
+    options = ["--no-deps", "--prerelease=allow", *(["--no-build"] if wheels_only else [])]
     text = uv_compile([requirement], python, "pylock.toml", "", options, f"find {requirement}", progress)
     return [
         (package["version"], file.get("upload-time"))

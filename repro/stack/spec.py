@@ -116,6 +116,8 @@ class StackSpec(Schema):
     """The NGC PyTorch image nearest to this stack, as NAME:TAG or NAME:TAG@sha256:DIGEST."""
     stands_in_for: str | None = None
     """What the reporter really used, where this stack only approximates it."""
+    wheels_only: bool = False
+    """Whether to refuse source distributions, whose code would run outside any sandbox while they are built."""
 
     @property
     def oldest_python(self) -> str:

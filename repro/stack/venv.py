@@ -64,12 +64,24 @@ def _install(lock: Lock, python_range: str, folder: Path, progress: Progress, de
         raise CannotRun(f"this stack needs {_how_to_get(python_range)}. Meanwhile uv {error}") from None
     (folder / "lock.txt").write_text(lock.text, encoding="utf-8")
     python = folder / "bin" / "python"
-    sync = ["pip", "sync", "--python", str(python), "--require-hashes", *links_for(lock.text)]
+    sync = ["pip", "sync", "--python", str(python), "--require-hashes", *lock.install_options, *links_for(lock.text)]
     run_uv([*sync, folder / "lock.txt"], "install the stack", progress, [descriptor])
     if similar := _most_alike(folder, lock):
         _share_bytecode(similar, folder)
     # compileall fails on the templates and Python 2 files in some packages. Nothing imports those, so that is ignored.
-    options = ["-I", "-W", "ignore", "-m", "compileall", "-qq", "-j0", "-x", "site-packages/.*/tests/", f"{folder}/lib"]
+    # With -S, no .pth file of the new packages runs.
+    options = [
+        "-IS",
+        "-W",
+        "ignore",
+        "-m",
+        "compileall",
+        "-qq",
+        "-j0",
+        "-x",
+        "site-packages/.*/tests/",
+        f"{folder}/lib",
+    ]
     subprocess.run([python, *options], stdin=subprocess.DEVNULL, capture_output=True, pass_fds=[descriptor])
     (folder / _FINISHED).touch()
 

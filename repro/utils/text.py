@@ -8,13 +8,12 @@ _LISTED = 12
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """Return "did you mean ...?" with the nearest choice, or list the choices if they are few and none is near."""
+    """Return "did you mean ...?" if a choice is close to the word. Otherwise list the choices, or some of many."""
     by_folded = {choice.casefold(): choice for choice in choices}
-    few = len(by_folded) <= _LISTED
-    nearest = difflib.get_close_matches(word[:100].casefold(), by_folded, n=1, cutoff=0.6 if few else 0)
-    if nearest:
+    if nearest := difflib.get_close_matches(word[:100].casefold(), by_folded, n=1, cutoff=0.6):
         return f"did you mean '{by_folded[nearest[0]]}'?"
-    return f"choose from {', '.join(by_folded.values())}"
+    listed, more = list(by_folded.values())[:_LISTED], len(by_folded) - _LISTED
+    return f"choose from {', '.join(listed)}" + (f" and {more} more" if more > 0 else "")
 
 
 def count(number: int, noun: str) -> str:

@@ -11,7 +11,7 @@ from repro.analysis.context import CheckContext
 from repro.analysis.memory import memory_rows
 from repro.analysis.reference_check import ReferenceCalibration
 from repro.case.invariants import Invariant
-from repro.protocol.records import Snapshot
+from repro.protocol.records import STAND_INS, Snapshot
 from repro.registry import load
 from repro.registry.checks import CHECKS, CheckSpec
 from repro.registry.scales import SCALES
@@ -162,6 +162,8 @@ class CellEvaluator:
         without = f" without {listing(variant.executors_missing)}" if variant.executors_missing else ""
         if without and (variant.virtual_gpu or not self._scale.values_on_cpu):
             self._add_caveat_on_bug(f"{name} ran{without}")
+        for path in sorted(variant.values.folder.glob(f"rank-*/{STAND_INS}")):
+            self.notes += variant.values.read_lines(str, path)
         for launch in (launch for launch in variant.planned if launch.main.finished):
             summary = launch.main.summaries[0]
             self.notes += [f"{name}: {note}" for note in summary.notes]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from pydantic import ConfigDict, TypeAdapter, with_config
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
 from repro.analysis.memory import MemoryRow
+from repro.analysis.rounding import Assessment, describe_difference, is_rounding
 from repro.case.invariants import Claim, ScaleName
 from repro.checks.completes import matches_signature
 from repro.protocol.job import FORMAT
@@ -18,6 +19,7 @@ from repro.protocol.records import Image
 from repro.registry.checks import COMPLETES
 from repro.results.failures import Failure
 from repro.results.finding import Cause, Finding, Inconclusive, Status
+from repro.results.output import shown_output
 from repro.results.reader import LaunchRecords
 from repro.results.run_spec import RunSpec, StackMatch
 from repro.results.variant_records import VariantRecords
@@ -60,6 +62,10 @@ class Verdict:
     """What ran otherwise than the case asked, and where the limits came from."""
     images: list[Image]
     """The container images that ranks ran in."""
+    output: dict[str, dict[int, str]] = field(default_factory=dict)
+    """The last lines that a script printed, by variant and by rank."""
+    assessment: Assessment | None = None
+    """What the reproduced failure amounts to if that is less than a defect, and otherwise null."""
 
     @property
     def exit_code(self) -> int:
@@ -103,6 +109,9 @@ def examine(run: RunSpec, records: Path) -> tuple[Verdict, list[CellEvaluator]]:
     status, reason = decide(main, run.bug, with_signature, caveats)
     if status == "not_reproduced" and (partial := _only_in_part(findings, cells)):
         reason += f"; {partial} only for the steps that the findings state"
+    assessment = _assess([failures[label] for label in sorted(with_signature)]) if status == "reproduced" else None
+    if assessment:
+        reason += ", but it is only rounding"
     cause = None
     if violation := _violation_to_explain(main, run):
         try:
@@ -125,6 +134,8 @@ def examine(run: RunSpec, records: Path) -> tuple[Verdict, list[CellEvaluator]]:
         devices=_devices(launches),
         notes=notes,
         images=_images(launches),
+        output=_output(variants),
+        assessment=assessment,
     )
     return verdict, list(cells.values())
 
@@ -158,6 +169,25 @@ def _violation_to_explain(findings: list[Finding], run: RunSpec) -> Finding | No
         return failed or finding in claimed, failed, finding.spec.compares_values, "profile" in finding.spec.needs
 
     return max(violated, key=priority, default=None)
+
+
+def _assess(failures: list[Failure]) -> Assessment | None:
+    """Return an assessment if every failure that the report claims is a comparison that fails by rounding alone."""
+    comparisons = [failure.comparison for failure in failures if failure.comparison and is_rounding(failure.comparison)]
+    if not failures or len(comparisons) < len(failures):
+        return None
+    return Assessment(
+        "rounding", f"The script's comparison fails by rounding alone: {describe_difference(comparisons[0])}."
+    )
+
+
+def _output(variants: list[VariantRecords]) -> dict[str, dict[int, str]]:
+    output = {}
+    for variant in variants:
+        with suppress(Inconclusive):
+            if variant.values.job.model.family.trains_itself and (texts := shown_output(variant.values)):
+                output[variant.ref.label] = texts
+    return output
 
 
 def _images(launches: list[LaunchRecords]) -> list[Image]:

@@ -62,10 +62,15 @@ def decide(
     bug's error. `caveats` are reasons why the run might pass although the bug is there.
     """
     violated = [finding for finding in findings if finding.result == "violated"]
+    if bug and bug.unknown:
+        undecided = [finding for finding in findings if finding.result == "inconclusive"]
+        outcome = f"violated: {_names(violated)}" if violated else "every invariant held"
+        outcome = f"could not decide {_names(undecided)}" if undecided and not violated else outcome
+        return "inconclusive", f"{outcome}; the case does not say what goes wrong, so state that under `bug`"
     claims = {claim: candidates(claim, findings) for claim in (bug.claims if bug else [])}
 
     def shows(claim: Claim, finding: Finding) -> bool:
-        lacks_signature = finding.spec is COMPLETES and bug and bug.error and finding.label not in with_signature
+        lacks_signature = finding.spec is COMPLETES and bug and bug.signature and finding.label not in with_signature
         return claim_matches(claim, finding) and not lacks_signature
 
     def is_shared(claim: Claim, finding: Finding) -> bool:
@@ -94,8 +99,8 @@ def decide(
                 "failed_differently",
                 f"{_names(shared)} is violated, but so is the reference's, unlike in the report",
             )
-        if bug and bug.error and crashed and any(claim.spec is COMPLETES for claim in unmet):
-            return "failed_differently", f"the failure is not the report's, which says '{bug.error}'"
+        if bug and bug.signature and crashed and any(claim.spec is COMPLETES for claim in unmet):
+            return "failed_differently", f"the failure is not the report's, which says {bug.signature}"
         return "failed_differently", _how_it_differs(violated, {claim: claims[claim] for claim in unmet})
 
     if undecided := [finding for finding in findings if finding.result == "inconclusive"]:

@@ -14,7 +14,7 @@ from repro.registry import load
 # Only the chosen command is imported, because a script must start in an interpreter that has not imported torch.
 COMMANDS = {
     "train": "repro.worker.launcher:launch",
-    "script": "repro.worker.case_files:run_script",
+    "script": "repro.worker.script.run:run_script",
     "virtual-rank": "repro.worker.launcher:run_virtual_rank",
     "catalogue": "repro.worker.models.litgpt:write_catalogue",
 }

@@ -11,6 +11,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
@@ -21,7 +22,9 @@ from repro.protocol.job import Job
 from repro.registry import load
 from repro.worker import startup_tuning
 from repro.worker.case_files import read_job, unpack_case_files
-from repro.worker.rank_log import RankLog
+from repro.worker.rank_log import RankLog, Unsupported
+from repro.worker.script.startup import startup_variables, write_sitecustomize
+from repro.worker.virtual_gpu.build import ensure_stand_in
 from repro.worker.virtual_gpu.process import rank_variables, wait_for_rank
 
 
@@ -34,12 +37,19 @@ def launch(folder: Path, node: str = "0", nodes: str = "1", address: str = "127.
     threading.Thread(target=_end_with_host, daemon=True).start()
     job = read_job(folder)
     unpack_case_files(job)
-    if job.virtual_gpu:  # Its one rank needs no rendezvous, so this process can do without a copy of torch.
+    if job.model.family.trains_itself:
+        write_sitecustomize()
+    if (
+        job.virtual_gpu and job.rank_0_only
+    ):  # Its one rank needs no rendezvous, so this process can do without a copy of torch.
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(job.ranks), LOCAL_WORLD_SIZE="1")
         _supervise(folder, job, address)
         return
     # Forked ranks share one import of the stack. A process that may have touched CUDA cannot be forked.
-    forks = job.device == "cpu"
+    forks = not job.uses_real_gpu
+    if job.virtual_gpu:
+        with suppress(Unsupported):  # Otherwise every rank would build it. If it fails, they will say why.
+            ensure_stand_in()
     if forks and not job.model.family.trains_itself:
         with startup_tuning.importing_for_fork(job):
             _import_stack(job)
@@ -110,10 +120,14 @@ def _become_rank(folder: Path, job: Job, log: RankLog) -> None:
     os.dup2(output, 1)
     os.dup2(output, 2)
     worker = [sys.executable, "-m", "repro.worker"]
-    if job.model.family.trains_itself:  # As under torchrun, a script gets an interpreter that has imported nothing.
-        os.execv(sys.executable, [*worker, "script", str(folder)])
+    variables = dict(os.environ)
     if job.virtual_gpu:  # Only a new program can have a library preloaded.
-        variables = os.environ | rank_variables(job.virtual_gpu, log.folder)
+        variables |= rank_variables(job.virtual_gpu, log.folder)
+    if job.model.family.trains_itself:  # As under torchrun, a script gets an interpreter that has imported nothing.
+        if job.virtual_gpu or job.watches_collectives:
+            variables |= startup_variables(log.folder)
+        os.execve(sys.executable, [*worker, "script", str(folder)], variables)
+    if job.virtual_gpu:
         os.execve(sys.executable, [*worker, "virtual-rank", str(folder)], variables)
     _train(job, log)
 

@@ -40,13 +40,13 @@ class OperatorCall:
 
     def written_tensors(self) -> list[torch.Tensor]:
         """Return the CUDA tensors among the arguments that the operator changes."""
-        return cuda_tensors([value for parameter, value in self.parameters() if _is_written(parameter)])
+        return cuda_tensors([value for parameter, value in self.parameters() if is_written(parameter)])
 
     def read_tensors(self) -> list[torch.Tensor]:
         """Return the CUDA tensors among the arguments, except those whose every byte the operator replaces."""
         tensors = []
         for parameter, value in self.parameters():
-            replaced = _is_written(parameter) and (parameter.is_out or self.name in _OVERWRITE_SELF)
+            replaced = is_written(parameter) and (parameter.is_out or self.name in _OVERWRITE_SELF)
             tensors += [tensor for tensor in cuda_tensors(value) if not (replaced and tensor.is_contiguous())]
         return tensors
 
@@ -101,14 +101,17 @@ def unobserved() -> Any:
 def _register_kernels() -> Any:
     """Register `_kernel` for every operator that computes, and return the library that holds the registrations."""
     library, kernel = torch.library.Library("aten", "IMPL"), torch.compiler.disable(_kernel)
-    for full_name in torch._C._dispatch_get_all_op_names():
-        namespace, _, name = full_name.partition("::")
-        if namespace == "aten":
-            packet, _, overload = name.partition(".")
-            operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
-            if _computes(operator):
-                library.impl(name, partial(kernel, operator), _KEY_NAME, with_keyset=True)
+    for operator in filter(_computes, operators_in("aten")):
+        library.impl(operator, partial(kernel, operator), _KEY_NAME, with_keyset=True)
     return library
+
+
+def operators_in(namespace: str) -> Iterator[Any]:
+    """Yield every overload of every operator that the dispatcher has in a namespace, such as `aten`."""
+    for full_name in torch._C._dispatch_get_all_op_names():
+        if full_name.startswith(f"{namespace}::"):
+            packet, _, overload = full_name.partition("::")[2].partition(".")
+            yield getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
 
 
 def _computes(operator: Any) -> bool:
@@ -123,14 +126,15 @@ def _computes(operator: Any) -> bool:
     return schema.is_mutable or any("Tensor" in str(result.type) for result in schema.returns)
 
 
-def _is_written(parameter: Any) -> bool:
+def is_written(parameter: Any) -> bool:
+    """Return whether an operator changes the argument for this parameter of its schema."""
     return parameter.alias_info is not None and parameter.alias_info.is_write
 
 
 def _kernel(operator: Any, keys: Any, /, *arguments: Any, **keywords: Any) -> Any:
     """Run an operator through the observers. The dispatcher calls this for our key."""
     with torch._C.DisableTorchFunction():
-        call = OperatorCall(operator, _with_tensors_for_numbers(operator, arguments), keywords)
+        call = OperatorCall(operator, with_tensors_for_numbers(operator, arguments), keywords)
         keys = keys & _LOWER_KEYS
         if keys.highestPriorityTypeId() not in _PLAIN_KEYS:  # It is a tensor subclass, or a compiler is tracing.
             return _dispatch_again(call)
@@ -156,7 +160,7 @@ def _is_wrapped_number(parameter: Any, value: Any) -> bool:
     return isinstance(value, (int, float, complex)) and isinstance(parameter.type, torch.TensorType)
 
 
-def _with_tensors_for_numbers(operator: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+def with_tensors_for_numbers(operator: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     """Replace wrapped numbers by tensors that promote alike, since few operators accept a number from Python."""
     numbers = list(map(_is_wrapped_number, operator._schema.arguments, arguments))
     if not any(numbers) or torch._C._should_allow_numbers_as_tensors(operator.overloadpacket.__name__):

@@ -26,7 +26,7 @@ def run_rank(job: Job, log: RankLog) -> None:
     log.enter("connect")
     if job.measuring and job.measuring.explain:
         operators.reserve_dispatch_key()
-    with operators.observing(SmallValues(log.folder)) if job.virtual_gpu else nullcontext():
+    with operators.observing(SmallValues()) if job.virtual_gpu else nullcontext():
         device = _claim_device(job)
         _connect(job, device, log)
         torch.set_float32_matmul_precision("high" if job.uses_tf32 else "highest")

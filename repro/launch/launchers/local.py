@@ -20,12 +20,13 @@ def _launch(request: LaunchRequest, observer: LaunchObserver) -> None:
     """Run a job's ranks until they exit, stall or are stopped, and record how they ended."""
     job, folder, env = request.job, request.folder, request.env
     write_json(folder / records.JOB, job)
-    if job.virtual_gpu:
+    in_sandbox = request.in_sandbox and not this_image()  # The container is one already.
+    if job.virtual_gpu and not in_sandbox:  # A sandbox builds its own, so that it cannot alter the cache.
         env = {CACHE_VARIABLE: str(held_part("virtual-gpus"))} | env
     started_at, kills_before = time.monotonic(), oom_kills()
     record = records.LaunchRecord("interrupted")
     try:
-        with start_ranks(_interpreter(request), folder, _variables(job, env)) as ranks:
+        with start_ranks(_interpreter(request), folder, _variables(job, env), in_sandbox=in_sandbox) as ranks:
             record = _watch(ranks, HangDetector(job, folder, request.timeout, observer.entered), observer.stop)
             if record.ended != "interrupted" and (fault := ranks.infrastructure_fault()):
                 record = records.LaunchRecord("node_failed", fault, failed_node="this machine")
@@ -41,7 +42,13 @@ def _watch(ranks: RankProcesses, detector: HangDetector, stop: Event) -> records
         if stop.wait(POLL_SECONDS):
             return records.LaunchRecord("interrupted")
         detector.follow()
-        if detector.wants_sample and (stalled := detector.sample(ranks.working())):
+        if not detector.wants_sample:
+            continue
+        if limit := ranks.exceeded_limit():
+            return records.LaunchRecord(
+                "node_failed", f"the code was stopped, since {limit}", failed_node="the sandbox"
+            )
+        if stalled := detector.sample(ranks.working()):
             return replace(stalled, paused_ranks=ranks.dump_stacks(detector.events))
     return records.LaunchRecord("exited", code=code)
 

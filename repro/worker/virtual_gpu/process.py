@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
+from typing import NoReturn
 
 from repro.protocol import records
 from repro.protocol.io import write_json
@@ -33,6 +34,7 @@ def rank_variables(gpu: VirtualGpu, rank_folder: Path) -> dict[str, str]:
         "total_bytes": gpu.memory_bytes,
         "usable_bytes": max(0, gpu.memory_bytes - SET_ASIDE_BYTES),
         "unlimited": int(gpu.unlimited),
+        "computing_devices": gpu.computing_devices,
         "stop_file": rank_folder / records.VIRTUAL_GPU_STOP,
     }
     # The loader splits LD_PRELOAD at spaces, which the path of the cache may have, so it is given the name alone.
@@ -41,7 +43,7 @@ def rank_variables(gpu: VirtualGpu, rank_folder: Path) -> dict[str, str]:
         **{f"REPRO_VIRTUAL_GPU_{name.upper()}": str(value) for name, value in settings.items()},
         **{name: ":".join(filter(None, [value, os.environ.get(name)])) for name, value in prepended.items()},
         "TRITON_LIBCUDA_PATH": str(folder),
-        "CUDA_VISIBLE_DEVICES": "0",
+        "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(gpu.computing_devices or 1))),
         "CUDA_CACHE_DISABLE": "1",  # NVRTC would reach its cache through the driver's private interface.
         # What the compilers learn by timing kernels here must not reach a cache that a real GPU uses.
         "TRITON_CACHE_DIR": str(Path(tempfile.gettempdir(), "triton")),
@@ -50,6 +52,13 @@ def rank_variables(gpu: VirtualGpu, rank_folder: Path) -> dict[str, str]:
         # nvFuser would hold the interpreter's lock while its threads wait for it in our observer of operators.
         "NVFUSER_DISABLE": ",".join(filter(None, [os.environ.get("NVFUSER_DISABLE"), "parallel_compile"])),
     }
+
+
+def stop_rank(reason: str) -> NoReturn:
+    """End this process for a reason that its parent records. The code under test might catch an exception."""
+    Path(os.environ["REPRO_VIRTUAL_GPU_STOP_FILE"]).write_text(reason, encoding="utf-8")
+    signal.raise_signal(records.STACK_SIGNAL)
+    os._exit(1)
 
 
 def wait_for_rank(pid: int, rank_folder: Path) -> int:

@@ -5,9 +5,7 @@ device memory hold their true values, and calls back here before the host reads 
 """
 
 import ctypes
-import os
 import re
-import signal
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -15,9 +13,9 @@ from typing import Any
 
 import torch
 
-from repro.protocol import records
 from repro.worker.operators import OperatorCall, cuda_tensors, unobserved
 from repro.worker.rank_log import Unsupported
+from repro.worker.virtual_gpu.process import stop_rank
 
 MOST_ELEMENTS = 1 << 16
 """Results with more elements than this are not computed."""
@@ -44,8 +42,9 @@ _HARMLESS_READS = re.compile(
 class SmallValues:
     """An operator observer that computes small results, and tells the stand-in which bytes hold true values."""
 
-    def __init__(self, rank_folder: Path) -> None:
-        self._stop_file = rank_folder / records.VIRTUAL_GPU_STOP
+    def __init__(
+        self,
+    ) -> None:
         self._stand_in = ctypes.PyDLL(None)
         if not hasattr(self._stand_in, "virtual_gpu_knows"):  # Going on could use a real GPU in its place.
             raise Unsupported("the virtual GPU could not be loaded; the cache may be on a disk that is mounted noexec")
@@ -84,13 +83,10 @@ class SmallValues:
             return
         reader = next((frame for frame in reversed(frames) if not frame.filename.startswith((_TORCH, "<"))), None)
         where = f"{Path(reader.filename).name}:{reader.lineno} in {reader.name}" if reader else "torch"
-        self._stop_file.write_text(
+        stop_rank(
             f"{where} reads a value that the virtual GPU does not compute, as an MoE router would; "
-            "memory may depend on it, so this needs a real GPU",
-            encoding="utf-8",
+            "memory may depend on it, so this needs a real GPU"
         )
-        signal.raise_signal(records.STACK_SIGNAL)
-        os._exit(1)  # An exception could not leave the C code that called us.
 
 
 def _has_dynamic_shape(call: OperatorCall) -> bool:

@@ -5,6 +5,8 @@
 #include <stdio.h>
 #include <string.h>
 
+int device_count(void) { return is_computing() ? setting("COMPUTING_DEVICES") : 1; }
+
 /* The driver and the runtime number their attributes alike. */
 int device_attribute(int attribute) {
   switch (attribute) {

@@ -25,12 +25,14 @@ int cuGetExportTable(const void **table) { *table = NULL; return NOT_SUPPORTED; 
 /* The device and its context */
 
 SKIPPED(cuInit)
+SKIPPED(cuLogsRegisterCallback) /* torch only asks for the driver's log to add it to an error's message. */
+SKIPPED(cuLogsUnregisterCallback)
 SKIPPED(cuCtxSetCurrent)
 SKIPPED(cuCtxSynchronize)
 SKIPPED(cuCtxSetLimit)
 SKIPPED(cuStreamSynchronize)
 int cuDriverGetVersion(int *version) { *version = STACK_CUDA_VERSION; return 0; }
-int cuDeviceGetCount(int *count) { *count = 1; return 0; }
+int cuDeviceGetCount(int *count) { *count = device_count(); return 0; }
 int cuDeviceGet(int *device) { *device = 0; return 0; }
 ALSO_NAMED(cuCtxGetDevice, cuDeviceGet)
 ALSO_NAMED(cuCtxGetDevice_v2, cuDeviceGet)

@@ -58,6 +58,9 @@ const char *text_setting(const char *name) {
 
 long setting(const char *name) { return atol(text_setting(name)); }
 
+/* Return whether device memory holds true values, because computing.py runs the CPU's kernels on it. */
+int is_computing(void) { return setting("COMPUTING_DEVICES") > 0; }
+
 /* The reason goes into a file, not into an error code, which the caller might catch and work around. */
 void stop(const char *format, ...) {
   FILE *file = fopen(text_setting("STOP_FILE"), "w");
@@ -71,7 +74,7 @@ void stop(const char *format, ...) {
 }
 
 void stop_at_unknown_call(const char *function) {
-  stop("the virtual GPU does not know the CUDA call %s, so it cannot tell how much memory is needed", function);
+  stop("the virtual GPU does not know the CUDA call %s, so this needs a real GPU", function);
 }
 
 void *new_handle(void) {

@@ -1,4 +1,4 @@
-/* The CUDA runtime, libcudart. There is one device, and all its work is finished as soon as it is asked for. */
+/* The CUDA runtime, libcudart. The work of a device is finished as soon as it is asked for. */
 #include "stand_in.h"
 
 #include <driver_types.h>
@@ -28,11 +28,18 @@ ALSO_NAMED(cudaGetErrorName, cudaGetErrorString)
 
 /* The device */
 
+static __thread int current_device;
+
+int cudaSetDevice(int device) {
+  if (device < 0 || device >= device_count()) return fail(cudaErrorInvalidDevice);
+  current_device = device;
+  return 0;
+}
+
 int cudaRuntimeGetVersion(int *version) { *version = STACK_CUDA_VERSION; return 0; }
 ALSO_NAMED(cudaDriverGetVersion, cudaRuntimeGetVersion)
-int cudaGetDeviceCount(int *count) { *count = 1; return 0; }
-int cudaGetDevice(int *device) { *device = 0; return 0; }
-int cudaSetDevice(int device) { return device == 0 ? 0 : fail(cudaErrorInvalidDevice); }
+int cudaGetDeviceCount(int *count) { *count = device_count(); return 0; }
+int cudaGetDevice(int *device) { *device = current_device; return 0; }
 int cudaDeviceGetAttribute(int *value, int attribute) { *value = device_attribute(attribute); return 0; }
 SKIPPED(cudaDeviceSynchronize)
 
@@ -80,7 +87,7 @@ ALSO_NAMED(cudaMemsetAsync, cudaMemset)
 int cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, void *address) {
   int on_device = is_on_device(address);
   attributes->type = on_device ? cudaMemoryTypeDevice : cudaMemoryTypeUnregistered;
-  attributes->device = 0;
+  attributes->device = current_device;
   attributes->devicePointer = on_device ? address : NULL;
   attributes->hostPointer = on_device ? NULL : address;
   return 0;

@@ -15,6 +15,7 @@
 /* loader.c */
 long setting(const char *name);
 const char *text_setting(const char *name);
+int is_computing(void);
 _Noreturn void stop(const char *format, ...) __attribute__((format(printf, 1, 2)));
 _Noreturn void stop_at_unknown_call(const char *function);
 void *own_function(const char *name);
@@ -22,6 +23,7 @@ void *new_handle(void);
 
 /* device.c */
 int device_attribute(int attribute);
+int device_count(void);
 
 /* memory.c */
 enum { ALIGNMENT = 2 << 20 };

@@ -81,6 +81,9 @@ int virtual_gpu_knows(const void *address, size_t bytes) {
 }
 
 void skip_kernel(void) {
+  if (is_computing())
+    stop("a GPU kernel was launched that the CPU has no counterpart of, as those of Triton, nvFuser and CUDA "
+         "extensions are; this needs a real GPU");
   operators[depth].skipped_kernel = 1;
   pthread_mutex_lock(&lock);
   for (size_t index = known_count; index-- > 0;)
@@ -89,6 +92,10 @@ void skip_kernel(void) {
 }
 
 void copy_bytes(void *target, const void *source, size_t bytes) {
+  if (is_computing()) {
+    memmove(target, source, bytes);
+    return;
+  }
   int from_device = is_on_device(source), to_device = is_on_device(target);
   int is_real = bytes <= LARGEST_REAL_COPY || !(from_device || to_device);
   int is_true = is_real && (!from_device || virtual_gpu_knows(source, bytes));
@@ -101,7 +108,7 @@ void copy_bytes(void *target, const void *source, size_t bytes) {
 }
 
 void fill_bytes(void *target, int value, size_t bytes) {
-  if (bytes > LARGEST_REAL_COPY) {
+  if (bytes > LARGEST_REAL_COPY && !is_computing()) {
     virtual_gpu_forget(target, bytes);
     return;
   }

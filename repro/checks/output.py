@@ -1,0 +1,56 @@
+"""The check `output`: a script does not print the lines that the report quotes under `prints`."""
+
+import math
+import re
+from decimal import Decimal
+
+from repro.analysis.context import CheckContext
+from repro.protocol import records
+from repro.results.finding import CheckResult, Inconclusive
+from repro.results.output import read_output
+
+_MOST_BYTES = 1 << 24
+_NUMBER = r"(?<![\w.])-?(?:\d{1,40}\.\d{0,40}|\.?\d{1,40})(?:[eE][-+]?\d{1,3})?(?!\w|\.\d)"
+
+
+def output(context: CheckContext) -> CheckResult:
+    """Look for each quoted line in the output of every rank. The check is violated if all of them are there."""
+    launch, lines = context.variant.values, context.run.bug.prints if context.run.bug else []
+    if launch.launch.ended == "not_started" or not lines:
+        raise Inconclusive(f"{launch.name} did not run")
+    paths = [folder / records.OUTPUT for folder in launch.rank_folders]
+    text = "\n".join(read_output(path, _MOST_BYTES) for path in paths)
+    missing = next((line for line in lines if not is_printed(line, text)), None)
+    if missing is None:
+        quoted = ", ".join(f"'{line.strip()}'" for line in lines[:3]) + (" and the other lines" if lines[3:] else "")
+        return CheckResult.exact(f"the script prints {quoted}, as in the report", len(lines))
+    if not launch.main.finished:
+        raise Inconclusive(f"{launch.name} did not finish, and had not printed '{missing.strip()}'")
+    if any(path.is_file() and path.stat().st_size > _MOST_BYTES for path in paths):
+        raise Inconclusive(f"a rank printed more than {_MOST_BYTES >> 20} MiB, and only the end of that was read")
+    similar = _pattern(missing).search(text)
+    instead = f", but '{' '.join(similar[0].split())}'" if similar else ""
+    return CheckResult.exact(f"no rank prints '{missing.strip()}'{instead}")
+
+
+def is_printed(line: str, text: str) -> bool:
+    """Return whether the text has the line, with any spacing, and with numbers that round to those of the line."""
+    quoted = re.findall(_NUMBER, line)
+    return any(all(map(_rounds_to, match.groups(), quoted)) for match in _pattern(line).finditer(text))
+
+
+def _pattern(line: str) -> re.Pattern[str]:
+    """Return a pattern for the line in which any number may stand for each of its own."""
+    line = line.strip()
+    parts = (r"\s*".join(map(re.escape, part.split())) for part in re.split(f"({_NUMBER})", line)[::2])
+    pattern = rf"\s*({_NUMBER})\s*".join(parts).removeprefix(r"\s*")
+    # A word must not match as a part of a longer one, as "equal" would in "unequal".
+    return re.compile((r"\b" if line[0].isalpha() else "") + pattern + (r"\b" if line[-1].isalpha() else ""))
+
+
+def _rounds_to(printed: str, quoted: str) -> bool:
+    """Return whether a printed number is the quoted one. Python prints `3.` and `3.0` only for whole numbers."""
+    if re.fullmatch(r"-?\d+(\.0?)?", quoted):
+        return Decimal(printed) == Decimal(quoted)
+    last_digit = math.pow(10, min(300, int(Decimal(quoted).as_tuple().exponent)))
+    return abs(float(printed) - float(quoted)) <= 0.5000001 * last_digit

@@ -1,0 +1,1 @@
+"""Runs a reporter's own script unchanged, and observes it from outside."""

@@ -1,0 +1,128 @@
+"""`repro import` on reports that have a script of their own."""
+
+from datetime import date
+
+import pytest
+
+from tests.drafts import asks, imported
+
+TRAINS = 'import torch, torch.distributed as dist\n\ndist.init_process_group("nccl")\nprint("loss:", torch.ones(1))\n'
+
+
+def report(before="", after="", script=TRAINS):
+    return f"# A title\n\n{before}\n\n```python\n{script}```\n\n{after}\n"
+
+
+def block(text):
+    return f"```\n{text}\n```"
+
+
+def test_the_script_is_kept_as_written_and_asks_for_a_sandbox_and_wheels():
+    case = imported(report("`torchrun --nproc_per_node=3 run.py --steps 2`", block("KeyError: 'lr'"))).case
+    assert case["texts"] == {"run.py": TRAINS}
+    assert case["variants"] == {
+        "reported": {"script": {"file": "run.py", "args": ["--steps", "2"]}, "gpus_per_node": 3}
+    }
+    assert (case["sandbox"], case["stack"]["wheels_only"], case["gpu"]) == (True, True, "H100")
+    assert (case["stack"]["packages"], case["bug"]) == (["torch==2.10.0"], {"error": "KeyError: 'lr'"})
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        report(after="KeyError: 'lr'").replace("\n", "\r\n"),
+        report(after="KeyError: 'lr'").replace("```python", "~~~py title=a.py").replace("```", "~~~"),
+        f"A title\n\nIt fails.\n{TRAINS}\nKeyError: 'lr'\n\nVersions\nThe newest one.",
+        report("This workaround is fine:\n\n" + block("import torch\nprint(1)") + "\n\nBut this fails:"),
+        report(block("import torch\nmodel(batch)")),
+    ],
+    ids=["windows", "tildes", "no fences", "after a workaround", "after a fragment"],
+)
+def test_the_script_is_found_however_it_is_pasted(text):
+    assert imported(text).case["texts"] == {"script.py": TRAINS}
+
+
+@pytest.mark.parametrize(
+    ("before", "script", "ranks", "gpus"),
+    [
+        ("", TRAINS, 2, None),
+        ("It happens on 4 GPUs.", TRAINS, 4, None),
+        ("", f"# torchrun --nproc-per-node 3 a.py\n{TRAINS}", 3, None),
+        ("", f'{TRAINS}dist.init_device_mesh("cuda", (2, 3))\n', 6, None),
+        ("", f"{TRAINS}size = 4\ntorch.multiprocessing.spawn(print, nprocs=size)\n", 1, 4),
+        ("", 'import torch\ntorch.ones(1, device="cuda:1")\n', 1, 2),
+        (
+            "\n".join(f"`torchrun --nnodes 2 --node-rank {node} --nproc-per-node 2 a.py`" for node in (0, 1)),
+            TRAINS,
+            4,
+            None,
+        ),
+    ],
+)
+def test_the_rank_count_comes_from_the_command_a_comment_the_mesh_or_the_prose(before, script, ranks, gpus):
+    (variant,) = imported(report(before, script=script)).case["variants"].values()
+    assert (variant["gpus_per_node"], variant["script"].get("gpus")) == (ranks, gpus)
+
+
+def test_the_command_that_works_is_the_reference_of_those_that_fail():
+    commands = f"This fails:\n\n{block('python a.py --fused')}\n\n{block('python a.py --plain')}\n\nThat one works."
+    case = imported(report(after=f"{commands}\n\n{block('KeyError: lr')}")).case
+    assert (list(case["variants"]), case["bug"]["violates"]) == (
+        ["plain", "fused"],
+        [{"check": "completes", "variant": "fused"}],
+    )
+
+
+@pytest.mark.parametrize(
+    ("after", "bug"),
+    [
+        (block("RuntimeError: the storage of this tensor was freed at 0x7f00 in /home/me/a.py"), {"error": "RuntimeError: the storage of this tensor was freed at"}),
+        (block("KeyError: 'a'\n\nDuring handling of the above exception, another exception occurred:\n\nValueError: no such layer"), {"error": "ValueError: no such layer"}),
+        (block("AssertionError"), {"unknown": True}),
+        ("It hangs for ever.", {"hangs": True}),
+        ("It does not hang, but it freezes the weights and is stuck at 2.3.", {"unknown": True}),
+        ("Then the other ranks hang.\n\n" + block("KeyError: 'lr'"), {"error": "KeyError: 'lr'"}),
+        (block("Watchdog caught collective operation timeout: WorkNCCL(SeqNum=3)"), {"hangs": True}),
+        (block("AssertionError: Tensor-likes are not close!\nGreatest absolute difference: 2.5 at index (0,)"), {"mismatch": True, "mismatch_size": 2.5}),
+        (f"Expected:\n\n{block('loss: 1.5')}\n\nI get:\n\n{block('loss: 3.0' + chr(10) + 'W0101 noise 7')}", {"prints": ["loss: 3.0"]}),
+        (f"It crashes after this.\n\n{block('loss: 3.0')}", {"unknown": True}),
+        ("Something is off.", {"unknown": True}),
+    ],
+)  # fmt: skip
+def test_only_a_symptom_that_tells_one_failure_from_another_is_claimed(after, bug):
+    assert imported(report(after=after)).case["bug"] == bug
+
+
+@pytest.mark.parametrize(
+    ("words", "day", "torch"),
+    [
+        ("PyTorch version: 2.7.1+cu126", date(2025, 6, 4), "2.7.1"),
+        ("Seen on torch2.6", date(2025, 1, 29), "2.6.0"),
+        ("torch 2.8.0.dev20250501", date(2025, 5, 1), "2.7.0"),
+        ("In the container pjnl_20241112", date(2024, 11, 12), "2.5.1"),
+        ("On main, tried on 2025-09-01", date(2025, 9, 1), "2.8.0"),
+        ("It worked with torch 2.5.1, but breaks with torch 2.6.0", date(2025, 1, 29), "2.6.0"),
+        ("torch==1.13.1", date(2026, 7, 4), "2.4.0"),
+    ],
+)
+def test_the_version_and_the_date_are_read_in_any_ordinary_spelling(words, day, torch):
+    case = imported(report(after=words)).case
+    assert (case["date"], case["stack"]["packages"]) == (day, [f"torch=={torch}"])
+
+
+def test_only_known_packages_and_those_that_the_report_installs_are_added():
+    script = f"import os, timm, llama, rich\n{TRAINS}"
+    draft = imported(report("With Llama 3.1, after `pip install rich einops timm==1.0.9`", script=script))
+    assert (draft.case["stack"]["packages"][1:], draft.case["pins"]) == (["timm", "rich"], ["timm==1.0.9"])
+    assert asks(draft, "where does the module llama come from")
+
+
+def test_a_benchmark_report_claims_the_command_that_is_said_to_fail():
+    parts = {"eager": "No problem", "thunder": "No problem", "thunder_cudnn": "CUDA out of memory"}
+    text = "".join(
+        f"* {words}\n\n{block(f'python benchmark_litgpt.py --model_name phi-2 --compile {name}')}\n\n"
+        for name, words in parts.items()
+    )
+    assert imported(f"# A title\n\n{text}").case["bug"]["violates"] == [
+        {"check": "completes", "variant": "thunder_cudnn"}
+    ]
