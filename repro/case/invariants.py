@@ -31,9 +31,9 @@ def _as_lines(value: Any) -> Any:
     return [line for line in value.splitlines() if line.strip()] or [""] if isinstance(value, str) else value
 
 
-_Line = Annotated[str, Field(pattern=r"\S", max_length=1000)]
-_Lines = Annotated[
-    list[_Line], Field(max_length=100), BeforeValidator(_as_lines, json_schema_input_type=str | list[str])
+_PrintedLine = Annotated[str, Field(pattern=r"\S", max_length=1000)]
+_PrintedLines = Annotated[
+    list[_PrintedLine], Field(max_length=100), BeforeValidator(_as_lines, json_schema_input_type=str | list[str])
 ]
 
 
@@ -147,7 +147,7 @@ class Bug(Schema):
     """The invariants that are violated. The bug is reproduced only if all of them are."""
     error: _NonEmptyText | None = None
     """Text that the message of a crash contains. It implies a claim on `completes`, unless `reload` is claimed."""
-    prints: _Lines = []
+    prints: _PrintedLines = []
     """Lines that a script prints on some rank. A number matches to the digits that are given here."""
     hangs: bool = False
     """The ranks hang. A deadlock meets this, and so do ranks whose collectives differ, however they then end."""

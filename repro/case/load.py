@@ -140,8 +140,8 @@ def _check_sources(loaded: LoadedCase) -> None:
             message = f"two files are named {clashing[0]}; rename one"
             raise variant.overrides.error(message, (variant.family.case_key,))
     for index, invariant in enumerate(loaded.case.invariants):
-        if loaded.has_script and invariant.spec.needs:
-            message = f"a script is judged by `completes` and `output` alone; for {invariant.check}, write a workload"
+        if loaded.has_script and invariant.spec.needs and not invariant.spec.limits_peak_memory:
+            message = f"a script is judged by its end, output and peak memory; for {invariant.check}, write a workload"
             raise loaded.document.error(("invariants", index), message)
         if invariant.spec is OUTPUT and not (bug and bug.prints):
             raise loaded.document.error(

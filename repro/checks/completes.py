@@ -148,8 +148,8 @@ def _is_error_of_case(failure: Failure, launch: LaunchRecords, context: CheckCon
 def _blame_for_memory(failure: Failure, launch: LaunchRecords, variant: VariantRecords) -> tuple[Result, str]:
     """Do the same for running out of GPU memory, which counts only if it would have happened to the reporter too."""
     gpu_memory = variant.gpu_memory
-    if launch.job.model.family.trains_itself:
-        return "inconclusive", "; the GPU memory of a script is not measured"
+    if launch.job.model.family.trains_itself and not (launch.job.virtual_gpu and launch.job.measuring):
+        return "inconclusive", "; to decide that for a script, claim it and run at scale virtual-gpu"
     if launch.job.measuring is None or failure.phase == "record":
         return "inconclusive", "; taking records needs more memory than training does"
     if gpu_memory is None:
@@ -185,10 +185,10 @@ def _describe_finished(variant: VariantRecords) -> str:
     """Return the summary for a variant whose launches all finished, from the first of them."""
     first = variant.planned[0]
     who = count(len(first.main.summaries), "rank")
-    if first.job.model.family.trains_itself:
-        return f"{who} ran {first.job.model.name} to its end"
     if first.job.rank_0_only:
         who = f"a stand-in for rank 0 of {first.job.ranks}"
+    if first.job.model.family.trains_itself:
+        return f"{who} ran {first.job.model.name} to its end"
     depths = sorted(depth(launch.main) for launch in variant.planned if launch in variant.shallow)
     at_depths = f", at {listing(map(str, depths))} layers" if first in variant.shallow else ""
     return f"{who} finished {count(len(first.main.steps), 'step')}{at_depths}"

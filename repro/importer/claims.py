@@ -20,7 +20,7 @@ from repro.utils.text import listing
 
 _MAX_RATIO = 1.1
 """How many times the reference's memory or step time a draft allows."""
-_OUT_OF_MEMORY = "out of memory"
+OUT_OF_MEMORY = "out of memory"
 _MIN_SIGNATURE_LENGTH = 30
 """The number of characters below which the start of a message may not tell one failure from another."""
 
@@ -82,7 +82,7 @@ class Symptoms:
 
     def is_about_memory(self, checks: Iterable[CheckSpec]) -> bool:
         """Return whether the report runs out of memory, or any of these checks limits GPU memory."""
-        return self.error == _OUT_OF_MEMORY or any(map(_limits_memory, checks))
+        return self.error == OUT_OF_MEMORY or any(map(_limits_memory, checks))
 
 
 class _QuotedFailure(NamedTuple):
@@ -108,10 +108,10 @@ def find_symptoms(lines: list[Line], prose: list[Line], questions: Questions) ->
                     checks.setdefault(CHECKS[name], line.number)
             if oom_line is None and affirms(clause, _OOM_WORDS):
                 oom_line = line.number
-    if oom_line and error != _OUT_OF_MEMORY:
-        if error is None and all(_error_explains(_OUT_OF_MEMORY, check) for check in checks):
-            error = _OUT_OF_MEMORY
-        verb = "counts" if error == _OUT_OF_MEMORY else "does not count"
+    if oom_line and error != OUT_OF_MEMORY:
+        if error is None and all(_error_explains(OUT_OF_MEMORY, check) for check in checks):
+            error = OUT_OF_MEMORY
+        verb = "counts" if error == OUT_OF_MEMORY else "does not count"
         questions.ask(f"the text mentions running out of memory; the draft {verb} that as a symptom", oom_line)
     for check, number in checks.items():
         if error and not _error_explains(error, check):
@@ -127,7 +127,7 @@ def affirms(clause: str, pattern: str) -> bool:
 
 def _error_explains(error: str, check: CheckSpec) -> bool:
     """Return whether a complaint about this check is only another way to describe the error."""
-    return check is COMPLETES or (error == _OUT_OF_MEMORY and _limits_memory(check))
+    return check is COMPLETES or (error == OUT_OF_MEMORY and _limits_memory(check))
 
 
 def _limits_memory(check: CheckSpec) -> bool:
@@ -167,7 +167,7 @@ def choose_signature(lines: list[Line], questions: Questions) -> str | None:
         "It is only the part of the message that has no size or path": not failures[chosen].is_whole_message,
     }
     weakness = next((text for text, applies in weaknesses.items() if applies), None)
-    if weakness and chosen != _OUT_OF_MEMORY:
+    if weakness and chosen != OUT_OF_MEMORY:
         questions.ask(f"does '{chosen}' tell this failure from any other? {weakness}", failures[chosen].line)
     return chosen
 
@@ -175,7 +175,7 @@ def choose_signature(lines: list[Line], questions: Questions) -> str | None:
 def _signature_in(line: Line) -> tuple[str | None, bool]:
     """Return the signature of the failure on a line, if there is one, and whether it is the whole message."""
     if re.search(r"OutOfMemoryError|CUDA out of memory", line.text):
-        return _OUT_OF_MEMORY, True
+        return OUT_OF_MEMORY, True
     exception = _EXCEPTION.search(line.text)
     is_source_code = exception and re.search(r"(\b(raise|except|class|import)|#) ", line.text[: exception.start()])
     if exception is None or is_source_code or _NOT_FROM_TRAINING.search(line.text):
@@ -243,7 +243,7 @@ def write_bug(
     memory_claims = [
         {"check": check.name, **run} for check in checks if _limits_memory(check) for run in over_memory_limit
     ]
-    if symptoms.error and not (symptoms.error == _OUT_OF_MEMORY and memory_claims):
+    if symptoms.error and not (symptoms.error == OUT_OF_MEMORY and memory_claims):
         return {"error": symptoms.error}
     # A run that hangs or crashes shows nothing else.
     in_words = [COMPLETES] if COMPLETES in symptoms.checks else [check for check in symptoms.checks if check in checks]

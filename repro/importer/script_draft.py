@@ -4,6 +4,8 @@ import re
 from typing import Any
 
 from repro.case.source import ASKS_FOR_CUDA
+from repro.importer.claims import OUT_OF_MEMORY
+from repro.importer.environment import find_gpu_memory
 from repro.importer.questions import Questions
 from repro.importer.report import Line
 from repro.importer.script_claims import script_bug
@@ -40,6 +42,7 @@ def script_keys(script: ReportedScript, lines: list[Line], questions: Questions)
     return {
         "sandbox": True,
         "gpu": DEFAULT_GPU if ASKS_FOR_CUDA.search(script.text) or "torch.accelerator" in script.text else None,
+        "gpu_memory": find_gpu_memory(lines, questions) if bug.get("error") == OUT_OF_MEMORY else None,
         "timeout": _TIMEOUT_SECONDS,
         "variants": variants,
         "matrix": matrix,

@@ -81,12 +81,12 @@ class JobBuilder:
     def measures(self) -> bool:
         """Whether each variant gets a launch that measures memory and time."""
         case = self.loaded.case
+        claims_out_of_memory = case.bug is not None and case.bug.claims_out_of_memory
         if self.loaded.has_script:
-            return False
+            return self.needs("gpu_memory") or (claims_out_of_memory and self.scale.has_virtual_gpu)
         if not self.scale.measures_gpu_memory:
             return self.needs("profile")
         dumps_snapshot = any(variant.resolved_flags.dump_memory_snapshot for variant in self.loaded.variants)
-        claims_out_of_memory = case.bug is not None and case.bug.claims_out_of_memory
         return any([self.needs("profile"), self.gpu.is_stated, case.reported, dumps_snapshot, claims_out_of_memory])
 
     @property
@@ -94,6 +94,8 @@ class JobBuilder:
         """Whether real ranks must run: for their values, or for a crash that a stand-in for rank 0 might hide."""
         bug = self.loaded.case.bug
         claims_crash = bug and not bug.claims_out_of_memory and any(claim.spec is COMPLETES for claim in bug.claims)
+        if bug and bug.prints:
+            return True
         return self.needs("values") or bool(claims_crash and self.scale.measures_rank_0_only) or not self.measures
 
     def launches(self, variant: Variant, model: SizedModel | None) -> list[Launch]:
@@ -160,7 +162,7 @@ class JobBuilder:
         flags, source = variant.resolved_flags, variant.source
         case, is_script = self.loaded.case, source.family.trains_itself
         is_virtual = self.scale.has_virtual_gpu and (profiling is not None or is_script)
-        devices = max(variant.gpus_per_node, source.gpus) if is_script else 0
+        devices = max(variant.gpus_per_node, source.gpus) if is_script and not profiling else 0
         may_hang = is_virtual or case.sandbox or bool(case.bug and case.bug.hangs)
         on_cpu = self.scale.values_on_cpu and not is_virtual
         backend: Backend = "gloo" if on_cpu else "nccl"
@@ -191,7 +193,7 @@ class JobBuilder:
             virtual_gpu=VirtualGpu(self.gpu.name, self.gpu.memory_bytes, computing_devices=devices)
             if is_virtual
             else None,
-            watches_collectives=is_script and may_hang and self.scale.values_on_cpu,
+            watches_collectives=is_script and not profiling and may_hang and self.scale.values_on_cpu,
         )
 
     @property

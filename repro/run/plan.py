@@ -144,7 +144,7 @@ class Plan:
     def _needs_gpu(self) -> str:
         """The message for a check that this scale cannot decide, with a command that can decide it."""
         is_timed = not all(map(VIRTUAL_GPU_SCALE.can_decide, self.jobs.checks))
-        if not is_timed and not self.loaded.has_script:
+        if not is_timed:
             arguments = self.options.arguments(VIRTUAL_GPU_SCALE.name)
             return f"CPU ranks cannot decide this, but a virtual GPU can: repro {arguments}"
         is_distributed = any(variant.ranks > 1 for variant in self.loaded.variants)

@@ -140,9 +140,8 @@ class ScaleChooser:
         case = self.loaded.case
         has_ceiling = any("gpu_memory" in invariant.spec.needs for invariant in case.invariants)
         claims_out_of_memory = case.bug is not None and case.bug.claims_out_of_memory
-        if self.loaded.has_script:
-            return case.gpu is not None or any(variant.source.needs_cuda for variant in self.loaded.variants)
-        return has_ceiling or claims_out_of_memory or case.gpu is not None
+        needs_cuda = any(variant.source.needs_cuda for variant in self.loaded.variants)
+        return has_ceiling or claims_out_of_memory or case.gpu is not None or needs_cuda
 
     @property
     def _ranks(self) -> int:

@@ -143,3 +143,24 @@ except Exception:
 """
     code, verdict = run(script_case(source, gpus_per_node=1, bug={"prints": "result: 0"}))
     assert (code, "needs a real GPU" in finding(verdict, "only", "completes")["summary"]) == (3, True)
+
+
+def test_its_memory_is_measured_at_full_size_as_rank_0():
+    source = """
+import sys, torch, torch.distributed as dist
+dist.init_process_group("nccl")
+shard = torch.zeros(int(sys.argv[1]) * 10**9 // dist.get_world_size(), dtype=torch.uint8, device="cuda")
+whole = shard.new_empty(len(shard) * dist.get_world_size())
+dist.all_gather_into_tensor(whole, shard)
+print("first:", whole[0].item())
+del whole
+torch.cuda.reset_peak_memory_stats()
+"""
+    bug = {"error": "CUDA out of memory"}
+    _, verdict = run(
+        script_case(source, [["40"], ["96"]], stack="2024-09", gpus_per_node=8, gpu="H100", bug=bug), "--jobs", 2
+    )
+
+    fits, too_large = verdict["memory"]
+    assert verdict["status"] == "reproduced", verdict["findings"]
+    assert (fits["peak"]["allocated"], too_large["needed"]) == pytest.approx((45e9, 108e9), rel=1e-3)

@@ -24,6 +24,7 @@ from repro.verdict.status import claim_matches
 from tests.support import FORMAT_1, ROOT, gpu_run, repro, write_case
 from tests.synthetic import Training, judged, prepare, tensors, write_pass
 from tests.unit.test_format_1 import stored_run
+from tests.unit.test_script_verdicts import ran
 
 RELEASED = json.loads(Path(__file__).with_name("violation_summaries.json").read_text())
 GRADIENTS = tensors(3, 1)
@@ -149,6 +150,7 @@ VIOLATIONS = {
     "memory_growth device_memory": lambda: on_gpu("one-rank", "memory_growth", grows="device_bytes"),
     "memory_growth host_memory": lambda: on_gpu("one-rank", "memory_growth", grows="host_bytes"),
     "memory_growth python_objects": lambda: on_gpu("one-rank", "memory_growth", grows="objects"),
+    "output printed": lambda: (ran({"prints": "sum 4"}, "sum 4").run_spec(), Path("records")),
     "step_time over_max_ratio": lambda: on_gpu("one-rank", {"check": "step_time", "max_ratio": 0.5}),
 }
 """Each key begins with the check that is violated and the code that the violation must have."""

@@ -64,7 +64,8 @@ def _measure(torch: Any, *sides: Any) -> FailedComparison:
 
 def _dtypes_behind(tensor: Any) -> set[Any]:
     """Return the dtypes of a tensor and of all in its autograd graph. A float32 loss may come from a bfloat16 model."""
-    dtypes, seen, waiting = {tensor.dtype}, set(), [tensor.grad_fn]
+    seen: set[Any] = set()
+    dtypes, waiting = {tensor.dtype}, [tensor.grad_fn]
     while waiting and len(seen) < _MOST_NODES:
         node = waiting.pop()
         if node is not None and node not in seen:

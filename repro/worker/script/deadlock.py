@@ -36,13 +36,13 @@ _WAITS_FOR_WORK = re.compile(r"/torch/(distributed|autograd|nn/parallel|_ops\.py
 def watch_collectives(rank_folder: Path) -> None:
     """Log this process's collectives, and watch it and any process that it forks for a deadlock."""
     if dist.is_available():
-        watcher = _Watcher(rank_folder, CollectiveLog(rank_folder))
+        watcher = _DeadlockWatcher(rank_folder, CollectiveLog(rank_folder))
         watcher.start()
         os.register_at_fork(after_in_child=watcher.start_unless_helper)
         atexit.register(watcher.stop)
 
 
-class _Watcher:
+class _DeadlockWatcher:
     """The thread that watches one process."""
 
     def __init__(self, rank_folder: Path, log: CollectiveLog) -> None:

@@ -83,6 +83,12 @@ def _prepare_torch(rank_folder: Path) -> None:
             from repro.worker.virtual_gpu.computing import compute_on_cpu
 
             compute_on_cpu(rank_folder)
+        if job.measuring:
+            from repro.worker.script.memory import record_peak_at_exit, stand_in_for_rank_0
+
+            record_peak_at_exit(rank_folder)
+            if job.virtual_gpu:
+                stand_in_for_rank_0()
         if job.watches_collectives:
             from repro.worker.script.deadlock import watch_collectives
 

@@ -129,7 +129,7 @@ def _rms_norm_backward(gradient: Any, inputs: Any, shape: list[int], scale: Any,
 
 def _require_one_device(call: OperatorCall) -> None:
     """Raise the error of a GPU if the tensors are on several devices. A scalar on the CPU may be read, as there."""
-    devices = {}
+    devices: dict[str, None] = {}
     for parameter, value in call.parameters():
         for tensor in value if isinstance(value, list) else [value]:
             if isinstance(tensor, torch.Tensor) and (tensor.is_cuda or tensor.dim() or is_written(parameter)):

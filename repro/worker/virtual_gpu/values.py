@@ -82,6 +82,8 @@ class SmallValues:
         if frames and _HARMLESS_READS.search(f"{frames[-1].filename}:{frames[-1].name}"):
             return
         reader = next((frame for frame in reversed(frames) if not frame.filename.startswith((_TORCH, "<"))), None)
+        if reader and (reader.line or "").startswith("print("):  # The value only goes to the output.
+            return
         where = f"{Path(reader.filename).name}:{reader.lineno} in {reader.name}" if reader else "torch"
         stop_rank(
             f"{where} reads a value that the virtual GPU does not compute, as an MoE router would; "
