@@ -1,4 +1,4 @@
-""".venv/bin/python -m benchmarks.speed [verdict] [start] [judge] [large] [--rounds N]
+""".venv/bin/python -m benchmarks.speed [verdict] [start] [judge] [large] [script] [--rounds N]
 
 Prints Markdown tables, and exits 1 if a target is missed. Run it on an idle machine.
 """
@@ -8,9 +8,15 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.speed import judge, large, start, verdict
+from benchmarks.speed import judge, large, script, start, verdict
 
-PARTS = {"verdict": verdict.measure, "start": start.measure, "judge": judge.measure, "large": large.measure}
+PARTS = {
+    "verdict": verdict.measure,
+    "start": start.measure,
+    "judge": judge.measure,
+    "large": large.measure,
+    "script": script.measure,
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(usage=__doc__)

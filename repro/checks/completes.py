@@ -13,6 +13,7 @@ from repro.registry.scales import VIRTUAL_GPU_SCALE
 from repro.results.collectives import differing_collectives
 from repro.results.failures import Failure, first_failure
 from repro.results.finding import CheckResult, Inconclusive, Result, attempt, earlier_wording
+from repro.results.output import read_output
 from repro.results.reader import LaunchRecords
 from repro.results.run_spec import MEMORY, VALUES
 from repro.results.variant_records import VariantRecords, depth
@@ -124,6 +125,9 @@ def _doubt_about_script(failure: Failure, launch: LaunchRecords, bug: Bug | None
         return "the script's own timeout ended the wait, which may only have been for a slow rank"
     if failure.collectives:
         return None
+    if bug and bug.error and not matches and launch.job.watches_collectives and failure.message.startswith("exit code"):
+        if bug.error in read_output(launch.rank_folders[failure.rank or 0] / records.OUTPUT):
+            return "it printed the report's error, as a test runner would, but that may not be why it failed"
     if launch.job.computes_on_virtual_gpu and failure.kind == "crash":
         if re.search(r"\bSIG[A-Z]{3,4}\b", failure.message):
             return "a signal does not tell the reported crash from one of the virtual GPU"

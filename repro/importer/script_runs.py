@@ -52,6 +52,7 @@ def find_script_runs(script: ReportedScript, lines: list[Line], questions: Quest
 def visible_gpus(script: ReportedScript, lines: list[Line]) -> int:
     """Return how many GPUs a script must see that spawns its own ranks or names its devices."""
     named = [int(index) + 1 for index in re.findall(r"cuda:(\d)\b", script.text)]
+    named += map(int, re.findall(r"device_count\(\) *(?:>=|==|<) *(\d\d?)\b", script.text))
     if script.calls(*_SPAWNING_CALLS):
         stated = (argument(call, 9, name) for call in script.calls(*_SPAWNING_CALLS) for name in ("nprocs", "devices"))
         named.append(next(filter(None, map(script.integer, stated)), None) or _stated_ranks(script, lines) or 2)

@@ -52,6 +52,8 @@ STAND_INS = "stand-ins.jsonl"
 """Lists, in sentences, what the virtual GPU ran in place of what a script asked for."""
 COLLECTIVES = "collectives-{}.jsonl"
 """Lists the collectives of one of a script's ranks. A process that spawns ranks has a file for each in its folder."""
+MOST_COLLECTIVES = 50_000
+"""A rank logs only its first so many collectives."""
 DEADLOCK = "deadlock.json"
 """Says where every rank of a script was waiting, if all were waiting for each other."""
 COMPARISON = "comparison.json"
@@ -315,6 +317,8 @@ class Collective:
     """The operation, as `torch.distributed` calls it."""
     group: str
     """The name of the process group, which is the same on all its ranks."""
+    ranks: tuple[int, ...]
+    """The global ranks of that group."""
     size: str
     """The dtype and the number of elements, if those must be equal on all ranks. Otherwise it is empty."""
     line: str

@@ -42,18 +42,28 @@ def describe_waiting(waiting: list[records.WaitingRank]) -> str:
 
 def differing_collectives(launch: LaunchRecords) -> str | None:
     """Return a clause on the first collective of a process group that two ranks began differently, if there is one."""
-    by_group: dict[str, dict[int, list[records.Collective]]] = defaultdict(lambda: defaultdict(list))
+    by_group: dict[tuple[str, tuple[int, ...]], dict[int, list[records.Collective]]] = {}
+    is_cut = False  # If a log is, what it lacks may still have been begun.
     for path in sorted(launch.folder.glob(f"rank-*/{records.COLLECTIVES.format('*')}")):
         if number := re.search(r"\d+", path.name):
-            for collective in launch.read_lines(records.Collective, path):
+            collectives = launch.read_lines(records.Collective, path)
+            is_cut |= len(collectives) >= records.MOST_COLLECTIVES
+            for collective in collectives:
                 if collective.name not in _POINT_TO_POINT:
-                    by_group[collective.group][int(number[0])].append(collective)
-    for by_rank in by_group.values():
+                    by_rank = by_group.setdefault((collective.group, collective.ranks), {})
+                    by_rank.setdefault(int(number[0]), []).append(collective)
+    ended = [rank for rank, folder in enumerate(launch.rank_folders) if (folder / "main" / records.SUMMARY).exists()]
+    if is_cut:
+        ended = []
+    for (_, members), by_rank in by_group.items():
         for index in range(max(map(len, by_rank.values()))):
             begun = {rank: logged[index] for rank, logged in sorted(by_rank.items()) if index < len(logged)}
             kinds = {_name_and_size(collective): rank for rank, collective in reversed(begun.items())}
-            if len(kinds) > 1:
-                places = (f"{kind} at {begun[rank].line} on rank {rank}" for kind, rank in reversed(kinds.items()))
+            places = [f"{kind} at {begun[rank].line} on rank {rank}" for kind, rank in reversed(kinds.items())]
+            places += [
+                f"missing on rank {rank}, which ended" for rank in ended if rank in members and rank not in begun
+            ][:1]
+            if len(places) > 1:
                 return f"the ranks' collectives differ: number {index + 1} of their group is {listing(places)}"
     return None
 

@@ -113,7 +113,7 @@ def test_another_failure_or_one_of_a_stand_in_is_not_the_reported_one(bug, endin
 )
 def test_a_deadlock_counts_only_if_nccl_would_wait_there_too(waits, status):
     plan = ran({"hangs": True}, signal=9)
-    collectives = [records.Collective(name, "0", "", "script.py:1", is_on_gpu) for name, is_on_gpu in waits]
+    collectives = [records.Collective(name, "0", (0, 1), "", "script.py:1", is_on_gpu) for name, is_on_gpu in waits]
     waiting = [
         records.WaitingRank(rank, collective, "wait", "script.py:1", "") for rank, collective in enumerate(collectives)
     ]
@@ -121,12 +121,16 @@ def test_a_deadlock_counts_only_if_nccl_would_wait_there_too(waits, status):
     assert verdict_of(plan)["status"] == status
 
 
-def test_collectives_that_differ_meet_a_hang_even_if_the_script_ends():
+@pytest.mark.parametrize(
+    ("sizes", "status"),
+    [(["2 float32", "2 int32"], "reproduced"), (["2 float32"], "reproduced"), (["2 int32", "2 int32"], "inconclusive")],
+)
+def test_collectives_that_differ_or_are_missing_meet_a_hang_even_if_the_script_ends(sizes, status):
     plan = ran({"hangs": True})
-    for rank, size in enumerate(["2 float32", "2 int32"]):
-        collective = records.Collective("broadcast", "0", size, "script.py:2", True)
+    for rank, size in enumerate(sizes):
+        collective = records.Collective("broadcast", "0", (0, 1), size, "script.py:2", True)
         append_json(FOLDER / f"rank-{rank}" / records.COLLECTIVES.format(rank), collective)
-    assert verdict_of(plan)["status"] == "reproduced"
+    assert verdict_of(plan)["status"] == status
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,6 @@ _EQUAL_SIZES = {
 }
 """The operators whose first tensor must have one size on all ranks, each with its name in `torch.distributed`."""
 _OTHER_NAMES = {"allgather_": "all_gather", "alltoall_": "all_to_all", "alltoall_base_": "all_to_all_single"}
-_MOST_LOGGED = 50_000
 
 
 @dataclass(eq=False)
@@ -72,7 +71,7 @@ class CollectiveLog:
         with self._lock:
             self._pending.append(entry)
             self.begun += 1
-            if self.begun <= _MOST_LOGGED:
+            if self.begun <= records.MOST_COLLECTIVES:
                 append_json(self._folder / records.COLLECTIVES.format(dist.get_rank()), entry.collective)
         try:
             result = operator.redispatch(keys & _LOWER_KEYS, *arguments, **keywords)
@@ -111,8 +110,8 @@ def _describe(operator: Any, group: Any, tensors: Any) -> records.Collective:
     name = (_EQUAL_SIZES | _OTHER_NAMES).get(name, name.strip("_"))
     world = dist.distributed_c10d._world
     is_on_gpu = world.pg_map[group][0] == "nccl" or getattr(tensors, "is_cuda", False)
-    members = " ".join(map(str, dist.get_process_group_ranks(group)))
-    return records.Collective(name, f"{world.pg_names[group]}: {members}", size, script_line(main_frame()), is_on_gpu)
+    ranks = tuple(dist.get_process_group_ranks(group))
+    return records.Collective(name, world.pg_names[group], ranks, size, script_line(main_frame()), is_on_gpu)
 
 
 def _timeout_of(group: Any) -> float:
