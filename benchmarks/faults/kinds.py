@@ -27,10 +27,13 @@ class Fault:
     flags: dict[str, Any] = field(default_factory=dict)
     tied: bool = False
 
-    def variant(self, size: float = 0.01) -> dict[str, Any]:
+    def variant(self, size: float = 0.01, architecture: str = "litgpt") -> dict[str, Any]:
         """Return a variant that has this fault. `size` matters only to the faults in `SWEPT`."""
         env = {"PYTHONPATH": str(_PLANTER), "PLANT": self.name, "PLANT_SIZE": str(size)}
-        return {"flags": {"distributed_mode": self.wrapper, **self.flags}, "env": env}
+        flags = {"distributed_mode": self.wrapper, **self.flags}
+        if architecture != "litgpt":  # The stack of the published architectures has no Thunder.
+            flags.pop("compile", None)
+        return {"flags": flags, "env": env}
 
 
 KINDS = {

@@ -92,7 +92,7 @@ def planted(
     """Run the named faults, and judge each alone against the healthy variant."""
     outcomes: dict[str, FaultOutcome] = {}
     for tied in sorted({KINDS[name].tied for name in names}):
-        variants = {name: KINDS[name].variant() for name in names if KINDS[name].tied == tied}
+        variants = {name: KINDS[name].variant(architecture=architecture) for name in names if KINDS[name].tied == tied}
         run = _run_of(folder, architecture, dtype, tied)
         verdict_of(run, case_of(variants, dtype, seed, tied, architecture))
         outcomes |= {name: FaultOutcome.of(rejudged(run, name), name) for name in variants}

@@ -126,7 +126,8 @@ def _doubt_about_script(failure: Failure, launch: LaunchRecords, bug: Bug | None
     if failure.collectives:
         return None
     if bug and bug.error and not matches and launch.job.watches_collectives and failure.message.startswith("exit code"):
-        if bug.error in read_output(launch.rank_folders[failure.rank or 0] / records.OUTPUT):
+        output = read_output(launch.rank_folders[failure.rank or 0] / records.OUTPUT)
+        if bug.error in output:
             return "it printed the report's error, as a test runner would, but that may not be why it failed"
     if launch.job.computes_on_virtual_gpu and failure.kind == "crash":
         if re.search(r"\bSIG[A-Z]{3,4}\b", failure.message):

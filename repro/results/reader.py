@@ -91,6 +91,8 @@ class LaunchRecords:
     @cached_property
     def job(self) -> Job:
         """What the ranks were asked to do."""
+        if self.launch.ended == "not_started" and not (self.folder / records.JOB).exists():
+            raise Inconclusive(f"{self.name} did not start: {self.launch.reason}")
         return self.read(Job, self.folder / records.JOB)
 
     @cached_property

@@ -11,7 +11,7 @@ from repro.protocol.io import append_json, write_json
 from repro.protocol.records import Exit, LaunchRecord, Outcome
 from repro.results.failures import Failure
 from tests.support import WORKLOAD, results
-from tests.synthetic import prepare, verdict_of
+from tests.synthetic import Training, prepare, verdict_of, write_pass
 
 PEER = Outcome(10.0, "RuntimeError: Connection closed by peer")
 FAILED = LaunchRecord("exited", code=1)
@@ -188,3 +188,13 @@ def test_a_mismatch_of_collectives_keeps_both_shapes():
     first, second = (f"CollectiveFingerPrint(TensorShape=[{size}], TensorDeviceTypes={options})" for size in (4, 5))
     summary = Failure("crash", f"RuntimeError: Rank 0 runs {first}, but Rank 1 runs {second}.", 0).summary
     assert summary.endswith("(TensorShape=[4]), but Rank 1 runs CollectiveFingerPrint(TensorShape=[5]).")
+
+
+def test_no_check_blames_the_records_of_a_launch_that_never_started():
+    plan = prepare(invariants=["loss", "gradients", "weights", "finite"])
+    write_pass(Path("records/first/values"), Training(), "main", plan.loaded.ranks)
+    Path("records/second/values/job.json").unlink()
+    write_json(Path("records/second/values/launch.json"), LaunchRecord("not_started", "the stack has no Thunder"))
+    findings = {row["check"]: row for row in verdict_of(plan)["findings"] if row["variant"] == "second"}
+    assert findings["loss"]["summary"] == "second did not start: the stack has no Thunder"
+    assert not [row for row in findings.values() if row["result"] != "inconclusive" or "missing" in row["summary"]]
