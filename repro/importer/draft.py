@@ -116,7 +116,7 @@ def format_draft(draft: Draft) -> str:
 def _title(lines: list[Line]) -> str:
     """Return the first line of the report, unless it is code, a comment or a command."""
     text = lines[0].text if lines and not lines[0].is_code else ""
-    is_title = not (text.startswith(("#", "$")) or re.search(r"--\w|\w=", text))
+    is_title = not (text.startswith(("#", "$")) or re.search(r"(?:^|\s)(?:--\w|\w+=)", text))
     return (is_title and one_line(text.removeprefix("title:"), 200)) or "An imported report"
 
 

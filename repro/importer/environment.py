@@ -25,12 +25,15 @@ from repro.utils.text import listing
 
 _PACKAGE_ALIASES = {"pytorch": "torch", "thunder": "lightning-thunder"}
 _PACKAGE_VERSION = re.compile(
-    r"(?:(?<![\w./-])|(?<=pip\.)|(?<=pytorch/))(lightning[-_]thunder|thunder|litgpt|(?:py)?torch)"
+    r"(?<!to build )(?:(?<![\w./-])|(?<=pip\.)|(?<=pytorch/))(lightning[-_]thunder|thunder|litgpt|(?:py)?torch)"
     r"(?:\.__version__| version(?: \([^)]{0,30}\))?)?"
     r"[\s=:|`*\"']{0,80}v?(\d{1,3}\.\d{1,3}(?:\.?\w{1,14}){0,3}(?:\+[\w.]{0,60}\w)?)",
     re.IGNORECASE,
 )
-"""Matches a package (group 1) and its version (group 2), as pip, collect_env, a table or a sentence gives them."""
+"""Matches a package (group 1) and its version (group 2), as pip, collect_env, a table or a sentence gives them.
+
+The number after collect_env's "CUDA used to build PyTorch" is not a version of torch.
+"""
 _DATED_IMAGE = re.compile(
     r"(?:(?<![\w.-])pjnl[-_]?|(?<=[\w/]):(?:[a-z][\w.]{0,30}-)?)(20\d\d-?\d\d-?\d\d)(?!\d|[ T]\d\d:)"
 )
@@ -261,7 +264,9 @@ def guess_day(
         "the date of the newest shipped stack that has the model": list(index.stacks.values())[-1].as_of,
     }
     basis, day = next((basis, day) for basis, day in guesses.items() if day)
-    questions.ask(f"which date? It decides what the flags mean. The draft has {day}, {basis}; --date sets another")
+    questions.ask(
+        f"which date? It decides versions and what flags mean. The draft has {day}, {basis}; --date sets another"
+    )
     return day
 
 

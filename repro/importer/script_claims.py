@@ -6,6 +6,7 @@ itself, and quoted output. A claim that many other failures would meet too is ne
 
 import ast
 import re
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -23,7 +24,10 @@ _CHAINED = re.compile(r"During handling of the above exception|The above excepti
 _WRONG_VALUES = r"differ|mismatch|wrong|incorrect|inconsistent|diverg|(?:not|n't) (?:the same|match|equal|close|agree)"
 _IS_NOT_ABOUT_VALUES = r"\b(?:crash\w*|segfault\w*|slow\w*|leak\w*|out of memory|oom)\b"
 _READS_LIKE_ERROR = re.compile(r"\b(?:expect\w*|must|cannot|can't|not|failed|invalid|unsupported|only)\b", re.I)
+_OUTPUT_HEADING = re.compile(r"(?i)(?:actual |observed )?(?:outputs?|prints|results?):?")
+_RANDOM_DRAWS = ("rand", "randn", "rand_like", "randn_like", "randint", "normal", "normal_", "uniform_", "Linear")
 _MAX_PRINTED_LINES = 20
+_LONGEST_PRINTED_LINE = 900
 
 
 def script_bug(script: ReportedScript, all_lines: list[Line], questions: Questions) -> dict[str, Any]:
@@ -44,15 +48,14 @@ def script_bug(script: ReportedScript, all_lines: list[Line], questions: Questio
         return ({"error": error} if error and "ismatch" in error else {}) | {"hangs": True}
     if error or (error := _message_without_type(script, all_lines, questions)):
         return {"error": error}
-    if not says(_IS_NOT_ABOUT_VALUES) and (printed := _quoted_output(script, all_lines)):
-        questions.ask(
-            "is all this output wrong? The draft counts the bug as reproduced if it is printed", printed[0].number
-        )
-        return {"prints": list(dict.fromkeys(one_line(line.text, 900) for line in printed))[:_MAX_PRINTED_LINES]}
+    if not says(_IS_NOT_ABOUT_VALUES) and (printed := _printed_lines(script, all_lines, questions)):
+        return {"prints": printed}
     if _compares_tensors(script) and (says(_WRONG_VALUES) or "AssertionError" in text):
         questions.ask("does the script's own comparison fail? The report quotes no message of it")
         return {"mismatch": True}
-    questions.ask("what goes wrong? The report quotes no error and no output; state `error`, `prints` or `hangs`")
+    questions.ask(
+        "what goes wrong? The report quotes no error and no output to check; state `error`, `prints` or `hangs`"
+    )
     return {"unknown": True}
 
 
@@ -90,6 +93,37 @@ def _message_without_type(script: ReportedScript, lines: list[Line], questions: 
     return None
 
 
+def _printed_lines(script: ReportedScript, lines: list[Line], questions: Questions) -> list[str]:
+    """Return the quoted output to claim. A part of it is never claimed, since that part may be the right one."""
+    printed = _output_in_script(script) or _quoted_output(script, lines)
+    if not printed:
+        return []
+    is_unseeded = script.calls(*_RANDOM_DRAWS) and "seed" not in script.text
+    if is_unseeded and any(re.search(r"\d\.\d{3}", line.text) for line in printed):
+        question = "which part of this output is wrong? The script sets no seed, so its numbers differ in every run"
+        questions.ask(question, printed[0].number)
+        return []
+    if len(printed) > _MAX_PRINTED_LINES or any(len(line.text) >= _LONGEST_PRINTED_LINE for line in printed):
+        questions.ask("which part of this output is wrong? It is too long to claim whole", printed[0].number)
+        return []
+    questions.ask(
+        "is all this output wrong? The draft counts the bug as reproduced if it is printed", printed[0].number
+    )
+    return list(dict.fromkeys(one_line(line.text, _LONGEST_PRINTED_LINE) for line in printed))
+
+
+def _output_in_script(script: ReportedScript) -> list[Line]:
+    """Return the lines of a string that ends the script and is headed "Output"."""
+    last = script.tree.body[-1]
+    if not (script.calls("print") and isinstance(last, ast.Expr) and isinstance(last.value, ast.Constant)):
+        return []
+    heading, _, output = str(last.value.value).strip().partition("\n")
+    if not _OUTPUT_HEADING.fullmatch(heading.strip()) or re.search(r"(?i)expect|should", output):
+        return []
+    number = script.line_numbers[0] + last.lineno - 1
+    return [Line(number, text, True, number) for text in output.splitlines() if text.strip()]
+
+
 def _quoted_output(script: ReportedScript, lines: list[Line]) -> list[Line]:
     """Return the quoted lines that show a value, and that one of the script's own calls of `print` could write."""
     calls = script.calls("print")
@@ -102,7 +136,20 @@ def _quoted_output(script: ReportedScript, lines: list[Line]) -> list[Line]:
             bool(calls) and is_own and "print(" not in text and bool(re.search(r"\d|nan|inf\b|True|False|None", text))
         )
 
-    return [line for block in _other_blocks(script, lines) for line in block if is_printed(line.text.strip())]
+    blocks = map(_with_tensors_unwrapped, _other_blocks(script, lines))
+    return [line for block in blocks for line in block if is_printed(line.text.strip())]
+
+
+def _with_tensors_unwrapped(block: list[Line]) -> list[Line]:
+    """Join the lines over which torch printed one tensor, since the wrong value may be in any of them."""
+    joined: list[Line] = []
+    for line in block:
+        before = joined[-1].text if joined else ""
+        if "ensor(" in before and before.count("(") > before.count(")") and len(before) < _LONGEST_PRINTED_LINE:
+            joined[-1] = replace(joined[-1], text=f"{before} {line.text.strip()}")
+        else:
+            joined.append(line)
+    return joined
 
 
 def _compares_tensors(script: ReportedScript) -> bool:

@@ -87,6 +87,8 @@ def test_the_command_that_works_is_the_reference_of_those_that_fail():
         (f"Expected:\n\n{block('loss: 1.5')}\n\nI get:\n\n{block('loss: 3.0' + chr(10) + 'W0101 noise 7')}", {"prints": ["loss: 3.0"]}),
         (f"It crashes after this.\n\n{block('loss: 3.0')}", {"unknown": True}),
         ("Something is off.", {"unknown": True}),
+        (block("tensor([1., 2.,\n        nan], device='cuda:0')"), {"prints": ["tensor([1., 2., nan], device='cuda:0')"]}),
+        (block("\n".join(f"loss: {step}" for step in range(21))), {"unknown": True}),
     ],
 )  # fmt: skip
 def test_only_a_symptom_that_tells_one_failure_from_another_is_claimed(after, bug):
@@ -97,6 +99,7 @@ def test_only_a_symptom_that_tells_one_failure_from_another_is_claimed(after, bu
     ("words", "day", "torch"),
     [
         ("PyTorch version: 2.7.1+cu126", date(2025, 6, 4), "2.7.1"),
+        ("CUDA used to build PyTorch: 12.6\nPyTorch version: 2.7.1", date(2025, 6, 4), "2.7.1"),
         ("Seen on torch2.6", date(2025, 1, 29), "2.6.0"),
         ("torch 2.8.0.dev20250501", date(2025, 5, 1), "2.7.0"),
         ("In the container pjnl_20241112", date(2024, 11, 12), "2.5.1"),
@@ -108,6 +111,29 @@ def test_only_a_symptom_that_tells_one_failure_from_another_is_claimed(after, bu
 def test_the_version_and_the_date_are_read_in_any_ordinary_spelling(words, day, torch):
     case = imported(report(after=words)).case
     assert (case["date"], case["stack"]["packages"]) == (day, [f"torch=={torch}"])
+
+
+@pytest.mark.parametrize(
+    ("ending", "bug"),
+    [
+        ("Output\n[1, 4]\n[]", {"prints": ["[1, 4]", "[]"]}),
+        ("Expected output\n[1, 4]", {"unknown": True}),
+        ("Output:\n[1, 4]\nIt should be\n[1, 5]", {"unknown": True}),
+    ],
+)
+def test_output_may_be_quoted_in_a_string_at_the_end_of_the_script(ending, bug):
+    assert imported(report(script=f'{TRAINS}"""\n{ending}\n"""\n')).case["bug"] == bug
+
+
+@pytest.mark.parametrize(("seeding", "key"), [("", "unknown"), ("torch.manual_seed(0)\n", "prints")])
+def test_random_numbers_are_claimed_only_if_the_script_sets_a_seed(seeding, key):
+    script = f"import torch\n{seeding}print(torch.randn(1))\n"
+    assert list(imported(report(after=block("tensor([1.5410])"), script=script)).case["bug"]) == [key]
+
+
+def test_a_title_may_quote_a_keyword_argument():
+    title = "Backward ignores autocast(enabled=False)"
+    assert imported(report().replace("A title", title)).case["title"] == title
 
 
 def test_only_known_packages_and_those_that_the_report_installs_are_added():
