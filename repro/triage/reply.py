@@ -30,7 +30,10 @@ def answer(triage: Triage) -> list[str]:
     statuses = [result.verdict.status for result in (triage.reported, triage.newest) if result]
     if triage.newest:
         on_newest = f"on the newest versions, {_versions(triage, triage.newest)}"
-        if statuses == ["reproduced", "reproduced"] and not triage.newest.verdict.assessment:
+        assessed_alike = bool(triage.reported.verdict.assessment) == bool(triage.newest.verdict.assessment)
+        if sentences == [_sentence(triage, triage.newest, "the newest versions")]:
+            sentences.append("There are no newer versions to try.")
+        elif statuses == ["reproduced", "reproduced"] and assessed_alike:
             sentences.append(f"It is still there {on_newest}.")
         elif statuses == ["reproduced", "not_reproduced"]:
             sentences.append(f"It has gone since: it does not show {on_newest}.")

@@ -133,6 +133,22 @@ def test_a_failed_comparison_is_called_rounding_only_within_the_noise_of_its_dty
         assert "plays no part: torch.Size([32, 8])" in Path("out", report).read_text()
 
 
+def test_the_output_of_tensor_parallelism_is_measured_when_its_comparison_fails():
+    source = """
+import copy, torch
+from torch.distributed.tensor.parallel import RowwiseParallel, parallelize_module
+from torch.distributed.tensor import Replicate
+mesh = torch.distributed.init_device_mesh("cuda", (2,))
+torch.manual_seed(0)
+plain, inputs = torch.nn.Linear(256, 8, device="cuda"), torch.randn(32, 256, device="cuda")
+split = parallelize_module(copy.deepcopy(plain), mesh, RowwiseParallel(input_layouts=Replicate()))
+whole, parts = plain(inputs), split(inputs)
+assert torch.equal(whole, parts)
+"""
+    _, verdict = run(script_case(source, bug={"mismatch": True}))
+    assert (verdict["status"], verdict["assessment"]["kind"]) == ("reproduced", "rounding")
+
+
 def test_a_kernel_that_the_cpu_lacks_is_inconclusive_even_if_the_script_catches_errors():
     source = """
 import torch

@@ -31,9 +31,16 @@ def failed_comparison(error: BaseException, case_folder: Path) -> FailedComparis
         sides = _operands(frame, line)
     else:
         return None
-    plain_types = (torch.Tensor, torch.nn.Parameter)  # Computing with a DTensor could start a collective.
-    are_floats = len(sides) == 2 and all(type(side) in plain_types and side.is_floating_point() for side in sides)
+    are_floats = len(sides) == 2 and all(_is_local(torch, side) and side.is_floating_point() for side in sides)
     return _measure(torch, *sides) if are_floats and sides[0].shape == sides[1].shape and sides[0].numel() else None
+
+
+def _is_local(torch: Any, value: Any) -> bool:
+    """Return whether a value is a tensor that this rank can read alone. Reading a DTensor could start a collective.
+
+    The output of tensor parallelism is an AsyncCollectiveTensor, for whose collective the comparison has waited.
+    """
+    return type(value) in (torch.Tensor, torch.nn.Parameter) or type(value).__name__ == "AsyncCollectiveTensor"
 
 
 def _operands(frame: FrameType, line: int) -> list[Any]:

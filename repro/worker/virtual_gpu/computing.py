@@ -21,6 +21,8 @@ from repro.worker.virtual_gpu.cpu_kernels import run_on_cpu
 from repro.worker.virtual_gpu.nccl import put_gloo_behind_nccl
 from repro.worker.virtual_gpu.process import stop_rank
 
+_NAMESPACES = ("aten", "fsdp")
+"""Where torch keeps the operators that training uses. Later releases give FSDP2 CUDA kernels of its own."""
 _KEPT = {"empty", "empty_strided", "resize_", "set_", "record_stream", "is_set_to", "_pin_memory", "is_pinned"}
 _KEPT |= {"_efficientzerotensor"}
 """The operators that only manage memory, and so keep their CUDA kernels."""
@@ -35,12 +37,14 @@ def compute_on_cpu(rank_folder: Path) -> None:
     if not hasattr(ctypes.CDLL(None), "virtual_gpu_knows"):  # Going on could use a real GPU in its place.
         stop_rank("the virtual GPU could not be loaded; the cache may be on a disk that is mounted noexec")
     note = cache(partial(append_json, rank_folder / records.STAND_INS))
-    library, kernel = torch.library.Library("aten", "IMPL"), torch._disable_dynamo(run_on_cpu)
+    kernel = torch._disable_dynamo(run_on_cpu)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns that a kernel is overridden.
-        for operator in filter(_computes_on_gpu, operators_in("aten")):
-            library.impl(operator, partial(kernel, operator), "CUDA")
-        _libraries.extend([library, put_gloo_behind_nccl(note)])
+        for namespace in _NAMESPACES:
+            _libraries.append(library := torch.library.Library(namespace, "IMPL"))
+            for operator in filter(_computes_on_gpu, operators_in(namespace)):
+                library.impl(operator, partial(kernel, operator), "CUDA")
+        _libraries.append(put_gloo_behind_nccl(note))
     # These libraries have operators of their own, which the CPU lacks. Without them torch uses its general ones.
     torch._C._set_cudnn_enabled(False)
     for attention in ("flash", "mem_efficient", "cudnn"):

@@ -1,0 +1,49 @@
+"""The answer that triage gives, from the results on the reporter's versions and on the newest."""
+
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from repro.analysis.rounding import Assessment
+from repro.importer.draft import Draft
+from repro.triage.reply import answer, bisect_command
+from repro.triage.run import Triage
+
+ROUNDING = Assessment("rounding", "They differ by 1e-07.")
+
+
+def result(torch, status="reproduced", assessment=None):
+    verdict = SimpleNamespace(status=status, assessment=assessment, findings=[], reason="every invariant held")
+    environment = SimpleNamespace(packages={"torch": torch})
+    return SimpleNamespace(verdict=verdict, details=SimpleNamespace(environments={"reported": environment}))
+
+
+def triaged(reported, newest):
+    return Triage(Draft({"gpu": "H100"}, [], runnable=True), Path("bug.yaml"), reported, newest, ["torch"])
+
+
+@pytest.mark.parametrize(
+    ("reported", "newest", "sentence"),
+    [
+        (result("2.5.1"), result("2.9.0"), "It is still there on the newest versions, torch 2.9.0."),
+        (result("2.5.1"), result("2.9.0", "not_reproduced"), "It has gone since: it does not show on the newest"),
+        (result("2.5.1"), result("2.9.0", "inconclusive"), "Undecided on torch 2.9.0"),
+        (result("2.9.0"), result("2.9.0"), "There are no newer versions to try."),
+        (result("2.5.1", assessment=ROUNDING), result("2.9.0", assessment=ROUNDING), "It is still there"),
+        (result("2.5.1"), result("2.9.0", assessment=ROUNDING), "Reproduced on torch 2.9.0, but it is only rounding."),
+    ],
+)
+def test_the_second_sentence_says_what_the_newest_versions_do(reported, newest, sentence):
+    assert answer(triaged(reported, newest))[1].startswith(sentence)
+
+
+def test_only_a_bug_that_has_gone_gets_a_bisect_command():
+    gone = triaged(result("2.5.1"), result("2.9.0", "not_reproduced"))
+    assert bisect_command(gone) == "repro bisect bug.yaml --package torch --from 2.5.1 --to 2.9.0"
+    assert bisect_command(triaged(result("2.5.1"), result("2.9.0", "inconclusive"))) is None
+
+
+def test_a_bug_that_shows_on_neither_leaves_open_what_a_real_gpu_could_show():
+    unseen = triaged(result("2.5.1", "inconclusive"), result("2.9.0", "inconclusive"))
+    assert answer(unseen)[-1].startswith("A real GPU could still show")
