@@ -47,6 +47,8 @@ def check(rank):
         gradients.append([gradient.cpu() for gradient in torch.autograd.grad(loss, list(model.parameters()))])
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
     assert torch.compile(lambda x: x * 2 + 1)(total).tolist() == [7, 7, 7]
+    doubled = torch._inductor.compile(torch.fx.symbolic_trace(lambda x: x * 2), [total])
+    assert doubled(total).tolist() == [6, 6, 6]
     dist.destroy_process_group()
 
 if __name__ == "__main__":
@@ -149,11 +151,19 @@ assert torch.equal(whole, parts)
     assert (verdict["status"], verdict["assessment"]["kind"]) == ("reproduced", "rounding")
 
 
-def test_a_kernel_that_the_cpu_lacks_is_inconclusive_even_if_the_script_catches_errors():
-    source = """
-import torch
+@pytest.mark.parametrize(
+    "needs_a_gpu",
+    [
+        "torch.nn.LSTMCell(2, 2).cuda()(torch.ones(1, 2).cuda())",
+        "dist.init_process_group('nccl', device_id=torch.device('cuda:0')); dist.split_group(split_ranks=[[0]])",
+    ],
+    ids=["a kernel", "a split communicator"],
+)
+def test_what_only_a_gpu_can_do_is_inconclusive_even_if_the_script_catches_errors(needs_a_gpu):
+    source = f"""
+import torch, torch.distributed as dist
 try:
-    torch.nn.LSTMCell(2, 2).cuda()(torch.ones(1, 2).cuda())
+    {needs_a_gpu}
 except Exception:
     print("result: 0")
 """

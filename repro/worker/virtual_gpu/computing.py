@@ -70,6 +70,8 @@ def _replace_inductor(note: Callable[[str], None], module: Any) -> None:
         values = [*inputs, *(node.meta.get("example_value") for node in graph.graph.nodes)]
         if not any(isinstance(value, torch.Tensor) and value.is_cuda for value in values):
             return compile_fx(graph, inputs, *arguments, **keywords)
+        if not module.graph_returns_tuple(graph):  # AOTAutograd refuses such a graph, which Inductor accepts.
+            return module.make_graph_return_tuple(graph, inputs, compile_without_triton)
         note("the backend aot_eager stood in for Inductor, whose GPU kernels cannot compute here")
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 

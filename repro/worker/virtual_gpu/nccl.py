@@ -12,10 +12,13 @@ from torch.distributed import distributed_c10d as c10d
 from repro.worker.operators import operators_in
 from repro.worker.script.collectives import work_in
 from repro.worker.virtual_gpu.cpu_kernels import HostAliases, plain_dispatch
+from repro.worker.virtual_gpu.process import stop_rank
 
 _NCCL_OPTIONS = ("pg_options", "backend_options", "device_id")
 _in_flight: list[tuple[Any, HostAliases]] = []
 """The collectives that have not ended, each with the CUDA tensors whose memory gloo is using."""
+_bound_devices: list[Any] = []
+"""The devices to which the script has asked to bind a process group. A group of gloo cannot be bound to one."""
 
 
 def put_gloo_behind_nccl(note: Callable[[str], None]) -> Any:
@@ -25,6 +28,8 @@ def put_gloo_behind_nccl(note: Callable[[str], None]) -> Any:
         if torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), "CUDA"):
             library.impl(operator, partial(kernel, operator), "CUDA")
     c10d._new_process_group_helper = _with_gloo(c10d._new_process_group_helper, note)
+    if hasattr(c10d, "split_group"):
+        c10d.split_group = dist.split_group = _stopping_without_nccl(c10d.split_group)
     for name, position in {"allreduce": 0, "_reduce_scatter_base": 1, "reduce_scatter_single": 1}.items():
         if hasattr(dist.ProcessGroup, name):
             setattr(dist.ProcessGroup, name, _with_average(getattr(dist.ProcessGroup, name), position))
@@ -51,6 +56,9 @@ def _with_gloo(new_group: Callable[..., Any], note: Callable[[str], None]) -> Ca
         if "nccl" not in requested and requested != dist.Backend.UNDEFINED:
             return new_group(*arguments, **keywords)
         note("gloo stood in for NCCL")
+        if call.arguments.get("device_id") is not None:
+            note("`device_id` was ignored, so groups were made with `new_group` and not split from their parent")
+            _bound_devices.append(call.arguments["device_id"])
         call.arguments |= {name: None for name in _NCCL_OPTIONS if name in call.arguments}
         call.arguments["backend"] = dist.Backend("gloo")
         group, store = new_group(*call.args, **call.kwargs)
@@ -59,6 +67,21 @@ def _with_gloo(new_group: Callable[..., Any], note: Callable[[str], None]) -> Ca
         return group, store
 
     return new_gloo_group
+
+
+def _stopping_without_nccl(split_group: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `split_group`, which refuses a group whose `device_id` was ignored. That is not the fault of the script."""
+
+    @wraps(split_group)
+    def split(*arguments: Any, **keywords: Any) -> Any:
+        try:
+            return split_group(*arguments, **keywords)
+        except RuntimeError:
+            if _bound_devices:
+                stop_rank("split_group needs the communicators of NCCL itself, so this needs a real GPU")
+            raise
+
+    return split
 
 
 def _with_average(method: Callable[..., Any], position: int) -> Callable[..., Any]:
