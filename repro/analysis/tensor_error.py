@@ -89,7 +89,7 @@ def judge_errors(ranges: dict[str, ErrorRange], tolerance: Tolerance, unit: str,
         between = f"between {ranges[name].lower:.2g} and {ranges[name].upper:.2g} times {unit}"
         summary = f"{name} differs by {between} ({tolerance} {tolerance.rtol_of(name):.2g})"
         is_rounding = tolerance.source != "case"
-        return CheckResult("inconclusive", f"samples and sketches cannot tell: {summary}", is_too_coarse=is_rounding)
+        return CheckResult("inconclusive", f"the records cannot tell: {summary}", is_too_coarse=is_rounding)
 
     def prominence(name: str) -> tuple[bool, float]:
         """Prefer a finite error. An infinite one only says that the reference's tensor is 0."""
@@ -128,19 +128,25 @@ def weight_errors(comparison: Comparison, tolerance: Tolerance) -> dict[str, Wei
     left_out = set() if tolerance.source == "case" else comparison.noise_only
     first_gradients = compare_step(comparison, 1, "gradients") if tolerance.source == "calibration" else []
     agreeing = {diff.name for diff in first_gradients if not diff.exceeds_limit}
-    errors, is_stated = {}, tolerance.source == "case"
+    errors, is_stated, steps = {}, tolerance.source == "case", comparison.reference.job.training.steps
     for name, tensor in comparison.variant.snapshot("end").items():
         if name in left_out:
             continue
         start, end = starts[name].replicas[0], ends[name].replicas[0]
-        slack = tolerance.atol if is_stated else spacing(end, tensor.first.dtype, ends[name].first.dtype)
+        rounding = 0.0 if is_stated else spacing(end, tensor.first.dtype, ends[name].first.dtype)
+        slack = rounding + (tolerance.atol if is_stated else 0.0)
         slack += _difference_of_first_updates(comparison, name) if name in agreeing else 0.0
         weighting = _element_weighting(comparison, name, len(end))
         start, end, slack = start * weighting, end * weighting, slack * weighting
         update = norm(end - start)
         # The reference's other replicas count too: if they disagree, the variant cannot match them all.
         replicas = [replica * weighting for replica in [*tensor.replicas, *ends[name].replicas[1:]]]
-        error = ErrorRange.exactly(max(relative_error(replica, end, slack, update) for replica in replicas))
+        # Each step may round a weight the other way, and in a small tensor one such element can be the whole error.
+        lower, upper = (
+            max(relative_error(replica, end, allowed, update) for replica in replicas)
+            for allowed in (slack + (steps - 1) * rounding * weighting, slack)
+        )
+        error = ErrorRange(lower, upper, upper)
         if not (tensor.finite() and ends[name].finite()):
             error = ErrorRange.exactly(math.inf)
         elif tensor.sketched and ends[name].sketched:

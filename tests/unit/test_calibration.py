@@ -230,3 +230,14 @@ def test_a_damaged_calibration_never_gives_a_pass_or_a_violation(name, damage):
     path.unlink() if damage == "delete" else path.write_bytes(path.read_bytes()[:20])
 
     assert verdict_of(plan)["status"] == "inconclusive"
+
+
+@pytest.mark.parametrize(("rounding_steps", "result"), [(1, "held"), (3, "inconclusive"), (8, "violated")])
+def test_a_weight_that_each_of_three_steps_rounded_the_other_way_is_no_violation(rounding_steps, result):
+    start = tensors(1, 0.02)
+    start["norm.weight"][0] = 0.2  # In bfloat16 its neighbours are 2**-10 away, which is as much as it is trained.
+    update = {name: np.full(weight.shape, 0.001) for name, weight in start.items()}
+    moved = update | {"norm.weight": update["norm.weight"] + np.eye(200)[0] * rounding_steps * 2**-10}
+    first = run(start=start, update=update, precise=run(start=start, update=update))
+
+    assert finding(judged(run(start=start, update=moved), first), "second", "weights")["result"] == result
