@@ -119,7 +119,7 @@ class WeightError:
     untrained: float
     """The error that a variant would have if it had never trained."""
     slack: float
-    """The most error that the slack of the elements can hide, in the same unit."""
+    """The error that the slack of the elements can hide, and that their weighting has hidden, in the same unit."""
 
 
 def weight_errors(comparison: Comparison, tolerance: Tolerance) -> dict[str, WeightError]:
@@ -137,6 +137,10 @@ def weight_errors(comparison: Comparison, tolerance: Tolerance) -> dict[str, Wei
         slack = rounding + (tolerance.atol if is_stated else 0.0)
         slack += _difference_of_first_updates(comparison, name) if name in agreeing else 0.0
         weighting = _element_weighting(comparison, name, len(end))
+        # A pass must not claim to cover the part of the difference that the weighting leaves out.
+        discounted = ratio(
+            max(norm((replica - end) * (1 - weighting)) for replica in tensor.replicas), norm(end - start)
+        )
         start, end, slack = start * weighting, end * weighting, slack * weighting
         update = norm(end - start)
         # The reference's other replicas count too: if they disagree, the variant cannot match them all.
@@ -151,7 +155,8 @@ def weight_errors(comparison: Comparison, tolerance: Tolerance) -> dict[str, Wei
             error = ErrorRange.exactly(math.inf)
         elif tensor.sketched and ends[name].sketched:
             error = _sampled_weight_error([replica - end for replica in replicas], slack, comparison, name, tolerance)
-        errors[name] = WeightError(error, relative_error(start, end, slack, update), ratio(norm(slack), update))
+        hidden = ratio(norm(slack), update) + discounted
+        errors[name] = WeightError(error, relative_error(start, end, slack, update), hidden)
     return errors
 
 

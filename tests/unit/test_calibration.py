@@ -241,3 +241,19 @@ def test_a_weight_that_each_of_three_steps_rounded_the_other_way_is_no_violation
     first = run(start=start, update=update, precise=run(start=start, update=update))
 
     assert finding(judged(run(start=start, update=moved), first), "second", "weights")["result"] == result
+
+
+@pytest.mark.parametrize("factor", [1, 0.8])
+def test_the_coverage_of_a_pass_stops_short_of_an_error_in_elements_that_count_for_less(factor):
+    gradients = {name: np.ones(shape) for name, shape in SHAPES.items()} | {"norm.weight": np.repeat([1, 1e-6], 100)}
+    first = run(gradients=gradients, precise=run(gradients=gradients))
+    expected = first.update["norm.weight"]
+    actual = expected * np.repeat([1, factor], 100)
+
+    weights = finding(
+        judged(run(gradients=gradients, update=first.update | {"norm.weight": actual}), first), "second", "weights"
+    )
+
+    error = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+    assert weights["result"] == "held"
+    assert error < weights["coverage"]["smallest_error"] < error + 0.15
