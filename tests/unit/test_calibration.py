@@ -243,17 +243,20 @@ def test_a_weight_that_each_of_three_steps_rounded_the_other_way_is_no_violation
     assert finding(judged(run(start=start, update=moved), first), "second", "weights")["result"] == result
 
 
-@pytest.mark.parametrize("factor", [1, 0.8])
+@pytest.mark.parametrize("factor", [1, 0.6])
 def test_the_coverage_of_a_pass_stops_short_of_an_error_in_elements_that_count_for_less(factor):
-    gradients = {name: np.ones(shape) for name, shape in SHAPES.items()} | {"norm.weight": np.repeat([1, 1e-6], 100)}
-    first = run(gradients=gradients, precise=run(gradients=gradients))
-    expected = first.update["norm.weight"]
-    actual = expected * np.repeat([1, factor], 100)
+    def with_noisy_half_scaled(by, **changes):
+        gradients = {name: np.ones(shape) for name, shape in SHAPES.items()}
+        gradients["norm.weight"][100:] = 1e-6
+        update = tensors(2, 0.005)
+        update["norm.weight"][100:] *= by
+        return run(gradients=gradients, update=update, **changes)
 
-    weights = finding(
-        judged(run(gradients=gradients, update=first.update | {"norm.weight": actual}), first), "second", "weights"
-    )
+    first, second = with_noisy_half_scaled(1, precise=with_noisy_half_scaled(0.85)), with_noisy_half_scaled(factor)
 
+    weights = finding(judged(second, first), "second", "weights")
+
+    actual, expected = second.update["norm.weight"], first.update["norm.weight"]
     error = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
     assert weights["result"] == "held"
     assert error < weights["coverage"]["smallest_error"] < error + 0.15
