@@ -39,6 +39,8 @@ def answer(triage: Triage) -> list[str]:
             sentences.append(f"It has gone since: it does not show {on_newest}.")
         else:
             sentences.append(_sentence(triage, triage.newest, "the newest versions"))
+    if triage.newest_obstacle:
+        sentences.append(f"The newest versions could not be tried: {triage.newest_obstacle.rstrip('.')}.")
     if assessment := triage.reported.verdict.assessment:
         sentences.append(assessment.summary)
     elif "reproduced" in statuses:

@@ -36,6 +36,8 @@ class Triage:
     newest: RunResult | None
     packages: list[str]
     """The packages that the case names."""
+    newest_obstacle: str | None = None
+    """Why the case could not be run on the newest versions, such as a model that they no longer have."""
 
     def versions(self, result: RunResult) -> dict[str, str]:
         """Return the versions of those packages that the ranks of a run imported. It is empty if none ran."""
@@ -61,11 +63,14 @@ def triage(draft: Draft, name: str, index: ReleaseIndex, stack: str | None, trus
     if reported.verdict.status == "reproduced":  # Having seen the bug at this scale is what lets a pass count.
         case["bug"] = case["bug"] | {"shows_at": [reported.verdict.scale]}
         write_text(case_file, format_draft(replace(draft, case=case)))
-    newest = None
+    newest, obstacle = None, None
     if draft.runnable and not stack and (newest_case := _on_newest_versions(case, index))["stack"] != case["stack"]:
         file = case_file.with_name(f"{name}-{NEWEST}.yaml")
-        newest = _run(Draft(newest_case, [], runnable=True), file, claim_folder(folder / NEWEST, name))
-    return Triage(draft, case_file, reported, newest, _packages(case))
+        try:
+            newest = _run(Draft(newest_case, [], runnable=True), file, claim_folder(folder / NEWEST, name))
+        except (BadInput, CannotRun) as error:  # The verdict on the reporter's versions still deserves its reply.
+            obstacle = str(error).replace(str(file), file.name)
+    return Triage(draft, case_file, reported, newest, _packages(case), obstacle)
 
 
 def _run(draft: Draft, file: Path, folder: Path) -> RunResult:

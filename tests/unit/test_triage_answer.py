@@ -7,8 +7,11 @@ import pytest
 
 from repro.analysis.rounding import Assessment
 from repro.importer.draft import Draft
+from repro.importer.environment import load_release_index
+from repro.triage import run
 from repro.triage.reply import answer, bisect_command
 from repro.triage.run import Triage
+from tests.drafts import imported
 
 ROUNDING = Assessment("rounding", "They differ by 1e-07.")
 
@@ -47,3 +50,15 @@ def test_only_a_bug_that_has_gone_gets_a_bisect_command():
 def test_a_bug_that_shows_on_neither_leaves_open_what_a_real_gpu_could_show():
     unseen = triaged(result("2.5.1", "inconclusive"), result("2.9.0", "inconclusive"))
     assert answer(unseen)[-1].startswith("A real GPU could still show")
+
+
+def test_the_first_verdict_is_kept_if_the_newest_versions_lack_the_model(monkeypatch):
+    report = "Tried on 2024-04-22:\n\n```\npython benchmark_litgpt.py --model_name Nous-Hermes-13b\n```\n"
+    monkeypatch.setattr(run, "run_case", lambda plan, folder: result("2.4.0", "inconclusive"))
+
+    outcome = run.triage(imported(report), "bug", load_release_index(), None, False, Path("out"))
+
+    first, second, *_ = answer(outcome)
+    assert first.startswith("Undecided on torch 2.4.0")
+    assert second.startswith("The newest versions could not be tried: bug-newest.yaml:")
+    assert "unknown model 'Nous-Hermes-13b'" in second
