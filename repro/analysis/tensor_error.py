@@ -145,16 +145,17 @@ def weight_errors(comparison: Comparison, tolerance: Tolerance) -> dict[str, Wei
         update = norm(end - start)
         # The reference's other replicas count too: if they disagree, the variant cannot match them all.
         replicas = [replica * weighting for replica in [*tensor.replicas, *ends[name].replicas[1:]]]
-        # Each step may round a weight the other way, and in a small tensor one such element can be the whole error.
-        lower, upper = (
-            max(relative_error(replica, end, allowed, update) for replica in replicas)
-            for allowed in (slack + (steps - 1) * rounding * weighting, slack)
-        )
-        error = ErrorRange(lower, upper, upper)
         if not (tensor.finite() and ends[name].finite()):
             error = ErrorRange.exactly(math.inf)
         elif tensor.sketched and ends[name].sketched:
             error = _sampled_weight_error([replica - end for replica in replicas], slack, comparison, name, tolerance)
+        else:
+            # Each step may round a weight the other way, and in a small tensor one such element can be the whole error.
+            lower, upper = (
+                max(relative_error(replica, end, allowed, update) for replica in replicas)
+                for allowed in (slack + (steps - 1) * rounding * weighting, slack)
+            )
+            error = ErrorRange(lower, upper, upper)
         hidden = ratio(norm(slack), update) + discounted
         errors[name] = WeightError(error, relative_error(start, end, slack, update), hidden)
     return errors

@@ -227,9 +227,8 @@ def _is_known_to_show(bug: Bug, scale: ScaleSpec, has_script: bool) -> bool:
     if scale.name in known_scales or (scale.is_as_reported and not bug.only_at):
         return True
     is_measured = bug.claims_out_of_memory or any("profile" in claim.spec.needs for claim in bug.claims)
-    return scale.values_as_at in known_scales and not (
-        is_measured or has_script
-    )  # A script may do other things on a GPU.
+    # A script may do other things on a GPU than on the CPU.
+    return scale.values_as_at in known_scales and not (is_measured or has_script)
 
 
 def claimed_variants(loaded: LoadedCase) -> list[Variant]:

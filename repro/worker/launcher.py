@@ -39,9 +39,8 @@ def launch(folder: Path, node: str = "0", nodes: str = "1", address: str = "127.
     unpack_case_files(job)
     if job.model.family.trains_itself:
         write_sitecustomize()
-    if (
-        job.virtual_gpu and job.rank_0_only
-    ):  # Its one rank needs no rendezvous, so this process can do without a copy of torch.
+    if job.virtual_gpu and job.rank_0_only:
+        # Its one rank needs no rendezvous, so this process can do without a copy of torch.
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(job.ranks), LOCAL_WORLD_SIZE="1")
         _supervise(folder, job, address)
         return

@@ -12,6 +12,7 @@ from repro.protocol.io import write_json
 from repro.worker.case_files import CASE_FOLDER, read_job
 from repro.worker.rank_log import RankLog
 from repro.worker.script.comparison import failed_comparison
+from repro.worker.script.startup import pop_modules_named_like_ours
 
 
 def run_script(folder: Path) -> None:
@@ -26,8 +27,7 @@ def run_script(folder: Path) -> None:
         _detach_from_launcher_store()
     os.chdir(CASE_FOLDER)
     sys.path[0], sys.argv = str(CASE_FOLDER), [job.model.name, *job.model.arguments]
-    for module in [name for name in sys.modules if name.partition(".")[0] == "repro"]:
-        del sys.modules[module]  # Reporters often have a repro.py of their own, which the script may import.
+    pop_modules_named_like_ours()  # Reporters often have a repro.py of their own, which the script may import.
     rank_pid = os.getpid()
     try:
         runpy.run_path(str(CASE_FOLDER / job.model.name), run_name="__main__")

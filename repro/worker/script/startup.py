@@ -55,13 +55,13 @@ def prepare_process() -> None:
 
 def _hide_own_modules() -> None:
     """Take this package out of `sys.modules`. Reporters often have a repro.py of their own, which a script imports."""
-    _hidden_modules.update(_pop_modules_named_like_ours())
+    _hidden_modules.update(pop_modules_named_like_ours())
 
 
 @contextmanager
 def _own_modules() -> Iterator[None]:
     """Make this package importable again for the length of the block."""
-    theirs = _pop_modules_named_like_ours()
+    theirs = pop_modules_named_like_ours()
     sys.modules.update(_hidden_modules)
     sys.path.insert(0, str(_ROOT))
     try:
@@ -72,7 +72,8 @@ def _own_modules() -> Iterator[None]:
         sys.modules.update(theirs)
 
 
-def _pop_modules_named_like_ours() -> dict[str, ModuleType]:
+def pop_modules_named_like_ours() -> dict[str, ModuleType]:
+    """Remove `repro` and its submodules from `sys.modules`, and return them by name."""
     return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] == "repro"}
 
 

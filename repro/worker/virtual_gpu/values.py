@@ -42,9 +42,7 @@ _HARMLESS_READS = re.compile(
 class SmallValues:
     """An operator observer that computes small results, and tells the stand-in which bytes hold true values."""
 
-    def __init__(
-        self,
-    ) -> None:
+    def __init__(self) -> None:
         self._stand_in = ctypes.PyDLL(None)
         if not hasattr(self._stand_in, "virtual_gpu_knows"):  # Going on could use a real GPU in its place.
             raise Unsupported("the virtual GPU could not be loaded; the cache may be on a disk that is mounted noexec")
