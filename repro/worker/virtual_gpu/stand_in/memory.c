@@ -53,13 +53,13 @@ void *reserve_addresses(size_t bytes) {
   return start;
 }
 
-static Reservation *reservation_at(const char *address) {
-  for (size_t index = 0; index < reservation_count; index++) {
-    Reservation *reservation = &reservations[index];
-    if (address >= reservation->start && address < reservation->start + reservation->bytes) return reservation;
-  }
+static Reservation *entry_at(Reservation *entries, size_t count, const char *address) {
+  for (Reservation *entry = entries; entry < entries + count; entry++)
+    if (address >= entry->start && address < entry->start + entry->bytes) return entry;
   return NULL;
 }
+
+static Reservation *reservation_at(const char *address) { return entry_at(reservations, reservation_count, address); }
 
 /* Release the reservation at `address`, and return its size. */
 size_t release_addresses(void *address) {
@@ -80,4 +80,29 @@ int is_on_device(const void *address) {
   int is_reserved = reservation_at(address) != NULL;
   pthread_mutex_unlock(&lock);
   return is_reserved;
+}
+
+/* Pinned host memory is ordinary memory. It is listed only so that `is_pinned`, which DDP asserts, is true of it. */
+static Reservation *pinned;
+static size_t pinned_count;
+
+void pin(void *address, size_t bytes) {
+  pthread_mutex_lock(&lock);
+  pinned = realloc(pinned, (pinned_count + 1) * sizeof *pinned);
+  pinned[pinned_count++] = (Reservation){address, address, bytes};
+  pthread_mutex_unlock(&lock);
+}
+
+void unpin(void *address) {
+  pthread_mutex_lock(&lock);
+  Reservation *entry = entry_at(pinned, pinned_count, address);
+  if (entry) *entry = pinned[--pinned_count];
+  pthread_mutex_unlock(&lock);
+}
+
+int is_pinned(const void *address) {
+  pthread_mutex_lock(&lock);
+  int is_listed = entry_at(pinned, pinned_count, address) != NULL;
+  pthread_mutex_unlock(&lock);
+  return is_listed;
 }

@@ -72,12 +72,13 @@ int cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes) {
 
 int cudaHostAlloc(void **address, size_t bytes) {
   if (posix_memalign(address, 4096, bytes)) stop("the host has no memory left for %zu pinned bytes", bytes);
+  pin(*address, bytes);
   return 0;
 }
 ALSO_NAMED(cudaMallocHost, cudaHostAlloc)
-int cudaFreeHost(void *address) { free(address); return 0; }
-SKIPPED(cudaHostRegister)
-SKIPPED(cudaHostUnregister)
+int cudaFreeHost(void *address) { unpin(address); free(address); return 0; }
+int cudaHostRegister(void *address, size_t bytes) { pin(address, bytes); return 0; }
+int cudaHostUnregister(void *address) { unpin(address); return 0; }
 
 int cudaMemcpy(void *target, const void *source, size_t bytes) { copy_bytes(target, source, bytes); return 0; }
 ALSO_NAMED(cudaMemcpyAsync, cudaMemcpy)
@@ -86,7 +87,8 @@ ALSO_NAMED(cudaMemsetAsync, cudaMemset)
 
 int cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, void *address) {
   int on_device = is_on_device(address);
-  attributes->type = on_device ? cudaMemoryTypeDevice : cudaMemoryTypeUnregistered;
+  attributes->type = is_pinned(address) ? cudaMemoryTypeHost : cudaMemoryTypeUnregistered;
+  if (on_device) attributes->type = cudaMemoryTypeDevice;
   attributes->device = current_device;
   attributes->devicePointer = on_device ? address : NULL;
   attributes->hostPointer = on_device ? NULL : address;

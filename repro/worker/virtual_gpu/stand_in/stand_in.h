@@ -33,6 +33,9 @@ size_t free_memory(void);
 void *reserve_addresses(size_t bytes);
 size_t release_addresses(void *address);
 int is_on_device(const void *address);
+void pin(void *address, size_t bytes);
+void unpin(void *address);
+int is_pinned(const void *address);
 
 /* values.c */
 enum { LARGEST_REAL_COPY = 1 << 20 };
