@@ -14,12 +14,13 @@ from repro.protocol import records
 from repro.protocol.io import append_json, to_jsonable, write_json
 from repro.protocol.job import Job
 from repro.protocol.shards import ShardSpec, sample_stride
+from repro.protocol.sketches import ShardSketch
 from repro.run import folder as layout
 from repro.run.describe import describe
 from repro.run.options import RunOptions
 from repro.run.planner import make_plan
 from repro.verdict.judge import judge
-from repro.worker.capture.aggregate import ShardSample, ShardSketch, write_history, write_pooled
+from repro.worker.capture.aggregate import ShardSample, write_history, write_pooled
 from repro.worker.capture.sketch import UpdateState, sketch_of, stats_of
 from tests.support import write_case
 
@@ -46,6 +47,7 @@ class Training:
     losses: list = field(default_factory=lambda: [5.5, 5.4, 5.3])
     """One loss for each step. If there are not three, give the case `flags={"max_iters": ...}` to match."""
     data: str = "tokens"
+    grad_norm: float | None = None
     missing: list = field(default_factory=list)
     """The executors that were asked for and are not installed."""
     end_by_rank: dict = field(default_factory=dict)
@@ -139,7 +141,10 @@ def write_pass(folder, training, role, ranks):
             write_json(here / f"{snapshot}.json", [piece for piece, _ in pieces])
             np.savez(here / f"{snapshot}.npz", values=np.concatenate([[], *(part for _, part in pieces)]))
         for step, loss in enumerate(training.losses, 1):
-            append_json(here / records.STEPS, records.Step(step, loss, [f"{training.data}-{step}-{rank}"], 0.1))
+            append_json(
+                here / records.STEPS,
+                records.Step(step, loss, [f"{training.data}-{step}-{rank}"], 0.1, training.grad_norm),
+            )
         write_json(here / records.SUMMARY, records.PassSummary([], 0, [], **training.summary))
         if training.missing:
             write_json(here.parent / records.EXECUTORS_MISSING, training.missing)

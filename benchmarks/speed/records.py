@@ -18,11 +18,12 @@ from repro.protocol import records
 from repro.protocol.io import to_jsonable, write_json, write_text
 from repro.protocol.job import Job, PassName
 from repro.protocol.shards import ShardLocation, ShardSpec
+from repro.protocol.sketches import ShardSketch, StepSketches
 from repro.run import folder as layout
 from repro.run.describe import describe
 from repro.run.options import RunOptions
 from repro.run.planner import make_plan
-from repro.worker.capture.aggregate import ShardSketch, StepSketches, write_history, write_indexed_arrays
+from repro.worker.capture.aggregate import write_history, write_indexed_arrays
 
 _BLOCK = {"norm_1": (4096,), "attn.attn": (6144, 4096), "attn.proj": (4096, 4096), "norm_2": (4096,)}
 _BLOCK |= {"mlp.fc_1": (14336, 4096), "mlp.fc_2": (14336, 4096), "mlp.proj": (4096, 14336)}

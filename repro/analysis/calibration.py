@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from statistics import median
+from statistics import fmean, median
 from typing import Literal
 
 from repro.protocol import records
@@ -18,7 +18,9 @@ from repro.protocol.job import precise_pass
 from repro.protocol.records import REACHES
 from repro.results.failures import first_failure
 from repro.results.finding import Inconclusive
-from repro.results.reader import PassRecords
+from repro.results.reader import LaunchRecords, PassRecords
+from repro.results.run_spec import PERTURBED
+from repro.results.script_records import ScriptRecords
 from repro.results.tensors import epsilon, norm
 
 BoundedQuantity = Literal["loss", "gradients", "weights"]
@@ -32,6 +34,8 @@ LARGEST_PASS: dict[BoundedQuantity, float] = {"loss": 0.01, "gradients": 0.1, "w
 """A relative error above this never passes, however noisy the reference is. Under the limit, it is undecided."""
 _REACH_PER_OUTPUT_ERROR, _REACH_PER_DRIFT = 2, 4
 """How far an activation may have moved, for a given relative error of the modules' outputs or of the weights."""
+_SAME_START = 1e-6
+"""Two sketches of the same initial weights, one with a perturbation added and taken away, differ by less than this."""
 _NEGLIGIBLE = 0.01
 """A gradient whose elements are below this share of a typical gradient's may consist of rounding error alone."""
 
@@ -102,7 +106,7 @@ class NoiseFloor:
 
     def __init__(self, reference: PassRecords, precise: PassRecords, record: records.CalibrationRecord) -> None:
         self.reference, self.precise, self.record = reference, precise, record
-        self.precision = coarsest(reference.dtype, record.autocast, tf32=reference.job.uses_tf32)
+        self.precision = coarsest(reference.compute_dtype, record.autocast, tf32=reference.job.uses_tf32)
         self.bounds = BOUNDS[self.precision]
         self.steps = min(reference.history.steps, precise.history.steps)
         self._close_choices = {REACHES[key]: _running_max(record.kinks[key]) for key in REACHES if key in record.kinks}
@@ -171,6 +175,8 @@ class NoiseFloor:
         """
         history = self.precise.history
         rows = {name: row for name, row in history.at(step, stage).items() if row.finite}
+        if stage == "forward" and self.reference.job.sharding.tp_size > 1:
+            rows = {name: rows[name] for name in self.reference.history.outputs_like(history, step) if name in rows}
         scales = {name: history.size(step, stage, name) for name in rows}
         if stage != "gradients":
             return scales
@@ -246,15 +252,42 @@ def read_noise_floor(reference: PassRecords) -> NoiseFloor | str:
     launch, precise = reference.parent, reference.parent.passes[precise_pass(reference.role)]
     if not reference.job.calibrate_up_to:
         return "this run was not calibrated"
+    if isinstance(reference, ScriptRecords):
+        return _noise_floor_of_script(reference)
     path = reference.folders[0].parent / precise.role / records.CALIBRATION
     if not path.exists() and not launch.exited_cleanly:
         raise Inconclusive(f"the calibration of {reference.name} did not finish: {first_failure(launch).summary}")
     record = launch.read(records.CalibrationRecord, path)
     if record.dtype is None:
         return record.reason
+    return _unless_repetition_differs(reference, precise, record)
+
+
+def _noise_floor_of_script(reference: ScriptRecords) -> NoiseFloor | str:
+    """Return the noise floor of a script, whose run from a perturbed start takes the place of the precise run."""
+    name = f"{reference.name} from a perturbed start"
+    perturbed = ScriptRecords(LaunchRecords(name, reference.parent.folder.with_name(PERTURBED)))
+    if not perturbed.finished:
+        return f"{name} did not finish: {first_failure(perturbed.parent).summary}"
+    if not reference.has_loss:
+        return "no loss was seen"
+    first, again = (side.history.at(0, "update") for side in (reference, perturbed))
+    if first.keys() != again.keys() or any(
+        row.distance(again[key]) > _SAME_START * row.norm for key, row in first.items()
+    ):
+        return "the initial weights were not the same a second time"
+    by_rank = [rank.kinks for rank in perturbed.observed]
+    kinks = {key: list(map(fmean, zip(*(kinks[key] for kinks in by_rank), strict=False))) for key in by_rank[0]}
+    routes = any(rank.routes for rank in perturbed.observed)
+    return _unless_repetition_differs(reference, perturbed, records.CalibrationRecord(None, routes=routes, kinks=kinks))
+
+
+def _unless_repetition_differs(
+    reference: PassRecords, precise: PassRecords, record: records.CalibrationRecord
+) -> NoiseFloor | str:
     batches = [[[rank.samples for rank in step] for step in side.steps] for side in (reference, precise)]
     if batches[0] != batches[1]:
         return "the batches were not the same a second time"
     if reference.draw_checksum != precise.draw_checksum:
-        return "the model drew other random numbers without its compiler or in a higher precision"
+        return "the model drew other random numbers a second time, without its compiler or in another precision"
     return NoiseFloor(reference, precise, record)

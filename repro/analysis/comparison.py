@@ -60,8 +60,9 @@ class Comparison:
     @cached_property
     def noise_floor(self) -> NoiseFloor | None:
         """The calibration, if there is one and both sides have the dtype that it was measured in."""
-        calibration, dtypes = self.calibration(), {self.reference.dtype, self.variant.dtype}
-        return calibration if isinstance(calibration, NoiseFloor) and dtypes == {calibration.reference.dtype} else None
+        calibration = self.calibration()
+        is_measured = isinstance(calibration, NoiseFloor) and _round_alike(calibration.reference, *self.sides)
+        return calibration if isinstance(calibration, NoiseFloor) and is_measured else None
 
     @property
     def precision(self) -> str:
@@ -70,7 +71,7 @@ class Comparison:
             return self.noise_floor.precision
         calibration = self.calibration()
         autocast = None if isinstance(calibration, str) else calibration.record.autocast
-        return coarsest(self.reference.dtype, self.variant.dtype, autocast)
+        return coarsest(self.reference.compute_dtype, self.variant.compute_dtype, autocast)
 
     @property
     def routes(self) -> bool:
@@ -230,7 +231,7 @@ class Comparison:
         """The first step whose global batch differs between the sides, whichever ranks the samples went to."""
         for steps in zip(self.variant.steps, self.reference.steps, strict=False):
             actual, expected = (sorted(sample for rank in step for sample in rank.samples) for step in steps)
-            if actual != expected:
+            if actual and expected and actual != expected:  # Of a script, the inputs may not have been seen.
                 return steps[0][0].step
         return None
 
@@ -251,16 +252,21 @@ class Comparison:
 
     @property
     def can_be_finer(self) -> bool:
-        """Whether the sides began alike in one 16-bit dtype, so that the same comparison can be made in float32."""
-        return self.began_alike and self.reference.dtype == self.variant.dtype in ("bfloat16", "float16")
+        """Whether the sides began alike in one dtype and computed in 16 bits, so that float32 can compare them too."""
+        has_16_bits = any(side.compute_dtype in ("bfloat16", "float16") for side in self.sides)
+        can_convert = self.reference.dtype == self.variant.dtype and not self.reference.job.observes_script
+        return self.began_alike and can_convert and has_16_bits
 
     @property
     def draws_differ(self) -> bool:
         """Whether the model draws random numbers, and another kernel, compiler or dtype may have drawn other ones."""
         both_eager = all(side.job.compiler.kind == "eager" for side in self.sides)
-        draws_alike = both_eager and self.reference.dtype == self.variant.dtype
+        splits_alike = self.reference.job.sharding.tp_size == self.variant.job.sharding.tp_size
+        draws_alike = both_eager and splits_alike and _round_alike(*self.sides)
         took_as_many = self.reference.draw_checksum == self.variant.draw_checksum
-        return any(summary.draws_random for summary in self.reference.summaries) and not (draws_alike and took_as_many)
+        judged = self.sides if self.reference.job.observes_script else [self.reference]
+        draws = any(summary.draws_random for side in judged for summary in side.summaries)
+        return draws and not (draws_alike and took_as_many)
 
     def unless_limit_is_unproven(self, result: CheckResult, quantity: BoundedQuantity) -> CheckResult:
         """Return the result, but make a violation inconclusive if healthy runs are not known to stay under its limit.
@@ -291,6 +297,14 @@ class Comparison:
         dtype = self.precision if job.model.family.has_measured_tolerances else "bfloat16"
         cap = BOUNDS[coarsest(dtype, tf32=job.uses_tf32)][quantity].cap
         return MULTIPLE * cap / BOUNDS[self.precision][quantity].default
+
+
+def _round_alike(*passes: PassRecords) -> bool:
+    """Return whether the passes store their weights in one dtype, and compute in the same ones."""
+    mixes = [(side, side.job.mixed_precision) for side in passes]
+    return (
+        len({(side.dtype, side.compute_dtype, mix.param_dtype or side.dtype, mix.autocast) for side, mix in mixes}) == 1
+    )
 
 
 def too_coarse(result: CheckResult, reason: str = "the reference's own noise could explain that") -> CheckResult:

@@ -92,6 +92,11 @@ def first_divergence(comparison: Comparison, wrong_final_weight: str | None = No
                 return _in_output(output, comparison)
             if gradient and not loss_differs:
                 return Divergence.at("gradients", gradient, step_diff.describe_gradients(gradients, comparison)[1])
+            if gradient and loss and comparison.variant.job.observes_script:  # Its modules' outputs are not recorded.
+                of_gradients = step_diff.describe_gradients(gradients, comparison)[1]
+                return Divergence.at(
+                    "forward", gradient, f"{_in_loss(loss, step, comparison).text}, and {of_gradients}"
+                )
             break
         if weight := first_over_limit(compare_step(comparison, step, "update")):
             return in_update(weight, comparison)

@@ -57,7 +57,8 @@ class ReferenceCalibration:
     @cached_property
     def _checked(self) -> tuple[NoiseFloor | str, ReferenceMismatch | None]:
         noise_floor = read_noise_floor(self._reference.training(self._role))
-        if isinstance(noise_floor, str):
+        # A script is only compared with itself, which cannot show that it is wrong.
+        if isinstance(noise_floor, str) or noise_floor.reference.job.observes_script:
             return noise_floor, None
         mismatch = _first_mismatch(noise_floor, self._reference.ref.has_experts or noise_floor.record.routes)
         if mismatch is None or not mismatch.is_violation:
@@ -104,7 +105,7 @@ def _why_runs_are_not_comparable(noise_floor: NoiseFloor, mismatch: ReferenceMis
     already has more than half of the error at step 1.
     """
     job, record = noise_floor.reference.job, noise_floor.record
-    if not job.model.family.runs_user_code:
+    if not job.model.family.has_any_modules:
         return None
     if record.keeps_state and job.sharding.kind.endswith("ddp") and mismatch.step * job.training.accumulation > 1:
         return "DDP copies buffers between ranks, and a plain run does not"

@@ -33,5 +33,5 @@ def describe_difference(comparison: FailedComparison) -> str:
     text = f"the two sides differ by at most {comparison.largest_difference:.2g} ({first:.9g} and {second:.9g})"
     if comparison.dtype not in _NOISE:
         return text
-    relative = f"{comparison.relative_difference:.2g} of their size"
-    return f"{text}, which is {relative}; rounding in {comparison.dtype} explains {_NOISE[comparison.dtype]:.2g}"
+    relative = f"{comparison.relative_difference:.2g} of an element plus a typical one"
+    return f"{text}, and by at most {relative}; rounding in {comparison.dtype} explains {_NOISE[comparison.dtype]:.2g}"

@@ -61,6 +61,8 @@ def compare_step(comparison: Comparison, step: int, stage: Stage, allow_flips: b
     if stage == "forward":
         same_batch_size = len({side.job.training.micro_batch_size for side in comparison.sides}) == 1
         names = [name for name in reference.at(step, stage) if same_batch_size and name in variant.at(step, stage)]
+        if names and any(side.job.sharding.tp_size > 1 for side in comparison.sides):
+            names = reference.outputs_like(variant, step)
     else:
         names = comparison.in_execution_order(reference.at(step, stage) | variant.at(step, stage), stage)
     quantity: BoundedQuantity = "weights" if stage == "update" else "gradients"
@@ -178,6 +180,7 @@ def describe_scaling(factor: float, comparison: Comparison) -> tuple[str, str]:
         ("scaled_by_rank_count", "the rank count", job.ranks),
         ("scaled_by_other_factor", "the number of micro-steps", job.training.accumulation),
         ("scaled_by_other_factor", "the size of a sharding group", job.sharding.group_size),
+        ("scaled_by_other_factor", "the size of a tensor-parallel group", job.sharding.tp_size),
         ("scaled_by_rank_count", f"the rank count of {reference.name}", reference.job.ranks),
     ]
     for code, name, count in counts:

@@ -4,6 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from repro.protocol.job import ComputeDtype
 from repro.utils.schema import Schema, key_error
 
 _FP8 = "FP8 training is not supported"
@@ -16,7 +17,6 @@ REFUSED = {
     "use_torchao_fp8_allgather": _FP8,
     "use_torchao_fp8_precompute_scale_for_fsdp": _FP8,
     "fp8_shard_intermediate_activation": _FP8,
-    "use_hf": "only LitGPT's own models are supported",
     "nsys_enabled": _PROFILER,
     "profiler_start": _PROFILER,
     "profiler_stop": _PROFILER,
@@ -30,7 +30,7 @@ class Flags(Schema):
     """The flags of Thunder's benchmark_litgpt.py. They mean what they meant on the case's date."""
 
     model_config = {"protected_namespaces": ()}
-    aliases: ClassVar[dict[str, str]] = {"n_layer": "n_layers", "lr": "learning_rate"}
+    aliases: ClassVar[dict[str, str]] = {"n_layer": "n_layers", "lr": "learning_rate", "max_grad_norm": "grad_clip"}
 
     model_name: str | None = None
     """Another way to state the case's `model`."""
@@ -61,6 +61,8 @@ class Flags(Schema):
     """Draw each sequence's length at random."""
     use_sdpa: bool = False
     """Prefer cuDNN's attention."""
+    use_hf: bool = False
+    """Train the transformers model that LitGPT's config of this name was made from."""
     dump_thunder_traces: bool = False
     """Leave rank 0's final traces in the run folder."""
     dump_memory_snapshot: bool = False
@@ -70,13 +72,24 @@ class Flags(Schema):
     """The benchmark has no flag for this, weight_decay or seed. The defaults are its constants."""
     weight_decay: NonNegativeFloat = 0.1
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 1337
+    tp_size: PositiveInt = 1
+    """The number of ranks that split each layer by tensor parallelism. It goes with distributed_mode none or fsdp2."""
+    sequence_parallel: bool = False
+    """With tp_size, split the norms and the residual stream along the sequence."""
+    param_dtype: ComputeDtype | None = None
+    """The dtype to which PyTorch's FSDP casts the weights for the forward and the backward."""
+    reduce_dtype: ComputeDtype | None = None
+    """The dtype in which PyTorch's FSDP reduces the gradients. The default is param_dtype."""
+    autocast: Literal["bfloat16", "float16"] | None = None
+    """Run the forward under torch.autocast with this dtype."""
+    grad_clip: PositiveFloat | None = None
+    """Clip the gradients to this L2 norm before each optimizer step."""
 
     low_precision_mode: str = "none"
     use_torchao_fp8_linear: bool = False
     use_torchao_fp8_allgather: bool = False
     use_torchao_fp8_precompute_scale_for_fsdp: bool = False
     fp8_shard_intermediate_activation: bool = False
-    use_hf: bool = False
     nsys_enabled: bool = False
     profiler_start: int = 15
     profiler_stop: int = 15

@@ -10,6 +10,7 @@ from pydantic import (
     Field,
     NonNegativeFloat,
     PositiveFloat,
+    PositiveInt,
     Tag,
     WithJsonSchema,
     model_validator,
@@ -66,6 +67,12 @@ class Invariant(Schema):
     """The limit as a multiple of the reference's peak memory or step time."""
     max_objects: NonNegativeFloat | None = None
     """The limit on the number of Python objects gained in a step."""
+    at_step: PositiveInt | None = None
+    """The step after which the checkpoint is saved. The default is half way."""
+    ranks: Annotated[int, Field(ge=1, le=4096)] | None = None
+    """The number of ranks that load the checkpoint. The default is that of the ranks that saved it."""
+    reuse_state_dict: bool | None = None
+    """Take the model's state dict once, before training, and save that, as some trainers do."""
 
     @model_validator(mode="after")
     def _check_options(self) -> "Invariant":
@@ -147,8 +154,10 @@ class Bug(Schema):
     """The invariants that are violated. The bug is reproduced only if all of them are."""
     error: _NonEmptyText | None = None
     """Text that the message of a crash contains. It implies a claim on `completes`, unless `reload` is claimed."""
+    raised_at: _NonEmptyText | None = None
+    """A line of source code that the traceback of that crash passes through."""
     prints: _PrintedLines = []
-    """Lines that a script prints on some rank. A number matches to the digits that are given here."""
+    """Lines that a script prints. A number matches to the digits that are given here, and `[...]` any list of them."""
     hangs: bool = False
     """The ranks hang. A deadlock meets this, and so do ranks whose collectives differ, however they then end."""
     mismatch: bool = False
@@ -168,12 +177,15 @@ class Bug(Schema):
     def _check_claims(self) -> "Bug":
         if not (self.violates or self.prints or self.signature or self.unknown):
             raise key_error("violates", "a bug needs 'violates' or 'error'; or 'hangs', 'prints' or 'mismatch'")
+        if self.raised_at and not self.error:
+            raise key_error("raised_at", "raised_at needs 'error', which may be just the type of the exception")
         return self
 
     @property
     def signature(self) -> str | None:
         """The ways in which the report says that the ranks fail, as words to follow "the report says"."""
-        ways = {f"'{self.error}'": self.error, "that it hangs": self.hangs, "that a comparison fails": self.mismatch}
+        error = f"'{self.error}'" + (f" at '{self.raised_at}'" if self.raised_at else "")
+        ways = {error: self.error, "that it hangs": self.hangs, "that a comparison fails": self.mismatch}
         return " or ".join(words for words, is_claimed in ways.items() if is_claimed) or None
 
     @property
@@ -189,8 +201,8 @@ class Bug(Schema):
             claims = [*claims, Claim(check=OUTPUT.name)]
         if not self.signature or any(claim.spec is COMPLETES for claim in claims):
             return claims
-        # A refused state dict does not end the ranks, so there the error is looked for in the claim's own finding.
-        if self.error and (on_export := [claim for claim in claims if "export" in claim.spec.needs]):
+        # A refused state dict or checkpoint does not end the training, so the error is looked for in its own finding.
+        if self.error and (on_export := [claim for claim in claims if {"export", "checkpoint"} & {*claim.spec.needs}]):
             return [
                 claim.model_copy(update={"says": claim.says or self.error}) if claim in on_export else claim
                 for claim in claims

@@ -39,12 +39,14 @@ class LoadedCase:
     @property
     def divisors(self) -> set[int]:
         """The world sizes and shard group sizes of all variants. A model is downscaled alike for all of them."""
-        group_sizes = {variant.resolved_flags.sharding.group_size for variant in self.variants}
-        return group_sizes | {variant.ranks for variant in self.variants}
+        all_flags = [flags for variant in self.variants for flags in (variant.resolved_flags, variant.resumed_flags)]
+        return {
+            size for flags in all_flags for size in (flags.ranks, flags.sharding.group_size, flags.sharding.tp_size)
+        }
 
     @property
     def has_script(self) -> bool:
-        """Whether any variant runs its own training loop, of which nothing but its end is recorded."""
+        """Whether any variant runs its own training loop, which the worker can only watch."""
         return any(variant.family.trains_itself for variant in self.variants)
 
     def cell_of(self, variant: Variant) -> list[Variant]:
@@ -72,15 +74,17 @@ def load_case(path: Path, nodes: int | None = None, gpus_per_node: int | None = 
         check(case, document)
     day = case.date or OverrideChain(document, [((), case)]).stack().spec.as_of
     names = [(cell, variant) for cell, variants in case.cells().items() for variant in variants]
-    is_distributed = any(OverrideChain.of(document, case, *name).flags().distributed_mode != "none" for name in names)
-    stated_nodes, stated_gpus = case.nodes or 1, case.gpus_per_node or (_DEFAULT_GPUS_PER_NODE if is_distributed else 1)
+    all_flags = [OverrideChain.of(document, case, *name).flags() for name in names]
+    by_variant = (flags.tp_size if flags.distributed_mode == "none" else _DEFAULT_GPUS_PER_NODE for flags in all_flags)
+    stated_nodes, stated_gpus = case.nodes or 1, case.gpus_per_node or max(by_variant)
     nodes, gpus_per_node = nodes or stated_nodes, gpus_per_node or stated_gpus
     case = case.model_copy(update={"nodes": nodes, "gpus_per_node": gpus_per_node})
-    variants = [OverrideChain.of(document, case, *name).resolve(*name, day, case.batches == "same") for name in names]
+    variants = [OverrideChain.of(document, case, *name).resolve(*name, day, case) for name in names]
     files = {name: text for variant in variants for name, text in variant.source.files.items()}
     ranks, stated_ranks = nodes * gpus_per_node, stated_nodes * stated_gpus
     loaded = LoadedCase(path.stem, document, case, day, variants, ranks, stated_ranks, files)
     _check_sources(loaded)
+    _check_resumption(loaded)
     return loaded
 
 
@@ -133,15 +137,19 @@ def _check_reported(case: Case, document: YamlFile) -> None:
 
 
 def _check_sources(loaded: LoadedCase) -> None:
-    """Check that the variants' files can share one folder, and that a script has no check that needs records."""
+    """Check that the variants' files can share one folder, and that the checks apply to any script."""
     bug = loaded.case.bug
     for variant in loaded.variants:
         if clashing := [name for name, text in variant.source.files.items() if loaded.files[name] != text]:
             message = f"two files are named {clashing[0]}; rename one"
             raise variant.overrides.error(message, (variant.family.case_key,))
     for index, invariant in enumerate(loaded.case.invariants):
-        if loaded.has_script and invariant.spec.needs and not invariant.spec.limits_peak_memory:
-            message = f"a script is judged by its end, output and peak memory; for {invariant.check}, write a workload"
+        if loaded.has_script and not invariant.spec.applies_to_scripts:
+            message = f"{invariant.check} does not apply to a script, which has its own training loop; write a workload"
+            raise loaded.document.error(("invariants", index), message)
+        is_mixed = loaded.has_script and not all(variant.family.trains_itself for variant in loaded.variants)
+        if is_mixed and "values" in invariant.spec.needs:
+            message = f"for {invariant.check}, either all the variants are scripts or none is"
             raise loaded.document.error(("invariants", index), message)
         if invariant.spec is OUTPUT and not (bug and bug.prints):
             raise loaded.document.error(
@@ -150,6 +158,15 @@ def _check_sources(loaded: LoadedCase) -> None:
     for key in ("prints", "mismatch", "mismatch_size"):
         if getattr(bug, key, None) and not all(variant.family.trains_itself for variant in loaded.variants):
             raise loaded.document.error(("bug", key), f"'{key}' applies only to a script")
+
+
+def _check_resumption(loaded: LoadedCase) -> None:
+    """Check that every variant has a step before the checkpoint, and one after it."""
+    if resumption := loaded.case.resumption:
+        steps = min(variant.resolved_flags.training.steps for variant in loaded.variants)
+        if steps <= (step := resumption.at_step or 1):
+            location = ("invariants", loaded.case.invariants.index(resumption))
+            raise loaded.document.error(location, f"to resume after step {step}, max_iters must be above that")
 
 
 def _cells_named(

@@ -5,12 +5,19 @@ case keeps its meaning while the versions under test vary. The dates below are t
 """
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import date
 
 from repro.case.flags import Flags
-from repro.protocol.job import DEFAULT_EXECUTORS, CompilerConfig, CompilerKind, ShardingConfig, TrainingConfig
-from repro.utils.text import suggest
+from repro.protocol.job import (
+    DEFAULT_EXECUTORS,
+    CompilerConfig,
+    CompilerKind,
+    MixedPrecision,
+    ShardingConfig,
+    TrainingConfig,
+)
+from repro.utils.text import count, suggest
 
 EARLIEST = date(2024, 7, 1)
 FSDP2_ADDED = date(2024, 8, 19)
@@ -51,6 +58,7 @@ class ResolvedFlags:
     """Remarks for the report, such as a flag that has no effect."""
     on_meta: bool
     """The benchmark would build the model on the meta device."""
+    mixed_precision: MixedPrecision
 
 
 def resolve_flags(
@@ -76,11 +84,32 @@ class _FlagResolver:
         if self.day < EARLIEST:
             self.notes.append(f"flags before {EARLIEST} are not known; they have the meanings of July 2024")
         compiler = self._compiler()
-        sharding = self._sharding(compiler.kind)
+        sharding = self._with_tensor_parallelism(self._sharding(compiler.kind))
         training = self._training(thunder=bool(compiler.executors))
-        ranks = 1 if sharding.kind == "none" else self.ranks
+        ranks = sharding.tp_size if sharding.kind == "none" else self.ranks
         on_meta = "fsdp" in sharding.kind and not (sharding.after_compile and self.day < JIT_ON_META)
-        return ResolvedFlags(ranks, compiler, sharding, training, self.flags.dump_memory_snapshot, self.notes, on_meta)
+        precision, dumps = self._mixed_precision(sharding), self.flags.dump_memory_snapshot
+        return ResolvedFlags(ranks, compiler, sharding, training, dumps, self.notes, on_meta, precision)
+
+    def _mixed_precision(self, sharding: ShardingConfig) -> MixedPrecision:
+        if sharding.kind not in ("fsdp1", "fsdp2"):
+            self._no_effect("without PyTorch's FSDP", "param_dtype", "reduce_dtype")
+            return MixedPrecision(autocast=self.flags.autocast)
+        return MixedPrecision(self.flags.param_dtype, self.flags.reduce_dtype, self.flags.autocast)
+
+    def _with_tensor_parallelism(self, sharding: ShardingConfig) -> ShardingConfig:
+        """Return the sharding on a mesh whose last dimension is that of tensor parallelism, if there is any."""
+        size = self.flags.tp_size
+        if size == 1:
+            self._no_effect("without tp_size", "sequence_parallel")
+            return sharding
+        if sharding.kind not in ("none", "fsdp2") or sharding.hybrid:
+            message = "tp_size goes only with distributed_mode none, or with fsdp2 and no sharding_size"
+            raise FlagError(message, "tp_size", "distributed_mode")
+        if self.ranks % size:
+            raise FlagError(f"tp_size {size} does not divide the {count(self.ranks, 'rank')}", "tp_size")
+        group_size = max(1, sharding.group_size // size)
+        return replace(sharding, group_size=group_size, tp_size=size, sequence_parallel=self.flags.sequence_parallel)
 
     def _no_effect(self, why: str, *names: str) -> None:
         """Add a note for each of these flags that is stated. The benchmark ignores them here, without saying so."""
@@ -221,13 +250,15 @@ class _FlagResolver:
     def _training(self, thunder: bool) -> TrainingConfig:
         """Return the steps, batches and hyperparameters. `thunder` says whether Thunder compiles the model."""
         flags = self.flags
-        micro_step_batch = flags.micro_batch_size * self.ranks
-        global_batch = flags.global_batch_size or micro_step_batch
+        dp_size = self.ranks // flags.tp_size
+        micro_step_batch = flags.micro_batch_size * dp_size
+        # The default does not depend on tp_size, so that variants with and without it train on the same batches.
+        global_batch = flags.global_batch_size or flags.micro_batch_size * self.ranks
         if global_batch % micro_step_batch:
             nearest = max(1, round(global_batch / micro_step_batch)) * micro_step_batch
             raise FlagError(
                 f"global_batch_size {global_batch} is not a multiple of micro_batch_size {flags.micro_batch_size} "
-                f"times {self.ranks} ranks; did you mean {nearest}?",
+                f"times {dp_size} ranks; did you mean {nearest}?",
                 "global_batch_size",
                 "micro_batch_size",
             )
@@ -239,8 +270,9 @@ class _FlagResolver:
         is_single_rank = flags.distributed_mode == "none"
         if is_single_rank:
             self._no_effect("with distributed_mode none", "skip_data_sync")
-            if self.ranks > 1:
-                self.notes.append(f"with distributed_mode none, one rank trains on the batches of all {self.ranks}")
+            if dp_size > 1:
+                who = "one rank" if flags.tp_size == 1 else f"one group of {flags.tp_size} ranks"
+                self.notes.append(f"with distributed_mode none, {who} trains on the batches of all {self.ranks}")
         checkpoints = not thunder or self.day >= THUNDER_CHECKPOINTS
         if not checkpoints:
             self._no_effect(f"under Thunder before {THUNDER_CHECKPOINTS}", "checkpoint_activations")
@@ -251,7 +283,7 @@ class _FlagResolver:
             warmup_steps=warmup,
             micro_batch_size=flags.micro_batch_size,
             accumulation=global_batch // (flags.micro_batch_size if is_single_rank else micro_step_batch),
-            distinct_samples=global_batch // self.ranks if self.same_batches else global_batch,
+            distinct_samples=max(1, global_batch // self.ranks) if self.same_batches else global_batch,
             dynamic_lengths=flags.dynamic,
             no_sync=flags.skip_data_sync and not is_single_rank,
             checkpoint_activations=flags.checkpoint_activations and checkpoints,
@@ -260,4 +292,5 @@ class _FlagResolver:
             learning_rate=flags.learning_rate,
             weight_decay=flags.weight_decay,
             betas=[0.9, 0.95],
+            grad_clip=flags.grad_clip,
         )

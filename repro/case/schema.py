@@ -105,7 +105,9 @@ class OptimizerChoice(Schema):
 
 def _model_key(family: ModelFamily) -> Any:
     """Return the type and the field of the key that selects a family of models."""
-    value_type: Any = Script if family.trains_itself else FileName if family.runs_user_code else str
+    value_type: Any = (
+        Script if family.trains_itself else FileName if family.runs_user_code or family.names_config else str
+    )
     return value_type | None, Field(None, description=family.key_description)
 
 
@@ -130,7 +132,7 @@ class Overrides(_ModelKeys):
     files: list[FileName] = []
     """Further text files that the workload or the script imports or reads."""
     config: dict[str, Any] = {}
-    """Overrides of the LitGPT config, and tie_embeddings."""
+    """Overrides of the model's config, and tie_embeddings."""
     cpu_config: dict[str, Any] = {}
     """The sizes to use on CPU ranks, in place of those that the downscaling rule chooses."""
     dtype: Dtype | None = None
@@ -188,6 +190,11 @@ class Case(Overrides):
     """The checks that should hold. `completes` is judged whether or not it is listed."""
     bug: Bug | None = None
     """What the report claims. A case without it expects every invariant to hold."""
+
+    @property
+    def resumption(self) -> Invariant | None:
+        """The invariant that has the variants save a checkpoint and go on from it, if there is one."""
+        return next((invariant for invariant in self.invariants if "checkpoint" in invariant.spec.needs), None)
 
     def cells(self) -> dict[str | None, list[str]]:
         """Return the names of the variants in each cell. A case without a matrix has one cell, named None."""

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from repro.case.flags import Flags
+from repro.case.hf_config import config_file_name, hub_name_of, read_config
 from repro.case.schema import Case, Overrides, Script
-from repro.registry.models import LITGPT, MODEL_FAMILIES, ModelFamily
+from repro.registry.models import HUGGING_FACE, LITGPT, MODEL_FAMILIES, ModelFamily
 from repro.utils.yaml_file import Location, YamlFile
 
 MAX_FILE_BYTES = 2**20
@@ -56,12 +57,18 @@ def model_source(document: YamlFile, sections: Sections) -> ModelSource | None:
         raise document.error(
             (*place, second_key), f"'{family.case_key}' and '{second_key}' exclude each other; keep one"
         )
+    key = (*place, family.case_key)
+    uses_hf = [section.flags.use_hf for _, section in sections if "use_hf" in section.flags.model_fields_set]
+    if family is LITGPT and any(uses_hf[-1:]):
+        family, value = HUGGING_FACE, hub_name_of(str(value), document, key)
     if isinstance(value, Script):
         source = ModelSource(family, value.file, arguments=value.args, gpus=value.gpus or 1)
+    elif family.names_config:
+        source = _with_config(family, value, document, key, sections)
     else:
         source = ModelSource(family, value)
     if family.runs_user_code:
-        source = _with_files(source, document, (*place, family.case_key), sections)
+        source = _with_files(source, document, key, sections)
     _refuse_inapplicable_keys(family, document, sections)
     return source
 
@@ -87,9 +94,23 @@ def _refuse_inapplicable_keys(family: ModelFamily, document: YamlFile, sections:
             raise document.error((*place, *stated[0]), f"'{stated[0][-1]}' does not apply to {family.noun}")
 
 
+def _with_config(
+    family: ModelFamily, stated: str, document: YamlFile, place: Location, sections: Sections
+) -> ModelSource:
+    """Return the source with the text of its config. The case's own copy of that is used if there is one."""
+    name, texts = config_file_name(stated), _texts(sections)
+    if stated in texts or (copies_folder(document.path) / name).exists():
+        return ModelSource(family, name, {name: texts.get(stated) or _read_file(document, place, name, {})[1]})
+    return ModelSource(family, name, {name: read_config(stated, document, place)})
+
+
+def _texts(sections: Sections) -> dict[str, str]:
+    return case.texts if isinstance(case := sections[0][1], Case) else {}
+
+
 def _with_files(source: ModelSource, document: YamlFile, place: Location, sections: Sections) -> ModelSource:
     """Return the source with the text of its main file, and of the files that the sections list."""
-    texts = case.texts if isinstance(case := sections[0][1], Case) else {}
+    texts = _texts(sections)
     main_name, main_text = _read_file(document, place, source.name, texts)
     _check_python(source.family, document, place, main_name, main_text)
     files = {main_name: main_text}

@@ -13,7 +13,7 @@ from repro.case.schema import Case
 from repro.case.source import ModelSource, Sections, model_source
 from repro.protocol.job import Dtype, OptimizerConfig
 from repro.registry.models import ModelFamily
-from repro.stack.spec import Stack, StackSpec, override, shipped_stack
+from repro.stack.spec import Stack, StackSpec, override, package_name, shipped_stack
 from repro.utils.errors import BadInput
 from repro.utils.text import label
 from repro.utils.yaml_file import Location, YamlFile, canonical
@@ -48,6 +48,8 @@ class Variant:
     depths: list[int] | None
     env: dict[str, str]
     resolved_flags: ResolvedFlags
+    resumed_flags: ResolvedFlags
+    """The flags for the ranks that go on from a checkpoint, which may be more or fewer."""
 
     @property
     def family(self) -> ModelFamily:
@@ -90,44 +92,51 @@ class OverrideChain:
         values = (getattr(section, key) for _, section in reversed(self.sections))
         return next((value for value in values if value is not None), None)
 
-    def stack(self) -> Stack:
-        """Return the stack of the last section that names one. An inline stack has its lock beside the case."""
+    def stack(self, needed: Iterable[str] = ()) -> Stack:
+        """Return the stack of the last section that names one, with any `needed` packages that the case leaves out.
+
+        An inline stack has its lock beside the case. A shipped one becomes inline if it gains a package.
+        """
         place, choice = [(place, section.stack) for place, section in self.sections if section.stack is not None][-1]
-        if isinstance(choice, StackSpec):
-            path = self.document.path
-            return Stack("inline", choice, path.with_name(".".join(map(str, [path.stem, *place[1:], "lock.txt"]))))
+        path = self.document.path
+        lock_path = path.with_name(".".join(map(str, [path.stem, *place[1:], "lock.txt"])))
         try:
-            return shipped_stack(choice)
+            stack = Stack("inline", choice, lock_path) if isinstance(choice, StackSpec) else shipped_stack(choice)
         except ValueError as error:
             raise self.document.error((*place, "stack"), str(error)) from None
+        named = [*stack.spec.packages, *(pin for _, section in self.sections for pin in section.pins)]
+        if missing := [name for name in needed if name not in map(package_name, named)]:
+            return Stack("inline", stack.spec.model_copy(update={"packages": stack.spec.packages + missing}), lock_path)
+        return stack
 
     def flags(self) -> Flags:
         """Return the flags of all sections, merged."""
         return Flags().model_copy(update=_merged(section.flags.stated() for _, section in self.sections))
 
-    def resolve(self, cell: str | None, name: str, day: date, same_batches: bool) -> Variant:
+    def resolve(self, cell: str | None, name: str, day: date, case: Case) -> Variant:
         """Return the variant, with its flags given the meaning that they had on `day`."""
         sections = [section for _, section in self.sections]
         source = model_source(self.document, self.sections)
         if source is None:
-            raise self.error("'model' is required, here or in the case; or a 'workload' or a 'script' in its place")
+            raise self.error(
+                "'model' is required, here or in the case; or an 'hf_model', a 'workload' or a 'script' in its place"
+            )
         config = self._config()
         tied = config.pop(TIE_EMBEDDINGS, False)
         if not isinstance(tied, bool):
             raise self.error(f"{TIE_EMBEDDINGS} must be true or false (found {tied!r})", ("config", TIE_EMBEDDINGS))
         nodes, gpus_per_node = self.last("nodes"), self.last("gpus_per_node")
-        try:
-            flags = resolve_flags(self.flags(), day, nodes, gpus_per_node, same_batches, tied)
-        except FlagError as error:
-            raise self.error(str(error), *(("flags", flag) for flag in error.flags)) from None
+        flags, resumed_flags = self._resolved_flags(day, case, tied)
         if source.family.trains_itself:  # It has no flags, and runs on every rank.
             flags = replace(flags, ranks=nodes * gpus_per_node, notes=[])
+        if self.flags().use_hf:
+            flags.notes.append("with use_hf the model has its head here; the benchmark trains it without one")
         own_pins = override([], [pin for section in sections[1:] for pin in section.pins])
         return Variant(
             cell=cell,
             name=name,
             overrides=self,
-            stack=self.stack(),
+            stack=self.stack(source.family.packages if source.family.adds_packages else ()),
             pins=override(sections[0].pins, own_pins),
             own_pins=own_pins,
             nodes=nodes,
@@ -136,12 +145,34 @@ class OverrideChain:
             config=config,
             cpu_config=_merged(_typed_config(section.cpu_config) for section in sections),
             tie_embeddings=tied,
-            dtype=self.last("dtype") or source.family.default_dtype,
+            dtype=self.last("dtype") or self.default_dtype(source.family),
             optimizer=OptimizerConfig(**dict(self.last("optimizer") or {})),
             depths=self.last("depths"),
             env=_merged(section.env for section in sections),
             resolved_flags=self._with_executors(flags),
+            resumed_flags=resumed_flags,
         )
+
+    def _resolved_flags(self, day: date, case: Case, tied: bool) -> tuple[ResolvedFlags, ResolvedFlags]:
+        """Return the resolved flags, and those for the ranks that load a checkpoint. Both have one global batch."""
+        flags, nodes, gpus_per_node = self.flags(), self.last("nodes"), self.last("gpus_per_node")
+        other_ranks, same_batches, when = case.resumption and case.resumption.ranks, case.batches == "same", ""
+        if other_ranks and not flags.global_batch_size:
+            global_batch = flags.micro_batch_size * math.lcm(nodes * gpus_per_node, other_ranks)
+            flags = flags.model_copy(update={"global_batch_size": global_batch})
+        try:
+            resolved = resolve_flags(flags, day, nodes, gpus_per_node, same_batches, tied)
+            if not other_ranks or flags.distributed_mode == "none":
+                return resolved, resolved
+            when = "on the ranks that resume, "
+            return resolved, resolve_flags(flags, day, 1, other_ranks, same_batches, tied)
+        except FlagError as error:
+            raise self.error(f"{when}{error}", *(("flags", flag) for flag in error.flags)) from None
+
+    def default_dtype(self, family: ModelFamily) -> Dtype | None:
+        """Return the dtype of the weights if no section states one. Mixed precision keeps them in float32."""
+        is_mixed = self.flags().changed("param_dtype", "autocast")
+        return "float32" if is_mixed and family.default_dtype else family.default_dtype
 
     def _config(self) -> dict[str, Any]:
         """Return the merged overrides of the model's config, including those that are given as flags."""

@@ -60,6 +60,8 @@ def matches_signature(failure: Failure, bug: Bug | None) -> bool:
         return failure.lacks_gpu_memory
     # A traceback's unindented lines have qualified names and chained causes. Its indented lines are only source code.
     traceback = failure.stacks.get(failure.rank or 0, "") if failure.kind == "crash" else ""
+    if bug.raised_at and " ".join(bug.raised_at.split()) not in " ".join(traceback.split()):
+        return False
     text = "\n".join([failure.summary, failure.message, *(line for line in traceback.splitlines() if line[:1] != " ")])
     return bug.error in text or bug.error in earlier_wording(text)
 

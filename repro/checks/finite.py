@@ -15,6 +15,7 @@ from repro.results.reader import PassRecords
 def finite(context: CheckContext) -> CheckResult:
     """Report the first value that is not finite, in the order in which they were computed."""
     values = context.comparison.variant
+    _ = values.losses  # This raises if the loss of a script was not seen.
     losses = ((record.step, rank, record.loss) for step in values.steps for rank, record in enumerate(step))
     bad_loss = next(((step, rank) for step, rank, loss in losses if not math.isfinite(loss)), None)
     states = [(summary.nonfinite_state, rank) for rank, summary in enumerate(values.summaries)]

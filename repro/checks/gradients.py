@@ -10,6 +10,7 @@ import numpy as np
 
 from repro.analysis import step_diff
 from repro.analysis.calibration import ratio
+from repro.analysis.clipping import with_clipping_norms
 from repro.analysis.comparison import Comparison, Tolerance
 from repro.analysis.context import CheckContext
 from repro.analysis.coverage import covering, cut_short, judge_steps
@@ -38,7 +39,7 @@ def gradients(context: CheckContext) -> CheckResult:
         result = _joined(result, attempt(judge_steps, comparison, "gradients", describe_gradients, stated, 2))
     if result.coverage and not result.coverage.tensors and tolerance.source != "case":
         raise Inconclusive("the limits are so wide that a variant with no gradients would pass too")
-    return result
+    return with_clipping_norms(result, comparison, tolerance)
 
 
 def _joined(first: CheckResult, later: CheckResult) -> CheckResult:

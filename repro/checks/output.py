@@ -3,6 +3,7 @@
 import math
 import re
 from decimal import Decimal
+from itertools import islice
 
 from repro.analysis.context import CheckContext
 from repro.protocol import records
@@ -11,6 +12,8 @@ from repro.results.output import read_output
 
 _MOST_BYTES = 1 << 24
 _NUMBER = r"(?<![\w.])-?(?:\d{1,40}\.\d{0,40}|\.?\d{1,40})(?:[eE][-+]?\d{1,3})?(?!\w|\.\d)"
+_ANY_NUMBERS = r"\[[-+.,e\d\s\[\]]{1,20000}\]"
+"""What `[...]` in a quoted line matches."""
 
 
 def output(context: CheckContext) -> CheckResult:
@@ -20,7 +23,7 @@ def output(context: CheckContext) -> CheckResult:
         raise Inconclusive(f"{launch.name} did not run")
     paths = [folder / records.OUTPUT for folder in launch.rank_folders]
     text = "\n".join(read_output(path, _MOST_BYTES) for path in paths)
-    missing = next((line for line in lines if not is_printed(line, text)), None)
+    missing = next((line for line in lines if not is_printed(line, text, times=lines.count(line))), None)
     if missing is None:
         quoted = ", ".join(f"'{line.strip()}'" for line in lines[:3]) + (" and the other lines" if lines[3:] else "")
         return CheckResult.exact(f"the script prints {quoted}, as in the report", len(lines))
@@ -28,21 +31,25 @@ def output(context: CheckContext) -> CheckResult:
         raise Inconclusive(f"{launch.name} did not finish, and had not printed '{missing.strip()}'")
     if any(path.is_file() and path.stat().st_size > _MOST_BYTES for path in paths):
         raise Inconclusive(f"a rank printed more than {_MOST_BYTES >> 20} MiB, and only the end of that was read")
+    if is_printed(missing, text):
+        return CheckResult.exact(f"'{missing.strip()}' is printed fewer than {lines.count(missing)} times")
     similar = _pattern(missing).search(text)
     instead = f", but '{' '.join(similar[0].split())}'" if similar else ""
     return CheckResult.exact(f"no rank prints '{missing.strip()}'{instead}")
 
 
-def is_printed(line: str, text: str) -> bool:
-    """Return whether the text has the line, with any spacing, and with numbers that round to those of the line."""
+def is_printed(line: str, text: str, times: int = 1) -> bool:
+    """Return whether the text has the line so often, with any spacing, and with numbers that round to the line's."""
     quoted = re.findall(_NUMBER, line)
-    return any(all(map(_rounds_to, match.groups(), quoted)) for match in _pattern(line).finditer(text))
+    matches = (match for match in _pattern(line).finditer(text) if all(map(_rounds_to, match.groups(), quoted)))
+    return len(list(islice(matches, times))) == times
 
 
 def _pattern(line: str) -> re.Pattern[str]:
     """Return a pattern for the line in which any number may stand for each of its own."""
     line = line.strip()
     parts = (r"\s*".join(map(re.escape, part.split())) for part in re.split(f"({_NUMBER})", line)[::2])
+    parts = (part.replace(re.escape("[...]"), _ANY_NUMBERS) for part in parts)
     pattern = rf"\s*({_NUMBER})\s*".join(parts).removeprefix(r"\s*")
     # A word must not match as a part of a longer one, as "equal" would in "unequal".
     return re.compile((r"\b" if line[0].isalpha() else "") + pattern + (r"\b" if line[-1].isalpha() else ""))

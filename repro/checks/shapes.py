@@ -10,6 +10,7 @@ LAYOUT_NAMES: dict[Layout, str] = {
     "flat": "a flat slice",
     "rows": "a block of rows",
     "dtensor": "a DTensor's rows",
+    "blocks": "a DTensor's columns or strided rows",
 }
 
 

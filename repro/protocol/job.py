@@ -12,6 +12,7 @@ from repro.registry.models import LITGPT, MODEL_FAMILIES, ModelFamily
 FORMAT = 1
 
 Dtype = Literal["bfloat16", "float32"]
+ComputeDtype = Literal["bfloat16", "float16", "float32"]
 Backend = Literal["gloo", "nccl", "fake"]
 Start = Literal["own", "shared"]
 Role = Literal["main", "control"]
@@ -69,6 +70,9 @@ class ShardingConfig:
     shard_outer_modules: bool = False
     """Whether FSDP2 makes separate units of the embedding, the last norm and the head."""
     after_compile: bool = False
+    tp_size: int = 1
+    """How many neighbouring ranks split each layer between them. `kind` and `group_size` apply across such groups."""
+    sequence_parallel: bool = False
 
 
 @dataclass(frozen=True)
@@ -100,6 +104,8 @@ class TrainingConfig:
     learning_rate: float
     weight_decay: float
     betas: list[float]
+    grad_clip: float | None = None
+    """If set, the gradients are scaled down to at most this L2 norm of all of them together."""
 
 
 @dataclass(frozen=True)
@@ -110,6 +116,35 @@ class OptimizerConfig:
     implementation: Literal["fused", "foreach", "loop"] | None = None
     """None makes the choice of Thunder's benchmark: fused on a GPU, and a loop on the CPU."""
     momentum: float = 0.0
+
+
+@dataclass(frozen=True)
+class MixedPrecision:
+    """The dtypes that are computed in, where they are not those of the stored weights."""
+
+    param_dtype: ComputeDtype | None = None
+    """The dtype to which FSDP casts the weights that it gathers."""
+    reduce_dtype: ComputeDtype | None = None
+    """The dtype in which FSDP reduces the gradients."""
+    autocast: ComputeDtype | None = None
+
+    @property
+    def dtypes(self) -> list[str]:
+        """Those that are set."""
+        return [dtype for dtype in (self.param_dtype, self.reduce_dtype, self.autocast) if dtype]
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    """A distributed checkpoint that a job saves after its last step, or loads in order to go on from it."""
+
+    step: int
+    """The step after which it is saved."""
+    saved_ranks: int
+    reuses_state_dict: bool
+    """Whether the model's state dict is taken once, before training, and not anew for the checkpoint."""
+    load_from: str | None = None
+    """In the job that loads it, the name of the launch beside this one that saved it."""
 
 
 @dataclass(frozen=True)
@@ -177,6 +212,21 @@ class Job:
     """Whether a GPU may multiply float32 matrices in TF32, as it does in Thunder's benchmark."""
     watches_collectives: bool = False
     """Whether the ranks of a script log their collectives, and end the launch if they are in a deadlock."""
+    mixed_precision: MixedPrecision = MixedPrecision()
+    checkpoint: CheckpointConfig | None = None
+    perturbation: str | None = None
+    """If set, each initial weight of a script is moved by one rounding step of this dtype."""
+
+    @property
+    def observes_script(self) -> bool:
+        """Whether the values of a script's own training are recorded."""
+        return self.model.family.trains_itself and self.history_rows > 0
+
+    @property
+    def steps_to_take(self) -> range:
+        """The numbers of the steps that each pass takes."""
+        done = self.checkpoint.step if self.checkpoint and self.checkpoint.load_from else 0
+        return range(done + 1, self.training.steps + 1)
 
     @property
     def computes_on_virtual_gpu(self) -> bool:
@@ -196,11 +246,15 @@ class Job:
     @property
     def dp_size(self) -> int:
         """The number of data-parallel ranks, which divide the global batch between them."""
-        return self.ranks
+        return self.ranks // self.sharding.tp_size
 
     def dp_rank(self, rank: int) -> int:
-        """Return which part of the global batch a global rank trains on. Every supported strategy gives it its own."""
-        return rank
+        """Return which part of the global batch a global rank trains on."""
+        return rank // self.sharding.tp_size
+
+    def records_batches(self, rank: int) -> bool:
+        """Return whether a rank is the first of those that train on the same batches, and so speaks for them."""
+        return rank % self.sharding.tp_size == 0
 
     @property
     def uses_real_gpu(self) -> bool:
@@ -230,6 +284,8 @@ class Job:
         data.update({key: section(**data[key]) for key, section in sections.items()})
         data["passes"] = [Pass(**fields) for fields in data["passes"]]
         data["optimizer"] = OptimizerConfig(**data.get("optimizer", {}))
+        data["mixed_precision"] = MixedPrecision(**data.get("mixed_precision", {}))
+        data["checkpoint"] = CheckpointConfig(**data["checkpoint"]) if data.get("checkpoint") else None
         data["measuring"] = data["measuring"] and ProfilingConfig(**data["measuring"])
         data["virtual_gpu"] = VirtualGpu(**data["virtual_gpu"]) if data.get("virtual_gpu") else None
         return cls(**data)

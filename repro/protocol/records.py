@@ -5,15 +5,25 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from repro.protocol.job import PassName
+from repro.protocol.job import OptimizerName, PassName
 from repro.protocol.shards import ShardSpec
 
 Phase = Literal[
-    "import", "connect", "build", "shard", "compile", "record", "forward", "backward", "optimizer", "script"
+    "import",
+    "connect",
+    "build",
+    "shard",
+    "compile",
+    "record",
+    "forward",
+    "backward",
+    "optimizer",
+    "script",
+    "checkpoint",
 ]
 Stage = Literal["forward", "gradients", "update"]
 """The part of a step that a sketch is from: the modules' outputs, the gradients, or the updated weights."""
-Snapshot = Literal["start", "buffers", "gradients", "end", "gradient_rms", "reloaded", "end_buffers"]
+Snapshot = Literal["start", "buffers", "gradients", "end", "gradient_rms", "reloaded", "end_buffers", "optimizer_state"]
 MemoryKind = Literal[
     "parameters",
     "gathered parameters",
@@ -42,6 +52,9 @@ SUMMARY = "summary.json"
 HISTORY = "history.npz"
 CALIBRATION = "calibration.json"
 RELOAD = "reload.json"
+CHECKPOINT = "checkpoint"
+"""The folder of the distributed checkpoint in the launch that saves one. It is removed once it has been loaded."""
+CHECKPOINT_STATE = "checkpoint-state.json"
 MEMORY = "memory.json"
 GROWTH = "growth.jsonl"
 BREAKDOWN = "breakdown.json"
@@ -58,6 +71,11 @@ DEADLOCK = "deadlock.json"
 """Says where every rank of a script was waiting, if all were waiting for each other."""
 COMPARISON = "comparison.json"
 """Describes the two tensors of a script's own comparison, if the script ended because they differ."""
+TRAINING = "training"
+"""The folder in which a rank of a script records the training that it was seen to do."""
+OBSERVED = "observed.json"
+STEP_SKETCHES = "sketches-{}.npz"
+"""Holds the sketches that one rank of a script made at one step."""
 POOLED = ".pooled.npz"
 """The suffix of a pooled snapshot, which rank 0 writes for all ranks."""
 
@@ -132,6 +150,8 @@ class Step:
     samples: list[str]
     """A digest of each sequence that the rank trained on."""
     seconds: float
+    grad_norm: float | None = None
+    """The L2 norm of all gradients that this rank clipped them by, if the job clips."""
 
 
 @dataclass(frozen=True)
@@ -223,6 +243,20 @@ class ReloadRecord:
 
 
 @dataclass(frozen=True)
+class CheckpointState:
+    """What a rank holds besides tensors, just before it saves a checkpoint or just after it has loaded one."""
+
+    step_counts: dict[str, float]
+    """The optimizer's count of steps for each parameter that has one."""
+    global_random: int
+    """A checksum of the state of torch's global random number generators."""
+    module_random: dict[str, int]
+    """A checksum of the state of each `torch.Generator` that is an attribute of a module."""
+    persistent_buffers: list[str]
+    """The buffers that belong in the state dict."""
+
+
+@dataclass(frozen=True)
 class NonfiniteState:
     """The first buffer or tensor of the optimizer's state that a rank found not to be finite."""
 
@@ -251,6 +285,30 @@ class PassSummary:
     nonfinite_state: NonfiniteState | None = None
     draw_checksum: int = 0
     """The sum of a checksum of the random number generators after each forward that drew from them."""
+
+
+@dataclass(frozen=True)
+class ObservedTraining:
+    """What a rank of a script was seen to do, in place of all that a job states for the worker's own training."""
+
+    ranks: int
+    steps: int
+    """The number of steps that were recorded."""
+    steps_taken: int
+    micro_steps: int
+    """The number of backward passes from a scalar in the first step. Without any, the loss is not known."""
+    optimizer: OptimizerName
+    """Any optimizer but SGD counts as AdamW, as one that may amplify a small gradient."""
+    learning_rate: float
+    """The largest of any parameter at any step."""
+    weight_decay: float
+    compute_dtype: Literal["bfloat16", "float16", "float32", "float64"]
+    """The least precise dtype of the weights and of the autograd graph."""
+    is_compiled: bool
+    summary: PassSummary
+    kinks: dict[str, list[float]] = field(default_factory=dict)
+    """As in `CalibrationRecord`. Only the run with a perturbed start counts them, and sets `routes`."""
+    routes: bool = False
 
 
 @dataclass(frozen=True)

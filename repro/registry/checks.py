@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
-Need = Literal["values", "history", "calibration", "export", "rerun", "profile", "growth", "gpu_memory", "gpu_time"]
+Need = Literal[
+    "values", "history", "calibration", "export", "rerun", "checkpoint", "profile", "growth", "gpu_memory", "gpu_time"
+]
 """Something that a run must record before a check can be decided.
 
 - `values`: the losses, weights and gradients of real ranks.
@@ -16,6 +18,7 @@ Need = Literal["values", "history", "calibration", "export", "rerun", "profile",
 - `calibration`: with `values`, the reference's training repeated in a higher precision.
 - `export`: with `values`, the trained state exported and loaded into an unwrapped model.
 - `rerun`: with `values`, a second launch of the same training.
+- `checkpoint`: with `values`, a launch that saves a checkpoint part of the way, and another that goes on from it.
 - `profile`: a separate launch that measures memory and time, and reads no values.
 - `growth`: with `profile`, further steps after which the live objects and bytes are counted.
 - `gpu_memory`, `gpu_time`: with `profile`, figures that only a GPU can give.
@@ -70,6 +73,11 @@ class CheckSpec:
     """The import path of a function that gives the chart its error at each step. Without one, it gets one point."""
 
     @property
+    def applies_to_scripts(self) -> bool:
+        """Whether all that it needs can be recorded of a script, which has its own training loop."""
+        return self.limits_peak_memory or set(self.needs) <= {"values", "history", "calibration", "rerun"}
+
+    @property
     def compares_values(self) -> bool:
         """Whether it compares what training computed with what the reference computed, within a tolerance."""
         return self.compares and self.depends_on_start
@@ -106,7 +114,7 @@ GRADIENTS = _value_comparison(
     function="repro.checks.gradients:gradients",
     codes=(
         *("gradient_mismatch", "scaled_by_rank_count", "scaled_by_other_factor", "nonfinite_gradient"),
-        *("missing_gradient", "unexpected_gradient", "not_averaged", "broken_tie", WRONG_REFERENCE),
+        *("missing_gradient", "unexpected_gradient", "not_averaged", "broken_tie", "wrong_norm", WRONG_REFERENCE),
     ),
     if_unlisted="note_violation",
     curve="repro.checks.gradients:curve",
@@ -179,6 +187,18 @@ _ROWS = [
         codes=("different_values", "different_start", "different_batches"),
         judges_reference=True,
         if_unlisted="report_violation",
+    ),
+    CheckSpec(
+        name="resume",
+        function="repro.checks.resume:resume",
+        needs=(*_COMPARED_VALUES, "checkpoint"),
+        options=("at_step", "ranks", "reuse_state_dict"),
+        codes=(
+            *("different_values", "lost_weight", "lost_buffer", "lost_optimizer_state", "lost_step_count"),
+            *("lost_random_state", "save_failed", "load_failed", "failed_after_loading"),
+        ),
+        judges_reference=True,
+        cause_kind="export",
     ),
     CheckSpec(
         name="peak_memory",

@@ -22,8 +22,14 @@ class ModelFamily:
     """The import path of the host's `SizedModel`, or None if the model always runs at its own size."""
     packages: tuple[str, ...] = ()
     """The packages that the stack must have, besides torch."""
+    adds_packages: bool = False
+    """A stack that does not name these packages gets them, as of its own date."""
     runs_user_code: bool = False
     """The value of `case_key` is a Python file, which travels with the case and may have any size or side effect."""
+    names_config: bool = False
+    """The value of `case_key` leads to a `config.json`, which is read with the case and travels with it."""
+    has_any_modules: bool = False
+    """Its models may hold any module, such as dropout or a ReLU, and so calibration watches what they do."""
     required_functions: tuple[str, ...] = ()
     """The functions that this file must define, written as calls."""
     inapplicable_keys: tuple[str, ...] = ()
@@ -34,6 +40,8 @@ class ModelFamily:
     """None leaves the model in the dtype in which it was built."""
     initializes_like_benchmark: bool = False
     """With `start: own`, its initial weights depend on the wrapper, which may also build it on the meta device."""
+    is_measured_from_meta: bool = False
+    """To measure its memory under FSDP2, it is built on the meta device, so that no rank ever holds all of it."""
     has_measured_tolerances: bool = False
     """The default tolerances were measured on this family, so exceeding one on CPU ranks is a violation."""
     depth_key: str | None = None
@@ -65,8 +73,27 @@ LITGPT = ModelFamily(
 )
 """The family of Thunder's benchmark, which the flag `model_name` selects too."""
 
+HUGGING_FACE = ModelFamily(
+    name="huggingface",
+    case_key="hf_model",
+    key_description="In place of a model: a transformers model, as its name on the hub, a folder or a config.json.",
+    noun="a transformers model",
+    adapter="repro.worker.models.huggingface:HuggingFace",
+    sizing="repro.models.huggingface:HuggingFaceModel",
+    packages=("transformers",),
+    adds_packages=True,
+    names_config=True,
+    has_any_modules=True,
+    inapplicable_keys=("files",),
+    default_dtype="bfloat16",
+    is_measured_from_meta=True,
+    depth_key="n_layer",
+)
+"""The family that the flag `use_hf` selects too."""
+
 _ROWS = [
     LITGPT,
+    HUGGING_FACE,
     ModelFamily(
         name="workload",
         case_key="workload",
@@ -74,9 +101,10 @@ _ROWS = [
         noun="a workload, which makes its own model and batches",
         adapter="repro.worker.models.workload:Workload",
         runs_user_code=True,
+        has_any_modules=True,
         required_functions=("build_model()", "make_batch(generator)"),
         inapplicable_keys=_SIZE_KEYS,
-        inapplicable_flags=("n_layers", "block_size", "dynamic", "micro_batch_size"),
+        inapplicable_flags=("n_layers", "block_size", "dynamic", "micro_batch_size", "sequence_parallel", "use_hf"),
     ),
     ModelFamily(
         name="script",

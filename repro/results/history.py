@@ -72,6 +72,13 @@ class History:
         self.steps = len({entry.step for entry in entries} - {0})
         self.output_prefixes = tuple(f"{module}." for module in output_modules)
 
+    def continued_by(self, later: "History") -> "History":
+        """Return this history, followed by the steps of another that come after its own."""
+        rows = [row for by_name in self._rows.values() for row in by_name.values()]
+        rows += [row for (step, _), by_name in later._rows.items() if step > self.steps for row in by_name.values()]
+        sketches = np.array([row.stored for row in rows]).reshape(-1, BUCKETS)
+        return History([row.entry for row in rows], sketches, [prefix[:-1] for prefix in self.output_prefixes])
+
     def at(self, step: int, stage: Stage) -> dict[str, HistoryRow]:
         """Return the rows of one stage of one step, by name. The initial weights are the update of step 0."""
         return self._rows.get((step, stage), {})
@@ -79,6 +86,11 @@ class History:
     def row(self, step: int, stage: Stage, name: str) -> HistoryRow:
         """Return one row, or zeros if there is none, because wrappers give an unused gradient as None or as zeros."""
         return self.at(step, stage).get(name) or HistoryRow(HistoryEntry(step, stage, name, 0), np.zeros(BUCKETS))
+
+    def outputs_like(self, other: "History", step: int) -> list[str]:
+        """Return the modules whose output has as many elements in both. Tensor parallelism leaves a part of others."""
+        sizes = {name: row.entry.elements for name, row in other.at(step, "forward").items()}
+        return [name for name, row in self.at(step, "forward").items() if sizes.get(name) == row.entry.elements]
 
     def size(self, step: int, stage: Stage, name: str) -> float:
         """Return the L2 norm of an output or a gradient, or for a weight that of its whole update up to the step."""

@@ -158,7 +158,7 @@ class PassRecords:
         by_rank = []
         for folder in self.folders:
             by_rank.append(self.parent.read_lines(records.Step, folder / records.STEPS))
-            if [record.step for record in by_rank[-1]] != list(range(1, self.job.training.steps + 1)):
+            if [record.step for record in by_rank[-1]] != list(self.job.steps_to_take):
                 raise self.parent.damaged(folder / records.STEPS)
         return [list(step) for step in zip(*by_rank, strict=True)]
 
@@ -179,9 +179,17 @@ class PassRecords:
         return self.job.model.dtype or max(sorted(dtypes), key=epsilon, default="float32")
 
     @property
+    def compute_dtype(self) -> str:
+        """The least precise dtype among those of the weights and of the job's mixed precision."""
+        return max([self.dtype, *self.job.mixed_precision.dtypes], key=epsilon)
+
+    @property
     @lru_cache(_HISTORIES_IN_MEMORY)  # noqa: B019
     def history(self) -> History:
         """The sketches of every step. The history is empty if the job kept none."""
+        return self._read_history()
+
+    def _read_history(self) -> History:
         path, output_modules = self.folders[0] / records.HISTORY, self.job.model.family.output_modules
         if not self.job.history_rows:
             return History([], np.zeros((0, records.BUCKETS)), output_modules)

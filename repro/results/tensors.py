@@ -81,6 +81,11 @@ class FullTensor:
         return list(ranks.values())
 
     @property
+    def copies(self) -> int:
+        """The number of replicas that the ranks hold, whether or not they are equal."""
+        return len(self._ranks_by_replica)
+
+    @property
     def replicas(self) -> list[Values]:
         """The flat values of each distinct replica of the tensor. Elements that no rank recorded are 0."""
         return [replica.astype(np.float64) for replica in self._read_replicas()]
@@ -93,7 +98,7 @@ class FullTensor:
         for ranks in self._ranks_by_replica:
             values = np.zeros(self.first.sample_size, np.float32)
             for rank in ranks:
-                values[self.pieces[rank].place_in_sample] = self.recorded[rank]()
+                self.pieces[rank].add_to_sample(values, self.recorded[rank]())
             if not any(np.array_equal(values.view(np.int32), earlier.view(np.int32)) for earlier in distinct):
                 distinct.append(values)
         return distinct

@@ -10,7 +10,8 @@ from repro.protocol.virtual_gpu import VirtualGpu
 from repro.results.failures import Failure, first_failure
 from repro.results.finding import FindingRole, Inconclusive
 from repro.results.reader import LaunchRecords, PassRecords
-from repro.results.run_spec import FLOAT32, MEMORY, RERUN, UNLIMITED, VALUES, VariantRef, shallow_launch
+from repro.results.run_spec import FLOAT32, MEMORY, RERUN, RESUMED, SAVED, UNLIMITED, VALUES, VariantRef, shallow_launch
+from repro.results.script_records import ScriptRecords
 
 
 class VariantRecords:
@@ -24,12 +25,11 @@ class VariantRecords:
         """Take the run's folder of records, and the memory of the reporter's GPU in bytes."""
         self.ref, self.name, self.gpu_memory = ref, ref.variant, gpu_memory
         folder, shallow_pattern = records_folder / ref.label, shallow_launch("*")
-        names = {VALUES, RERUN, FLOAT32, MEMORY, UNLIMITED, *ref.launches}
+        names = {VALUES, RERUN, FLOAT32, SAVED, RESUMED, MEMORY, UNLIMITED, *ref.launches}
         names |= {path.name for path in folder.glob(shallow_pattern)}
-        launches = {
-            name: LaunchRecords(f"the rerun of {self.name}" if name == RERUN else self.name, folder / name)
-            for name in sorted(names)
-        }
+        called = {RERUN: f"the rerun of {self.name}", RESUMED: f"the resumed run of {self.name}"}
+        launches = {name: LaunchRecords(called.get(name, self.name), folder / name) for name in sorted(names)}
+        self.saved, self.resumed = launches[SAVED], launches[RESUMED]
         self.values, self.rerun, self.float32 = launches[VALUES], launches[RERUN], launches[FLOAT32]
         self.memory, self.unlimited = launches[MEMORY], launches[UNLIMITED]
         self.planned = [launches[name] for name in ref.launches]
@@ -37,7 +37,13 @@ class VariantRecords:
 
     def training(self, role: FindingRole) -> PassRecords:
         """Return the pass that the findings of a role are about."""
+        if role == "main":
+            return self._main
         return self.float32.main if role == "float32" else self.values.passes[role]
+
+    @cached_property
+    def _main(self) -> PassRecords:
+        return training_in(self.values)
 
     @property
     def is_profiled(self) -> bool:
@@ -78,6 +84,14 @@ class VariantRecords:
             return None
         failure = first_failure(self.memory)
         return failure if failure.kind == "device_oom" else None
+
+
+def training_in(launch: LaunchRecords) -> PassRecords:
+    """Return the records of a launch's main training, which for a script are those of what it was seen to do."""
+    with suppress(Inconclusive):  # The first check that reads the job will say so.
+        if launch.job.observes_script:
+            return ScriptRecords(launch)
+    return launch.main
 
 
 def depth(pass_records: PassRecords) -> int:

@@ -95,9 +95,10 @@ def _describe_models(planned: VariantPlan) -> list[str]:
     listed = [launch for launch in planned.launches if launch.name in (VALUES, MEMORY)]
     models = {launch.name: launch.model for launch in listed if launch.model} or {MEMORY: planned.model}
     sizes = {name: _describe_size(model) for name, model in models.items()}
+    model_name = planned.model.name.removesuffix(".json")
     if len(set(sizes.values())) == 1:
-        return [f"{planned.model.name}, {sizes.popitem()[1]}"]
-    return [f"{planned.model.name}, for {name} {size}" for name, size in sizes.items()]
+        return [f"{model_name}, {sizes.popitem()[1]}"]
+    return [f"{model_name}, for {name} {size}" for name, size in sizes.items()]
 
 
 def _describe_size(model: SizedModel) -> str:

@@ -2,14 +2,24 @@
 
 from dataclasses import dataclass, replace
 
+from repro.case.invariants import Invariant
 from repro.case.load import LoadedCase
 from repro.case.variant import Variant
 from repro.models.base import SizedModel
-from repro.protocol.job import FORMAT, Backend, Job, ModelConfig, Pass, ProfilingConfig
+from repro.protocol.job import (
+    FORMAT,
+    Backend,
+    CheckpointConfig,
+    Job,
+    MixedPrecision,
+    ModelConfig,
+    Pass,
+    ProfilingConfig,
+)
 from repro.protocol.virtual_gpu import VirtualGpu
 from repro.registry.checks import COMPLETES, CheckSpec, Need
 from repro.registry.scales import ScaleSpec
-from repro.results.run_spec import FLOAT32, MEMORY, RERUN, UNLIMITED, VALUES, shallow_launch
+from repro.results.run_spec import FLOAT32, MEMORY, PERTURBED, RERUN, RESUMED, SAVED, UNLIMITED, VALUES, shallow_launch
 from repro.run.scale import TargetGpu
 
 CALIBRATED_PARAMETERS = 10**8
@@ -47,7 +57,26 @@ class Launch:
         """Return a launch that repeats this one's main pass with the model converted to float32."""
         model = replace(self.job.model, dtype="float32")
         job = replace(self.job, model=model, passes=self.job.passes[:1], reload=False, allow_tf32=False)
-        return Launch(FLOAT32, job, self.model)
+        return Launch(FLOAT32, replace(job, mixed_precision=MixedPrecision()), self.model)
+
+    def perturbed(self, dtype: str) -> "Launch":
+        """Return a launch that repeats this one's script from weights moved by one rounding step of a dtype."""
+        return Launch(PERTURBED, replace(self.rerun().job, perturbation=dtype), self.model)
+
+    def interrupted(self, variant: Variant, invariant: Invariant) -> tuple["Launch", "Launch"]:
+        """Return a launch that takes this one's first steps and saves a checkpoint, and one that takes the rest."""
+        job, flags = self.rerun().job, variant.resumed_flags
+        step = invariant.at_step or job.training.steps // 2
+        checkpoint = CheckpointConfig(step, job.ranks, bool(invariant.reuse_state_dict))
+        saving = replace(job, training=replace(job.training, steps=step), checkpoint=checkpoint)
+        resuming = replace(
+            job,
+            ranks=flags.ranks,
+            sharding=flags.sharding,
+            training=replace(job.training, accumulation=flags.training.accumulation),
+            checkpoint=replace(checkpoint, load_from=SAVED),
+        )
+        return Launch(SAVED, saving, self.model), Launch(RESUMED, resuming, self.model)
 
     def without_memory_limit(self) -> "Launch":
         """Return the same launch on a virtual GPU that never runs out of memory."""
@@ -140,7 +169,7 @@ class JobBuilder:
         job = replace(
             self._job(variant, model, passes, None),
             pooled_samples=samples,
-            history_rows=history_rows if self.needs("history") else 0,
+            history_rows=history_rows if self.needs("values" if self.loaded.has_script else "history") else 0,
             calibrate_up_to=calibrate_up_to if self.needs("calibration") and is_reference else 0,
             reload=self.needs("export"),
         )
@@ -171,6 +200,7 @@ class JobBuilder:
         name, config = (model.name, model.overrides) if model else (source.name, variant.config)
         # Leaving the meta device gives each module new parameters, which would undo a tie between two of them.
         on_meta = flags.on_meta and not variant.tie_embeddings and source.family.initializes_like_benchmark
+        on_meta |= bool(profiling) and flags.sharding.kind == "fsdp2" and source.family.is_measured_from_meta
         return Job(
             format=FORMAT,
             device="cpu" if on_cpu else "cuda",
@@ -189,6 +219,7 @@ class JobBuilder:
             collective_timeout=2 * self.loaded.case.timeout + 120,
             measuring=profiling,
             optimizer=variant.optimizer,
+            mixed_precision=flags.mixed_precision,
             files=source.files,
             virtual_gpu=VirtualGpu(self.gpu.name, self.gpu.memory_bytes, computing_devices=devices)
             if is_virtual

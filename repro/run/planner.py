@@ -21,7 +21,7 @@ from repro.utils.text import suggest
 
 
 def make_plan(options: RunOptions, machine: Machine) -> Plan:
-    """Load the case, choose its scale and build its jobs. This uses no network and installs nothing."""
+    """Load the case, choose its scale and build its jobs. This installs nothing, and asks no package index."""
     whole_case = load_case(options.source or find_case(options.case), options.nodes, options.ranks_per_node)
     loaded = _with_only_cells(whole_case, options.cells)
     site, pins = _site(options), _requested_pins(options, loaded)

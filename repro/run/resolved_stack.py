@@ -27,7 +27,7 @@ from repro.stack.venv import ensure_venv
 from repro.utils.errors import CannotRun
 from repro.utils.text import count
 
-_SHOWN_PACKAGES = ("torch", "lightning-thunder", "litgpt")
+_SHOWN_PACKAGES = ("torch", "lightning-thunder", "litgpt", "transformers")
 _LISTED_CHANGES = 5
 _FIRST_THUNDERFX = Version("0.2.0.dev20240819")
 _FIRST_CPU_FSDP2 = Version("2.6.0.dev0")

@@ -18,6 +18,7 @@ from repro.results.failures import first_failure
 from repro.results.finding import Inconclusive
 from repro.results.reader import LaunchRecords
 from repro.results.run_spec import FLOAT32, MEMORY, RERUN, VALUES
+from repro.results.script_records import ScriptRecords
 from repro.run.folder import RECORDS
 from repro.run.images import planned_image
 from repro.run.jobs import Launch
@@ -178,11 +179,30 @@ class Scheduler:
         lacked_memory = failure in ("host_oom", "oom_kill") or (failure == "device_oom" and not is_virtual)
         if lacked_memory and 0 < slots < self._slots:  # Another launch may have taken it.
             failure = self._launch(planned, launch, self._slots)
+        if launch.job.observes_script and launch.job.calibrate_up_to and not failure:
+            with suppress(Inconclusive):  # Without an optimizer step there is nothing to calibrate.
+                seen = ScriptRecords(LaunchRecords("", self.folder / RECORDS / planned.variant.label / launch.name))
+                self._run(planned, launch.perturbed(seen.compute_dtype))
+        if launch.name == VALUES and not failure and (resumption := self.plan.loaded.case.resumption):
+            self._interrupt_and_resume(planned, *launch.interrupted(planned.variant, resumption))
         if launch.name == MEMORY and failure == "device_oom" and is_virtual:
             self._run(planned, launch.without_memory_limit())
         if launch.name == MEMORY and failure in ("device_oom", "timeout"):
             for reduced in self.plan.jobs.at_reduced_depths(planned.variant, planned.model, _FALLBACK_DEPTHS):
                 self._run(planned, reduced)
+
+    def _interrupt_and_resume(self, planned: VariantPlan, saving: Launch, resuming: Launch) -> None:
+        """Run the launch that saves a checkpoint and the one that loads it, which meet in the run folder."""
+        folder = self.folder / RECORDS / planned.variant.label / saving.name
+        if self.plan.site.has_nodes or self.plan.loaded.case.sandbox:
+            reason = "ranks in a container, in a sandbox or on another machine do not see the run folder"
+            write_json(folder / records.LAUNCH, records.LaunchRecord("not_started", reason))
+            return
+        try:
+            if not self._launch(planned, saving, self._slots_for(saving)):
+                self._launch(planned, resuming, self._slots_for(resuming))
+        finally:
+            shutil.rmtree(folder / records.CHECKPOINT, ignore_errors=True)
 
     def _slots_for(self, launch: Launch) -> int:
         """Return how many of this machine's slots a launch takes. On real GPUs, only memory launches share them."""

@@ -9,7 +9,8 @@ from operator import methodcaller
 from typing import Any
 
 from repro.case.variant import TIE_EMBEDDINGS
-from repro.models.litgpt.model import CPU_SIZES, LitGptModel, TargetSizes, downscale, first_layers
+from repro.models.downscale import CPU_SIZES, TargetSizes, downscale, first_layers
+from repro.models.litgpt.model import LitGptModel
 from repro.run.plan import Plan, VariantPlan
 from repro.search.expanded_case import ExpandedCase
 from repro.utils.text import count

@@ -28,8 +28,8 @@ ExpandedCase = dict[str, Any]
 
 _MERGED_KEYS = ("config", "cpu_config", "env", "flags")
 """The keys whose mappings a variant merges with the case's. Any other key replaces the case's value."""
-_FLAGS_STATED_ELSEWHERE = ("model_name", "n_layers", "block_size")
-"""These are written as `model`, and under `config`."""
+_FLAGS_STATED_ELSEWHERE = ("model_name", "use_hf", "n_layers", "block_size")
+"""These are written as `model` or `hf_model`, and under `config`."""
 
 
 def expand_case(plan: Plan, verdict: Verdict) -> tuple[ExpandedCase, list[VariantPlan]]:
@@ -107,7 +107,7 @@ def _expand_variant(planned: VariantPlan, plan: Plan) -> dict[str, Any]:
             "files": [name for name in source.files if name != source.name],
             "config": config | ({TIE_EMBEDDINGS: True} if variant.tie_embeddings else {}),
             "cpu_config": variant.cpu_config,
-            "dtype": None if variant.dtype == source.family.default_dtype else variant.dtype,
+            "dtype": None if variant.dtype == variant.overrides.default_dtype(source.family) else variant.dtype,
             "optimizer": None if variant.optimizer == OptimizerConfig() else asdict(variant.optimizer),
             "flags": {name: getattr(flags, name) for name in changed_flags},
             "executors": variant.overrides.last("executors"),

@@ -77,7 +77,9 @@ def _paragraphs(triage: Triage, report: RedactedReport) -> Iterator[str]:
     if command := bisect_command(triage):
         yield from ("This finds the release that fixed it:", fenced(report.line(command), "sh"))
     for name, text in triage.draft.case.get("texts", {}).items():
-        yield folded("The script", f"{escape(report.line(name))}, unchanged:\n\n{fenced(report.block(text), 'python')}")
+        is_stand_in = name == triage.draft.case.get("workload")
+        title, origin = ("The model", "a stand-in for the reporter's") if is_stand_in else ("The script", "unchanged")
+        yield folded(title, f"{escape(report.line(name))}, {origin}:\n\n{fenced(report.block(text), 'python')}")
     if triage.draft.questions:
         yield folded("Open questions", "\n".join(f"- {escape(report.line(text))}" for text in triage.draft.questions))
     yield render_run(report)

@@ -96,7 +96,8 @@ def _passes_to_chart(cell: CellEvaluator) -> Iterator[tuple[VariantRecords, Find
 
 def _has_values(variant: VariantRecords) -> bool:
     with suppress(Inconclusive):
-        return variant.values.main.finished and not variant.values.job.model.family.trains_itself
+        job = variant.values.job
+        return variant.values.main.finished and (job.observes_script or not job.model.family.trains_itself)
     return False
 
 

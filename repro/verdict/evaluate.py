@@ -10,6 +10,7 @@ from repro.analysis.comparison import Comparison
 from repro.analysis.context import CheckContext
 from repro.analysis.memory import memory_rows
 from repro.analysis.reference_check import ReferenceCalibration
+from repro.analysis.script_loss import with_comparable_losses
 from repro.case.invariants import Invariant
 from repro.protocol.records import STAND_INS, Snapshot
 from repro.registry import load
@@ -19,6 +20,7 @@ from repro.results.failures import Failure, first_failure
 from repro.results.finding import CheckResult, Finding, FindingRole, Inconclusive, attempt
 from repro.results.reader import PassRecords
 from repro.results.run_spec import RunSpec
+from repro.results.script_records import ScriptRecords
 from repro.results.variant_records import VariantRecords
 from repro.utils.text import listing
 
@@ -50,9 +52,12 @@ class CellEvaluator:
 
     def comparison(self, variant: VariantRecords, role: FindingRole = "main") -> Comparison:
         """Return the comparison of one pass of a variant with the reference's, which all checks share."""
-        sides = (self.reference.training(role), variant.training(role))
-        comparison = Comparison(*sides, self._calibrations[role].noise_floor, variant.ref.has_experts)
-        return self._comparisons.setdefault((variant.name, role), comparison)
+        if (key := (variant.name, role)) not in self._comparisons:
+            sides = (self.reference.training(role), variant.training(role))
+            self._comparisons[key] = Comparison(*sides, self._calibrations[role].noise_floor, variant.ref.has_experts)
+            with suppress(Inconclusive):  # The checks will say what cannot be read.
+                self._comparisons[key] = with_comparable_losses(self._comparisons[key])
+        return self._comparisons[key]
 
     def context(self, check: CheckSpec, variant: VariantRecords, role: FindingRole = "main") -> CheckContext:
         """Return the argument with which a check judges one pass of a variant."""
@@ -148,7 +153,7 @@ class CellEvaluator:
             if self.reference.values.job.calibrate_up_to:
                 self.notes.append(f"the limits are the defaults, since {noise_floor}")
             return
-        dtype = noise_floor.record.dtype
+        dtype = noise_floor.record.dtype or "a run of it whose initial weights were moved by one rounding step"
         self.notes.append(f"calibrated limits are {MULTIPLE} times the error of {name} against {dtype}")
         if (error := noise_floor.choice_error(1)) > noise_floor.bounds["gradients"].floor:
             choices = "discrete choices that rounding could reverse, as at a ReLU,"
@@ -164,6 +169,17 @@ class CellEvaluator:
             self._add_caveat_on_bug(f"{name} ran{without}")
         for path in sorted(variant.values.folder.glob(f"rank-*/{STAND_INS}")):
             self.notes += variant.values.read_lines(str, path)
+        if isinstance(training := self.comparison(variant).variant, ScriptRecords) and training.finished:
+            seen = training.observed[0]
+            self.notes += [f"{name}: {note}" for note in seen.summary.notes]
+            if training.loss_factor != 1:
+                factor = f"{training.loss_factor:g}"
+                self.notes.append(f"{name} divides its loss among its ranks, so their mean is multiplied by {factor}")
+            if seen.steps < seen.steps_taken:
+                self.notes.append(
+                    caveat := f"only the first {seen.steps} of {name}'s {seen.steps_taken} steps were recorded"
+                )
+                self._add_caveat_on_bug(caveat)
         for launch in (launch for launch in variant.planned if launch.main.finished):
             summary = launch.main.summaries[0]
             self.notes += [f"{name}: {note}" for note in summary.notes]

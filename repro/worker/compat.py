@@ -39,6 +39,23 @@ def fsdp2(device: torch.device) -> tuple[Any, Any]:
     return fully_shard, _optional_import("MixedPrecisionPolicy", *modules)
 
 
+def complete_cpu_streams() -> bool:
+    """Give the CPU's streams the methods that FSDP2 calls, if they lack them, and return whether they did.
+
+    They do nothing, as in later releases. This patches the stack under test, so the caller must say so in a note.
+    """
+    missing = [name for name in ("record_event", "wait_event") if not hasattr(torch.cpu.Stream, name)]
+    for name in missing:
+        setattr(torch.cpu.Stream, name, lambda *_: None)
+    return bool(missing)
+
+
+def dtensor_module() -> Any:
+    """Return the module that has `DTensor` and its placements."""
+    is_public = _optional_import("DTensor", "torch.distributed.tensor") is not None
+    return importlib.import_module("torch.distributed.tensor" if is_public else "torch.distributed._tensor")
+
+
 def fake_store() -> Any:
     """Return a store for the `fake` backend. Importing its class also registers that backend."""
     store = _optional_import("FakeStore", "torch.testing._internal.distributed.fake_pg")
@@ -55,6 +72,19 @@ def fsdp1_offsets(wrapped: torch.nn.Module) -> Iterator[tuple[torch.Tensor, int]
             flat = handle.flat_param
             for parameter, info in zip(flat._params, flat._shard_param_infos, strict=True):
                 yield parameter, info.intra_param_start_idx or 0
+
+
+def fsdp1_pieces(wrapper: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor, slice, tuple[int, ...], int]]:
+    """Yield the original parameters of one FSDP1 unit, with or without `use_orig_params`.
+
+    Each has its name within the unit, the tensor that the optimizer steps, the part of that which is this parameter's,
+    its whole shape, and the logical index of the first element that this rank holds.
+    """
+    flat = wrapper._handle.flat_param
+    for index, (name, shape, info) in enumerate(zip(flat._fqns, flat._shapes, flat._shard_param_infos, strict=True)):
+        begin = 0 if flat._params else info.offset_in_shard or 0
+        part = slice(begin, begin + (info.numel_in_shard or 0))
+        yield name, flat._params[index] if flat._params else flat, part, tuple(shape), info.intra_param_start_idx or 0
 
 
 def reduce_scatter_sums(device: torch.device) -> bool:

@@ -123,7 +123,7 @@ def _become_rank(folder: Path, job: Job, log: RankLog) -> None:
     if job.virtual_gpu:  # Only a new program can have a library preloaded.
         variables |= rank_variables(job.virtual_gpu, log.folder)
     if job.model.family.trains_itself:  # As under torchrun, a script gets an interpreter that has imported nothing.
-        if job.virtual_gpu or job.measuring or job.watches_collectives:
+        if job.virtual_gpu or job.measuring or job.watches_collectives or job.observes_script:
             variables |= startup_variables(log.folder)
         os.execve(sys.executable, [*worker, "script", str(folder)], variables)
     if job.virtual_gpu:

@@ -85,7 +85,11 @@ def _run_pass(model: WrappedModel, training_pass: Pass, log: RankLog) -> None:
             model.adapter.load_start(model.inner, list(model.parameters()), list(model.buffers()))
         start = copy_start(model)
         log.enter("optimizer")
-        recorders = (ValueRecorder(model, log), HistoryRecorder(model, log), checker)
+        recorders: list[TrainingObserver] = [ValueRecorder(model, log), HistoryRecorder(model, log), checker]
+        if job.checkpoint:
+            from repro.worker.capture.checkpoint import Checkpointer  # Importing this part of torch takes time.
+
+            recorders.insert(0, Checkpointer(model, job.checkpoint, log))
         Trainer(model).run(PhaseLogger(log), *recorders, _Tuner(job))
         del recorders  # They hold the optimizer's state, whose memory the calibration needs.
     _write_summary(model, checker, log)
@@ -116,7 +120,7 @@ def _write_summary(model: WrappedModel, checker: StateChecker, log: RankLog) -> 
     if model.job.compiler.dump_traces and dist.get_rank() == 0:
         compiler.dump_traces(model.module, log.folder / "traces")
     notes, given = model.strategy.notes, compiler.given_executors
-    state = (checker.tensor_count, checker.first_nonfinite, adapter.draw_checksum)
+    state = (checker.watch.tensor_count, checker.watch.first_nonfinite, adapter.recorded_draws)
     log.finish_pass(records.PassSummary(used, fusions, notes, adapter.loss_dtype, adapter.draws_random, given, *state))
 
 

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from repro.protocol.job import Job
 from repro.protocol.records import Phase
 from repro.worker import compat
+from repro.worker.dtensor import by_mesh
 from repro.worker.models.base import Batch
 from repro.worker.operators import include_dispatch_key
 from repro.worker.rank_log import RankLog
@@ -31,6 +32,8 @@ class TrainingState:
     optimizer: torch.optim.Optimizer
     output: torch.Tensor | None = None
     """The latest forward's output. The benchmark keeps it until the next forward returns, which counts in its peak."""
+    grad_norm: torch.Tensor | None = None
+    """The norm that the latest gradients had before they were clipped."""
 
 
 class TrainingObserver:
@@ -86,7 +89,7 @@ class Trainer:
         """Take the job's steps, or the given ones, and report each event to the observers in their order."""
         for observer in observers:
             observer.on_start(self.state)
-        for step in range(1, self.job.training.steps + 1) if steps is None else steps:
+        for step in self.job.steps_to_take if steps is None else steps:
             for observer in observers:
                 observer.on_step_begin(step)
             self.compute_gradients(step, observers)
@@ -111,7 +114,9 @@ class Trainer:
             self._train_on(step, last, observers)
 
     def update_weights(self) -> None:
-        """Step the optimizer, clear the gradients, and wait for the GPU."""
+        """Clip the gradients if the job says so, step the optimizer, clear the gradients, and wait for the GPU."""
+        if max_norm := self.job.training.grad_clip:
+            self.state.grad_norm = self.model.strategy.clip_gradients(self.model.module, max_norm)
         self.state.optimizer.step()
         self.state.optimizer.zero_grad(set_to_none=True)
         if self.model.device.type == "cuda":
@@ -124,6 +129,8 @@ class Trainer:
         with ExitStack() as scope:
             for observer in observers:
                 observer.on_forward(step, batch_index, scope)
+            if dtype := self.job.mixed_precision.autocast:
+                scope.enter_context(torch.autocast(self.model.device.type, getattr(torch, dtype)))
             self.state.output = output = adapter.forward(self.model.module, batch)
         loss = adapter.loss(output, batch) / self.job.training.accumulation
         _enter_phase("backward", step, observers)
@@ -147,7 +154,7 @@ def _make_optimizer(model: WrappedModel) -> torch.optim.Optimizer:
     implementation = config.implementation or ("fused" if model.device.type == "cuda" else "loop")
     optimizer_class = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam, "sgd": torch.optim.SGD}[config.name]
     return optimizer_class(
-        model.module.parameters(),
+        [{"params": parameters} for parameters in by_mesh(model.module.parameters())],
         lr=training.learning_rate,
         weight_decay=training.weight_decay,
         **({"momentum": config.momentum} if config.name == "sgd" else {"betas": tuple(training.betas)}),

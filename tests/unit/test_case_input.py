@@ -114,7 +114,7 @@ def test_environment_values_stay_as_typed():
         (edited("flags:\n", "flags:\n  lr: 3\n"), 10, "repeats"),
         (edited("format: 1", "format: 2\nnovelty: 1"), 1, "format 2 is not one that this version reads"),
         (edited("flags:\n", "flags:\n  low_precision_mode: fp8-delayed-te\n"), 6, "'low_precision_mode' cannot be"),
-        (edited("flags:\n", "flags:\n  use-hf: true\n"), 6, "'use_hf' cannot be honoured"),
+        (edited("flags:\n", "flags:\n  nsys-enabled: true\n"), 6, "'nsys_enabled' cannot be honoured"),
         (edited("compile: thunder", "compile: thunder+transformerengine"), 12, "'transformerengine' cannot be"),
         (edited("flags:\n", "flags:\n  sharding_size: 4\n"), 6, "did you mean 'hybrid_zero2'?"),
         (edited("flags:\n", "flags:\n  shard_mode: hybrid_zero3\n"), 6, "Thunder's FSDP has no shard_mode"),

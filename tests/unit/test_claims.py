@@ -24,6 +24,7 @@ from repro.verdict.status import claim_matches
 from tests.support import FORMAT_1, ROOT, gpu_run, repro, write_case
 from tests.synthetic import Training, judged, prepare, tensors, write_pass
 from tests.unit.test_format_1 import stored_run
+from tests.unit.test_resume_verdicts import interrupted
 from tests.unit.test_script_verdicts import ran
 
 RELEASED = json.loads(Path(__file__).with_name("violation_summaries.json").read_text())
@@ -97,6 +98,11 @@ def tied(gradients):
     return Training(start=TIED, update=TIED, gradients=gradients)
 
 
+def clipped(norm):
+    flags = {"distributed_mode": "fsdp", "max_iters": 3, "grad_clip": 1.0}
+    return trained("gradients", Training(grad_norm=norm), exactly(Training(grad_norm=8.0)), flags=flags)
+
+
 VIOLATIONS = {
     "completes crash": lambda: failed(records.LaunchRecord("exited", code=1), records.Outcome(8.0, "TypeError: no")),
     "completes hang": lambda: failed(records.LaunchRecord("stalled", "no progress for 60 s")),
@@ -121,6 +127,7 @@ VIOLATIONS = {
     "gradients broken_tie": lambda: trained(
         "gradients", tied(TIED | {"wte.weight": np.ones((8, 8))}), exactly(tied(TIED))
     ),
+    "gradients wrong_norm": lambda: clipped(5.7),
     "gradients wrong_reference": lambda: calibrated("gradients", gradients=tensors(8, 1)),
     "weights weight_mismatch": lambda: trained("weights", Training(update=tensors(8, 0.005))),
     "weights nonfinite_weight": lambda: trained("weights", Training(update=tensors(2, 0.005) | NAN)),
@@ -145,6 +152,15 @@ VIOLATIONS = {
     "repeatable different_values in an update": lambda: trained("repeatable", rerun=Training(update=tensors(8, 0.5))),
     "repeatable different_start": lambda: trained("repeatable", rerun=Training(start=tensors(9, 0.02))),
     "repeatable different_batches": lambda: trained("repeatable", rerun=Training(data="other")),
+    "resume different_values": lambda: interrupted(Training(gradients=tensors(8, 1))),
+    "resume lost_weight": lambda: interrupted(loses="start"),
+    "resume lost_buffer": lambda: interrupted(loses="buffers"),
+    "resume lost_optimizer_state": lambda: interrupted(loses="optimizer_state"),
+    "resume lost_step_count": lambda: interrupted(step_counts={"norm.weight": 0.0}),
+    "resume lost_random_state": lambda: interrupted(global_random=2),
+    "resume save_failed": lambda: interrupted(fails=("saved", "checkpoint", None)),
+    "resume load_failed": lambda: interrupted(fails=("resumed", "checkpoint", None)),
+    "resume failed_after_loading": lambda: interrupted(fails=("resumed", "optimizer", 2)),
     "peak_memory over_max": lambda: on_gpu("one-rank", {"check": "peak_memory", "max": "1 GB"}),
     "peak_memory over_max_ratio": lambda: on_gpu("no-fusion", {"check": "peak_memory", "max_ratio": 1.1}),
     "memory_growth device_memory": lambda: on_gpu("one-rank", "memory_growth", grows="device_bytes"),

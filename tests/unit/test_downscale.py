@@ -1,7 +1,7 @@
 import pytest
 
+from repro.models.downscale import downscale
 from repro.models.litgpt.catalogue import Catalogue, with_derived_sizes
-from repro.models.litgpt.model import downscale
 from repro.utils import paths
 from tests.support import NEWEST
 from tests.synthetic import prepare

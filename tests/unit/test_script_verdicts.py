@@ -144,3 +144,25 @@ def test_collectives_that_differ_or_are_missing_meet_a_hang_even_if_the_script_e
 def test_a_claim_on_output_that_could_mean_nothing_is_refused(keys, words):
     with pytest.raises(BadInput, match=words):
         prepare(**keys)
+
+
+@pytest.mark.parametrize(
+    ("line", "status"), [("optimizer.step()", "reproduced"), ("model.load()", "failed_differently")]
+)
+def test_an_error_with_raised_at_counts_only_from_that_line(line, status):
+    traceback = f'Traceback (most recent call last):\n  File "/lib/a.py", line 3, in run\n    {line}\nValueError: no'
+    plan = ran({"error": "ValueError", "raised_at": "optimizer.step()"}, error="ValueError: no", traceback=traceback)
+    assert verdict_of(plan)["status"] == status
+
+
+@pytest.mark.parametrize(
+    ("lines", "printed", "is_met"),
+    [
+        (["all good", "all good"], "all good\nall good", True),
+        (["all good", "all good"], "all good\nbad", False),
+        (["tensor([...], device='cuda:0')"], "tensor([[1.5, -2e-03],\n  [3.]], device='cuda:0')", True),
+        (["tensor([...], device='cuda:0')"], "tensor([1.5], device='cuda:0', grad_fn=<Add>)", False),
+    ],
+)
+def test_repeats_count_and_a_list_of_numbers_may_be_left_open(lines, printed, is_met):
+    assert (verdict_of(ran({"prints": lines}, printed))["status"] == "reproduced") == is_met

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from repro.protocol.records import HISTORY
-from repro.protocol.shards import ShardLocation, ShardSpec, sample_stride
+from repro.protocol.shards import ShardLocation, ShardSpec, Split, sample_stride
 from repro.results.tensors import reassemble, spacing
 from repro.worker.capture.aggregate import write_history
 from repro.worker.capture.sketch import sketch_of
@@ -43,7 +43,7 @@ def test_a_shard_spec_selects_what_was_worked_out_without_it(shape, layout, rank
         if layout == "rows":
             location = ShardLocation.in_padded_rows(0, expected.local_shape, rank)
         else:
-            location = ShardLocation.in_dtensor(0, shape, rank, ranks)
+            location = ShardLocation.in_dtensor(0, shape, [Split(0, rank, ranks)])
 
         spec = ShardSpec.at(location, "t", shape, "bfloat16", expected.local_shape, limit)
 
@@ -90,3 +90,52 @@ def test_every_layout_gives_the_same_history(shape, layout, ranks):
         (entry,), (sketch,) = json.loads(arrays["index"].tobytes()), arrays["sketches"]
     assert (entry["elements"], entry["spread"]) == (math.prod(shape), 0)
     assert sketch.tolist() == sketch_of(np, training.start["t"].reshape(-1), range(math.prod(shape))).tolist()
+
+
+@given(shapes, st.data(), st.integers(1, 4), st.integers(1, 4), st.integers(1, 800))
+def test_the_blocks_of_a_2d_mesh_add_up_to_their_tensor(shape, data, dp_size, tp_size, limit):
+    """Tensor parallelism splits any dimension, and FSDP2 then splits the rows of what is left."""
+    tensor, dim = np.arange(1.0, math.prod(shape) + 1).reshape(shape), data.draw(st.integers(0, len(shape) - 1))
+
+    def chunk(whole, axis, number, count):
+        size = math.ceil(whole.shape[axis] / count)
+        return whole.take(range(number * size, min((number + 1) * size, whole.shape[axis])), axis)
+
+    ranks = []
+    for dp_rank, tp_rank in np.ndindex(dp_size, tp_size):
+        local = chunk(chunk(tensor, dim, tp_rank, tp_size), 0, dp_rank, dp_size)
+        splits = [Split(0, dp_rank, dp_size, pieces=1 if dim else tp_size), Split(dim, tp_rank, tp_size)]
+        spec = ShardSpec.at(ShardLocation.in_dtensor(0, shape, splits), "t", shape, "float32", local.shape, limit)
+        spanned = np.zeros(spec.spanned_shape) if spec.runs else local
+        for in_rows, in_local in spec.blocks() if spec.runs else ():
+            spanned[in_rows] = local[in_local]
+        ranks.append([(spec, spanned.reshape(-1)[spec.recorded_slice].copy)])
+    whole = reassemble(ranks)["t"]
+
+    assert whole.defect is None
+    assert [replica.tolist() for replica in whole.replicas] == [tensor.reshape(-1)[:: whole.first.stride].tolist()]
+    if ranks[1:]:
+        assert reassemble([[], *ranks[1:]])["t"].defect, "the first shard is lost"
+
+
+def test_a_strided_shard_has_its_share_of_each_piece():
+    assert ShardLocation.in_dtensor(0, (8, 3), [Split(0, 1, 2, pieces=2)]).runs == (((2, 4), (6, 8)), ((0, 3),))
+
+
+@pytest.mark.parametrize(
+    ("columns", "local_shape", "defect"),
+    [(0, (2, 2), "has shards that overlap"), (1, (2, 3), "has a shard of (2, 3), where its placements give (2, 2)")],
+)
+def test_blocks_that_do_not_tile_their_tensor_say_how(columns, local_shape, defect):
+    locations = [ShardLocation.in_dtensor(0, (2, 4), [Split(1, rank, 2)]) for rank in (0, columns)]
+    specs = [
+        ShardSpec.at(place, "t", (2, 4), "float32", local, 99)
+        for place, local in zip(locations, [(2, 2), local_shape], strict=True)
+    ]
+    assert ShardSpec.tiling_defect(specs) == defect
+
+
+def test_ranks_that_disagree_on_a_shape_are_a_defect_and_no_error():
+    shards = [cut("t", np.ones(size), "whole", rank, 2) for rank, size in enumerate((2, 5))]
+    tensor = reassemble([[(spec, values.copy)] for spec, values in shards])["t"]
+    assert (tensor.finite(), tensor.defect) == (True, "is (5,) on rank 1 and (2,) elsewhere")

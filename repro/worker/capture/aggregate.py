@@ -4,10 +4,9 @@ Rank 0 does this for pooled snapshots and for a pass's history. This module need
 """
 
 import json
-import math
 import zipfile
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import reduce
 from operator import add
@@ -20,9 +19,8 @@ from numpy.typing import NDArray
 from repro.protocol import records
 from repro.protocol.io import to_jsonable
 from repro.protocol.shards import ShardSpec
+from repro.protocol.sketches import StepSketches, history_rows, sketch_distance
 from repro.worker.capture.sketch import ShardStats
-
-ZERO_SKETCH = np.zeros(records.BUCKETS)
 
 
 @dataclass(frozen=True)
@@ -32,20 +30,6 @@ class ShardSample:
     spec: ShardSpec
     sample: NDArray[np.float32]
     stats: ShardStats
-
-
-@dataclass(frozen=True)
-class ShardSketch:
-    """What one rank contributes to one tensor at one step of the history."""
-
-    replica: int
-    elements: int
-    sketch: NDArray[np.float64] | None
-    """The sketch of the rank's elements, or None if the rank has no gradient for the tensor."""
-
-
-StepSketches = dict[tuple[records.Stage, str], ShardSketch]
-"""One rank's sketches of one step, by the stage and the name of the tensor."""
 
 
 @dataclass(frozen=True)
@@ -101,51 +85,19 @@ def _replicas_to_keep(shards: list[ShardSample]) -> list[_ReplicaSample]:
     differing = [other for other in others if other.stats.totals.checksum != first.stats.totals.checksum]
     if not differing:
         return [first]
-    return [first, max(differing, key=lambda other: _distance(other.stats.sketches[0], first.stats.sketches[0]))]
+    return [first, max(differing, key=lambda other: sketch_distance(other.stats.sketches[0], first.stats.sketches[0]))]
 
 
 def _join_shards(shards: list[ShardSample], sample_size: int) -> _ReplicaSample:
-    """Put one replica together. Shards that do not fit are cut off, and the host finds the defect in the index."""
+    """Put one replica together. If the shards do not fit, the host finds the defect in the index."""
     sample = np.zeros(sample_size, np.float32)
     for shard in shards:
-        place = sample[shard.spec.place_in_sample][: len(shard.sample)]
-        place[:] = shard.sample[: len(place)]
+        shard.spec.add_to_sample(sample, shard.sample)
     return _ReplicaSample(sample, reduce(add, (shard.stats for shard in shards)))
 
 
 def write_history(folder: Path, steps: Iterable[list[StepSketches]]) -> None:
     """Write a pass's history. For each step from step 0, `steps` has the sketches of every rank."""
-    rows = [row for step, ranks in enumerate(steps) for row in _history_rows(step, ranks)]
+    rows = [row for step, ranks in enumerate(steps) for row in history_rows(step, ranks)]
     index = to_jsonable([entry for entry, _ in rows])
     write_indexed_arrays(folder / records.HISTORY, index, sketches=np.array([sketch for _, sketch in rows]))
-
-
-def _history_rows(step: int, ranks: list[StepSketches]) -> Iterator[tuple[records.HistoryEntry, NDArray[np.float64]]]:
-    """Yield the entry and the sketch of each tensor's first replica, in the order in which the ranks met them."""
-    tensors: dict[tuple[records.Stage, str], dict[int, ShardSketch]] = defaultdict(dict)
-    for rank, step_sketches in enumerate(ranks):
-        for key, shard in step_sketches.items():
-            tensors[key][rank] = shard
-    for (stage, name), shards in tensors.items():
-        sketches = {rank: shard.sketch for rank, shard in shards.items() if shard.sketch is not None}
-        if not sketches:
-            continue
-        ranks_by_replica: dict[int, list[int]] = defaultdict(list)
-        for rank, shard in shards.items():
-            ranks_by_replica[shard.replica].append(rank)
-        groups = list(ranks_by_replica.values())
-        replicas = [np.sum([sketches.get(rank, ZERO_SKETCH) for rank in group], 0) for group in groups]
-        distances = [_distance(replica, replicas[0]) for replica in replicas]
-        spread = max(distances)
-        odd_rank = groups[distances.index(spread)][0] if spread else None
-        broken_ranks = [rank for rank, sketch in sketches.items() if not np.isfinite(sketch).all()]
-        elements = sum(shards[rank].elements for rank in groups[0])
-        yield records.HistoryEntry(step, stage, name, elements, spread, odd_rank, broken_ranks), replicas[0]
-
-
-def _distance(sketch: NDArray[np.float64], other: NDArray[np.float64]) -> float:
-    """Return the L2 distance, which is 0 for identical sketches even with NaNs, and otherwise infinite with them."""
-    if np.array_equal(sketch, other, equal_nan=True):
-        return 0.0
-    distance = float(np.linalg.norm(sketch - other))
-    return math.inf if math.isnan(distance) else distance

@@ -6,7 +6,6 @@ compiler, and averages its gradients through collectives that no wrapper uses fo
 """
 
 import gc
-import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -19,6 +18,7 @@ import torch
 import torch.distributed as dist
 
 from repro.protocol.io import write_json
+from repro.protocol.job import MixedPrecision
 from repro.protocol.records import CALIBRATION, REACHES, CalibrationRecord, PassSummary
 from repro.protocol.shards import ShardSpec
 from repro.worker.capture.op_observer import ChoiceObserver, FunctionObserver, SeenOps
@@ -92,12 +92,12 @@ def _repeat_pass(model: WrappedModel, start: InitialShards | None, log: RankLog)
     starts, phases = _whole_start(model, start), PhaseLogger(log, is_variant=False)
     plain_loss: float | None = None
     plain_gradients: dict[str, torch.Tensor] = {}
-    if model.job.model.family.runs_user_code:  # It may compute something else in another dtype, which this shows.
+    if model.job.model.family.has_any_modules:  # It may compute something else in another dtype, which this shows.
         plain_loss, plain_gradients = _first_step_in_own_dtype(model, starts, phases)
     with _failing_together():
         trainer = _UnwrappedTrainer(model, starts, raise_precision=True)
     trainer.run(phases, ValueRecorder(trainer.model, log), HistoryRecorder(trainer.model, log))
-    log.finish_pass(PassSummary([], 0, [], draw_checksum=trainer.model.adapter.draw_checksum))
+    log.finish_pass(PassSummary([], 0, [], draw_checksum=trainer.model.adapter.recorded_draws))
     exact = trainer.first_gradients
     errors = {name: float((grad - exact[name]).norm()) for name, grad in plain_gradients.items() if name in exact}
     return replace(trainer.calibration_record(), plain_loss=plain_loss, plain_errors=errors)
@@ -157,7 +157,7 @@ class _Watcher(TrainingObserver):
             self._modes.enter_context(drawing_as_in(self._drew_in, adapter.higher_precision, adapter.device))
         if adapter.may_choose:
             self._modes.enter_context(ChoiceObserver(seen, adapter.device))
-        if adapter.job.model.family.runs_user_code and not self.parameter_order:
+        if adapter.job.model.family.has_any_modules and not self.parameter_order:
             observer = self._modes.enter_context(FunctionObserver(seen, adapter.device, self._module))
             self.parameter_order = observer.parameter_order
 
@@ -172,7 +172,9 @@ class _UnwrappedTrainer(Trainer):
         job = original.job
         training = replace(job.training, no_sync=False, prefer_cudnn_attention=False)
         optimizer = replace(job.optimizer, implementation="loop")
-        adapter = make_adapter(replace(job, training=training, optimizer=optimizer), original.device)
+        mixed = MixedPrecision(autocast=None if raise_precision else job.mixed_precision.autocast)
+        plain_job = replace(job, training=training, optimizer=optimizer, mixed_precision=mixed)
+        adapter = make_adapter(plain_job, original.device)
         module = adapter.build(original.device)
         self._stored_dtypes = {name: parameter.dtype for name, parameter in module.named_parameters()}
         bits = {torch.finfo(dtype).bits for dtype in self._stored_dtypes.values()}
@@ -185,13 +187,14 @@ class _UnwrappedTrainer(Trainer):
         _load_start(module, starts)
         self._initial_buffers = [buffer.clone() for buffer in module.buffers()]
         own_dtype = max(self._stored_dtypes.values(), key=lambda dtype: torch.finfo(dtype).bits)
+        own_dtype = getattr(torch, job.mixed_precision.param_dtype or job.mixed_precision.autocast or "", own_dtype)
         self._watcher = _Watcher(adapter, module, own_dtype if original.adapter.draws_random else None)
         self.first_gradients: dict[str, torch.Tensor] = {}
         """The gradients of step 1, which are kept only on rank 0 and for a user's model."""
         super().__init__(WrappedModel.without_wrappers(module, adapter, is_recorded=dist.get_rank() == 0))
 
     def compute_gradients(self, step: int, observers: Sequence[TrainingObserver]) -> None:
-        is_user_code = self.job.model.family.runs_user_code
+        has_any_modules = self.job.model.family.has_any_modules
         with _failing_together(), ExitStack() as scope:
             scope.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
             scope.callback(setattr, torch.backends.cudnn, "allow_tf32", torch.backends.cudnn.allow_tf32)
@@ -201,7 +204,7 @@ class _UnwrappedTrainer(Trainer):
                 observers = [scope.enter_context(self._watcher), *observers]
             super().compute_gradients(step, observers)
         self._average_gradients()
-        if step == 1 and is_user_code and dist.get_rank() == 0:
+        if step == 1 and has_any_modules and dist.get_rank() == 0:
             parameters = self.model.inner.named_parameters(remove_duplicate=False)
             self.first_gradients = {name: param.grad.clone() for name, param in parameters if param.grad is not None}
 
@@ -216,7 +219,7 @@ class _UnwrappedTrainer(Trainer):
         dist.reduce(flat, 0)
         dist.broadcast(flat, 0)
         for param, total in zip(used, flat.split([param.numel() for param in used]), strict=True):
-            param.grad = torch.empty_like(param).copy_(total.view(param.shape)).div_(self.job.dp_size)
+            param.grad = torch.empty_like(param).copy_(total.view(param.shape)).div_(self.job.ranks)
 
     def update_weights(self) -> None:
         super().update_weights()
@@ -240,10 +243,10 @@ class _UnwrappedTrainer(Trainer):
 def _load_start(module: torch.nn.Module, starts: InitialShards) -> None:
     """Put the shards together in the parameters and buffers of a whole model."""
     parameters, buffers = dict(module.named_parameters(remove_duplicate=False)), dict(module.named_buffers())
-    whole = {name: torch.full((param.numel(),), math.nan, dtype=param.dtype) for name, param in parameters.items()}
+    whole = {name: torch.zeros(param.numel(), dtype=param.dtype) for name, param in parameters.items()}
     for spec, values in starts:
         if spec.name in whole:
-            whole[spec.name][spec.logical_slice] = values
+            whole[spec.name][spec.logical_slice] += values
     local_buffers = {spec.name: values for spec, values in starts if spec.name in buffers}
     for name, values in (whole | local_buffers).items():
         target = (parameters | buffers)[name].detach()

@@ -100,7 +100,9 @@ class ChoiceObserver(TorchDispatchMode):  # type: ignore[misc]
 
 def _is_computed_from_weights(value: Any) -> bool:
     """Return whether a value is a dense tensor that depends on the weights. No other can differ between variants."""
-    is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested
+    is_dense = (
+        type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided and not value.is_nested
+    )
     return bool(is_dense and value.requires_grad and value.is_floating_point() and value.numel())
 
 

@@ -1,6 +1,5 @@
 """The observers that record the values of a pass. They are driven by events, and do not know the training loop."""
 
-import math
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -12,10 +11,13 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
-from repro.protocol.records import NonfiniteState, Stage, Step
-from repro.worker.capture.aggregate import ZERO_SKETCH, ShardSketch, StepSketches, write_history
+from repro.protocol.records import Stage, Step
+from repro.protocol.sketches import ZERO_SKETCH, ShardSketch, StepSketches
+from repro.worker.capture.aggregate import write_history
+from repro.worker.capture.finite_watch import FiniteWatch
 from repro.worker.capture.sketch import UpdateState, sketch_of
 from repro.worker.capture.snapshot import TensorReader, all_gather, gather_on_rank_0, write_snapshot
+from repro.worker.dtensor import placed_like
 from repro.worker.models.base import local_tensor
 from repro.worker.rank_log import RankLog
 from repro.worker.train import TrainingObserver, TrainingState
@@ -36,7 +38,7 @@ class ValueRecorder(TrainingObserver):
         self._snapshot = partial(write_snapshot, model.unwrapped.is_pooled, log.pass_folder)
 
     def on_start(self, state: TrainingState) -> None:
-        self._optimizer = state.optimizer
+        self._state, self._optimizer = state, state.optimizer
         self._log.enter("record")
         self._snapshot("start", self._model.parameters())
         self._snapshot("buffers", self._model.buffers())
@@ -54,7 +56,8 @@ class ValueRecorder(TrainingObserver):
 
     def on_loss(self, digests: list[str], read_loss: Callable[[], float]) -> None:
         self._losses.append(read_loss())
-        self._digests += digests
+        if self._model.job.records_batches(dist.get_rank()):
+            self._digests += digests
 
     def on_gradients(self, step: int) -> None:
         self._log.enter("record", step)
@@ -63,7 +66,8 @@ class ValueRecorder(TrainingObserver):
 
     def on_step_end(self, step: int) -> None:
         loss = sum(self._losses) / len(self._losses)
-        self._log.write_step(Step(step, loss, self._digests, time.perf_counter() - self._began))
+        grad_norm = None if self._state.grad_norm is None else float(self._state.grad_norm)
+        self._log.write_step(Step(step, loss, self._digests, time.perf_counter() - self._began, grad_norm))
         self._log.enter("record", step)
 
     def on_finish(self) -> None:
@@ -78,7 +82,7 @@ class ValueRecorder(TrainingObserver):
 
     def _gradient_rms(self, parameter: torch.Tensor) -> torch.Tensor | None:
         mean_squares = self._mean_squares(parameter)
-        return None if mean_squares is None else local_tensor(mean_squares).sqrt()
+        return None if mean_squares is None else local_tensor(placed_like(mean_squares, parameter)).sqrt()
 
     def _update_states(self) -> dict[str, UpdateState]:
         """Return what is needed to sketch the update of each sampled tensor. Every rank must call this."""
@@ -88,7 +92,7 @@ class ValueRecorder(TrainingObserver):
                 tensor = self._mean_squares(shard.tensor)
                 mean_squares[name] = flat = None if tensor is None else shard.elements(tensor)
                 local_sum = 0.0 if flat is None else float(flat.sum(dtype=torch.float32))
-                local_sums[name] = (local_sum, len(shard.spec.indices))
+                local_sums[name] = (local_sum, shard.spec.held_elements)
         sums_by_rank, states = all_gather(local_sums), {}
         for name in mean_squares:
             total, elements = map(sum, zip(*(sums[name] for sums in sums_by_rank if name in sums), strict=True))
@@ -115,7 +119,8 @@ class HistoryRecorder(TrainingObserver):
         self._steps: list[StepSketches] = [{} for _ in range(steps + 1)] if job.history_rows else []
         # A compiler would trace a hook, and so compile another program than the one under test.
         is_small = model.unwrapped.parameter_elements <= _MOST_PARAMETERS_WITH_OUTPUTS
-        self._hooked_modules = model.unwrapped.modules if model.compiler.runs_hooks and is_small else {}
+        has_outputs = model.compiler.runs_hooks and is_small and job.records_batches(dist.get_rank())
+        self._hooked_modules = model.unwrapped.modules if has_outputs else {}
 
     def on_start(self, state: TrainingState) -> None:
         self.on_step_end(0)
@@ -159,43 +164,36 @@ class HistoryRecorder(TrainingObserver):
         for shard in self._model.parameters() if step < len(self._steps) else ():
             spec, tensor = shard.spec, read(shard.tensor)
             sketch = None if tensor is None else sketch_of(torch, shard.elements(tensor), spec.indices)
-            self._steps[step][stage, spec.name] = ShardSketch(spec.replica, len(spec.indices), sketch)
+            self._steps[step][stage, spec.name] = ShardSketch(spec.replica, spec.held_elements, sketch)
 
 
 class StateChecker(TrainingObserver):
-    """Looks after every step for a NaN or an infinity in the buffers and in the optimizer's state.
-
-    Minus infinity in a buffer is left alone, since masks hold it. So is a buffer that was not finite from the start.
-    """
+    """Looks after every step for a NaN or an infinity in the buffers and in the optimizer's state."""
 
     def __init__(self, model: WrappedModel) -> None:
         self._model = model
-        self.tensor_count: int | None = None
-        self.first_nonfinite: NonfiniteState | None = None
+        self.watch = FiniteWatch()
 
     def on_start(self, state: TrainingState) -> None:
         self._optimizer = state.optimizer
-        self._never_finite = {name for name, is_sound in self._buffers().items() if not is_sound}
+        self.watch.exempt_nonfinite(self._buffers())
 
     def on_step_end(self, step: int) -> None:
-        buffers = {name: is_sound for name, is_sound in self._buffers().items() if name not in self._never_finite}
-        states = {NonfiniteState(step, name, None): is_sound for name, is_sound in buffers.items()}
-        for shard in self._model.parameters():
-            for key, value in self._optimizer.state.get(shard.tensor, {}).items():
-                if torch.is_tensor(value) and value.shape == shard.tensor.shape:
-                    states[NonfiniteState(step, shard.spec.name, key)] = bool(shard.elements(value).isfinite().all())
-        self.tensor_count = len(states)
-        self.first_nonfinite = self.first_nonfinite or next((state for state in states if not states[state]), None)
+        states = {
+            (shard.spec.name, key): shard.elements(value)
+            for shard in self._model.parameters()
+            for key, value in self._optimizer.state.get(shard.tensor, {}).items()
+            if torch.is_tensor(value) and value.shape == shard.tensor.shape
+        }
+        self.watch.look(step, self._buffers(), states)
 
     def on_finish(self) -> None:
         del self._optimizer
 
-    def _buffers(self) -> dict[str, bool]:
-        """Return, for each floating-point buffer by name, whether it is free of NaN and of plus infinity."""
-        buffers = (shard for shard in self._model.buffers() if shard.tensor.is_floating_point())
-        return {shard.spec.name: bool((shard.elements().double() < math.inf).all()) for shard in buffers}
+    def _buffers(self) -> dict[str, torch.Tensor]:
+        return {shard.spec.name: shard.elements() for shard in self._model.buffers()}
 
 
 def _is_dense_and_floating(value: Any) -> bool:
-    is_floating = type(value) is torch.Tensor and value.is_floating_point()
+    is_floating = type(value).__name__ in ("Tensor", "AsyncCollectiveTensor") and torch.is_floating_point(value)
     return bool(is_floating and value.layout == torch.strided and not value.is_nested)

@@ -74,16 +74,17 @@ def sketch_of(xp: Any, values: Any, indices: range) -> NDArray[np.float64]:
     sketch = np.zeros(BUCKETS)
     for begin in range(0, len(values), CHUNK):
         exact, first = xp.asarray(values[begin : begin + CHUNK], dtype=xp.float64), indices[begin]
-        signs = (_cached_signs if len(exact) <= _MOST_CACHED_SIGNS else _signs)(xp, first, len(exact), exact.device)
+        signs = (_cached_signs if len(exact) <= _MOST_CACHED_SIGNS else signs_of)(xp, first, len(exact), exact.device)
         sketch += _sum_into_buckets(xp, exact * signs, first)
     return sketch
 
 
-def _signs(xp: Any, first: int, count: int, device: Any) -> Any:
+def signs_of(xp: Any, first: int, count: int, device: Any) -> Any:
+    """Return 1 or -1 for each of `count` logical indices from `first`."""
     return xp.asarray((_hashed_indices(xp, first, count, device) >> 63) * 2 + 1, dtype=xp.int8)
 
 
-_cached_signs = lru_cache(1024)(_signs)
+_cached_signs = lru_cache(1024)(signs_of)
 
 
 def _hashed_indices(xp: Any, first: int, count: int, device: Any) -> Any:

@@ -38,18 +38,21 @@ def write_snapshot(
     """
     if is_pooled:
         samples = [
-            ShardSample(spec, _sample(spec, flat), stats_of(torch, flat, spec.indices, (updates or {}).get(spec.name)))
+            ShardSample(
+                spec, sample_of(spec, flat), stats_of(torch, flat, spec.indices, (updates or {}).get(spec.name))
+            )
             for spec, flat in _read_shards(shards, read)
         ]
         if samples_by_rank := gather_on_rank_0(samples):
             write_pooled(folder, name, samples_by_rank)
         return
-    specs, values = [], [np.zeros(0, np.float32)]
-    for spec, flat in _read_shards(shards, read):
-        specs.append(spec)
-        values.append(_sample(spec, flat))
-    write_arrays(folder / f"{name}.npz", values=np.concatenate(values))
-    write_json(folder / f"{name}.json", specs, indent=None)  # The index comes last, so it marks a whole snapshot.
+    write_samples(folder, name, {spec: sample_of(spec, flat) for spec, flat in _read_shards(shards, read)})
+
+
+def write_samples(folder: Path, name: Snapshot, samples: Mapping[ShardSpec, NDArray[np.float32]]) -> None:
+    """Write this rank's own part of a snapshot. This takes no collective."""
+    write_arrays(folder / f"{name}.npz", values=np.concatenate([np.zeros(0, np.float32), *samples.values()]))
+    write_json(folder / f"{name}.json", list(samples), indent=None)  # The index comes last: it marks a whole snapshot.
 
 
 def all_gather(value: T) -> list[T]:
@@ -83,6 +86,7 @@ def _read_shards(shards: Iterable[LocalShard], read: TensorReader) -> Iterator[t
             yield shard.spec, torch.zeros(0)
 
 
-def _sample(spec: ShardSpec, flat: torch.Tensor) -> NDArray[np.float32]:
+def sample_of(spec: ShardSpec, flat: torch.Tensor) -> NDArray[np.float32]:
+    """Return a copy of those of a shard's flat elements that are recorded."""
     sample: NDArray[np.float32] = flat[spec.recorded_slice].to("cpu", torch.float32, copy=True).numpy()
     return sample

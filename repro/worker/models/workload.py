@@ -4,7 +4,6 @@ import hashlib
 import importlib.util
 import random
 import sys
-import zlib
 from itertools import chain
 from typing import Any
 
@@ -51,6 +50,11 @@ class Workload(ModelAdapter):
             raise Unsupported(f"build_model() of {self.name} must return a torch.nn.Module with a parameter to train")
         return model.to(device, self.dtype)
 
+    def parallelize(self, model: torch.nn.Module, mesh: Any) -> None:
+        if not hasattr(self._file, "parallelize"):
+            raise Unsupported(f"tp_size needs parallelize(model, mesh) in {self.name}")
+        self._file.parallelize(model, mesh)
+
     def share_start(self, model: torch.nn.Module) -> None:
         """Broadcast rank 0's tensors, in case the file draws from a generator that was not seeded."""
         if self.job.processes > 1:
@@ -60,15 +64,9 @@ class Workload(ModelAdapter):
                 tensor.detach().copy_(shared)
 
     def batch(self, step: int, index: int) -> Batch:
-        training = self.job.training
-        seeds = np.random.SeedSequence([training.seed, step, index % training.distinct_samples]).generate_state(2)
-        # The global generators are seeded too, so that dropout does not depend on which rank has the batch.
-        for generator in self._generators():
-            generator.manual_seed(int(seeds[1]))
-        random.seed(int(seeds[1]))
-        np.random.seed(seeds[1])
+        seed = self.seed_draws(step, index)
         try:
-            arguments = self._file.make_batch(torch.Generator().manual_seed(int(seeds[0])))
+            arguments = self._file.make_batch(torch.Generator().manual_seed(seed))
         except Exception as error:
             raise Unsupported(f"make_batch() of {self.name} raised {type(error).__name__}: {error}") from error
         if not isinstance(arguments, (tuple, list)):
@@ -81,23 +79,9 @@ class Workload(ModelAdapter):
         placed = tensor.to(self.device)
         return placed.to(dtype=self.dtype).to(dtype=self.higher_precision) if placed.is_floating_point() else placed
 
-    def _generators(self) -> list[torch.Generator]:
-        """Return the global generators that the model can draw from."""
-        on_gpu = [torch.cuda.default_generators[self.device.index]] if self.device.type == "cuda" else []
-        return [torch.default_generator, *on_gpu]
-
     def forward(self, module: torch.nn.Module, batch: Batch) -> torch.Tensor:
-        before = [generator.get_state() for generator in self._generators()]
-        default_dtype = torch.get_default_dtype()
-        torch.set_default_dtype(self.higher_precision or default_dtype)
-        try:
+        with self.watching_forward():
             loss = module(*batch.data)
-        finally:
-            torch.set_default_dtype(default_dtype)
-        after = [generator.get_state() for generator in self._generators()]
-        if not all(map(torch.equal, before, after)):
-            self.draws_random = True
-            self.draw_checksum += zlib.crc32(torch.cat(after).numpy().tobytes())
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1 or not loss.is_floating_point():
             got = f"{loss.dtype} of shape {tuple(loss.shape)}" if torch.is_tensor(loss) else type(loss).__name__
             raise Unsupported(f"the model of {self.name} must return a scalar loss, but it returned {got}")

@@ -9,7 +9,13 @@ import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import FullStateDictConfig, FullyShardedDataParallel, ShardingStrategy, StateDictType
+from torch.distributed.fsdp import (
+    FullStateDictConfig,
+    FullyShardedDataParallel,
+    MixedPrecision,
+    ShardingStrategy,
+    StateDictType,
+)
 from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy, transformer_auto_wrap_policy
 from torch.nn.parallel import DistributedDataParallel
 
@@ -17,7 +23,6 @@ from repro.protocol.job import Job
 from repro.protocol.shards import ShardLocation
 from repro.worker import compat
 from repro.worker.parallel.base import ParallelStrategy, StateExporter
-from repro.worker.rank_log import Unsupported
 
 _FSDP1_STRATEGIES = {
     (False, False): "SHARD_GRAD_OP",
@@ -53,6 +58,7 @@ class Fsdp1(ParallelStrategy):
             auto_wrap_policy=self._auto_wrap_policy(),
             device_id=self.device,
             device_mesh=_device_mesh(self.job) if self.config.hybrid else None,
+            mixed_precision=MixedPrecision(**_precision_options(self.job, None)),
             use_orig_params=True,
         )
         self._offsets = dict(compat.fsdp1_offsets(wrapped))
@@ -62,6 +68,9 @@ class Fsdp1(ParallelStrategy):
         if self.config.group_size == 1:
             return self.unsharded
         return ShardLocation("flat", self.replica, self._offsets[parameter])
+
+    def clip_gradients(self, module: torch.nn.Module, max_norm: float) -> torch.Tensor:
+        return module.clip_grad_norm_(max_norm)
 
     def exporter(self, module: torch.nn.Module) -> StateExporter:
         def export() -> Any:
@@ -74,8 +83,8 @@ class Fsdp1(ParallelStrategy):
 
     def _auto_wrap_policy(self) -> Any:
         bucketing = self.config.bucketing
-        # A user's modules may use each other's parameters, so only those that the user names become units.
-        if bucketing == "block" or (bucketing == "none" and self.job.model.family.runs_user_code):
+        # Modules that we do not know may use each other's parameters, so only the blocks become units.
+        if bucketing == "block" or (bucketing == "none" and self.job.model.family.has_any_modules):
             return partial(transformer_auto_wrap_policy, transformer_layer_cls=set(self.adapter.blocks))
         if bucketing == "size":
             return partial(size_based_auto_wrap_policy, min_num_params=self.config.bucket_params)
@@ -83,13 +92,18 @@ class Fsdp1(ParallelStrategy):
 
 
 class Fsdp2(ParallelStrategy):
-    """`fully_shard`, under which each parameter is a DTensor that is split by rows."""
+    """`fully_shard`, under which each parameter is a DTensor that is split by rows, after any tensor parallelism."""
 
     def wrap(self, module: torch.nn.Module) -> torch.nn.Module:
         fully_shard, precision_policy = compat.fsdp2(self.device)
+        if self.device.type == "cpu" and compat.complete_cpu_streams():
+            self.notes.append(
+                "this torch's CPU streams lack the events that FSDP2 uses, so the worker added empty ones"
+            )
         if compat.reduce_scatter_sums(self.device):
             self.notes.append("this torch's gloo sums where FSDP2 asks it to average gradients; NCCL does not")
-        dtype, mesh = self.adapter.dtype, _device_mesh(self.job)
+        module = super().wrap(module)
+        mesh = self.mesh_2d["dp"] if self.config.tp_size > 1 else _device_mesh(self.job)
         units = [child for child in _children_first(module)[:-1] if isinstance(child, self.adapter.blocks)]
         if self.config.shard_outer_modules:
             units += self.adapter.outer_units(module)
@@ -98,31 +112,26 @@ class Fsdp2(ParallelStrategy):
                 unit,
                 mesh=mesh,
                 reshard_after_forward=self.config.reshard_after_forward,
-                mp_policy=precision_policy(param_dtype=dtype, reduce_dtype=dtype),
+                mp_policy=precision_policy(**_precision_options(self.job, self.adapter.dtype)),
             )
         if self.job.model.on_meta:
             module.to_empty(device=self.device)
             self.adapter.initialize(module)
         return module
 
-    def locate(self, parameter: torch.Tensor) -> ShardLocation:
-        return ShardLocation.in_dtensor(self.replica, parameter.shape, self.shard_rank, self.config.group_size)
-
-    def exporter(self, module: torch.nn.Module) -> StateExporter:
-        def export() -> Any:
-            from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
-
-            if self.job.backend == "gloo" and self.device.type == "cuda":
-                raise Unsupported("gloo cannot gather a DTensor that is on a GPU; use scale cpu or full")
-            return get_model_state_dict(module, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
-
-        return "get_model_state_dict()", export
-
     @contextmanager
     def no_sync(self, module: torch.nn.Module) -> Iterator[None]:
         module.set_requires_gradient_sync(False)
         yield
         module.set_requires_gradient_sync(True)
+
+
+def _precision_options(job: Job, default: torch.dtype | None) -> dict[str, torch.dtype | None]:
+    """Return FSDP's `param_dtype` and `reduce_dtype`. As in FSDP, the second defaults to the first."""
+    mixed = job.mixed_precision
+    param_dtype = getattr(torch, mixed.param_dtype) if mixed.param_dtype else default
+    reduce_dtype = getattr(torch, mixed.reduce_dtype) if mixed.reduce_dtype else param_dtype
+    return {"param_dtype": param_dtype, "reduce_dtype": reduce_dtype}
 
 
 def _device_mesh(job: Job) -> DeviceMesh:

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 import torch
+import torch.distributed as dist
 
 from repro.protocol.shards import ShardLocation
 from repro.worker import compat
-from repro.worker.parallel.base import ParallelStrategy, StateExporter
+from repro.worker.parallel.base import ParallelStrategy, StateExporter, scale_to_norm
 
 
 class ThunderDdp(ParallelStrategy):
@@ -47,6 +48,13 @@ class ThunderFsdp(ParallelStrategy):
 
     def locate(self, parameter: torch.Tensor) -> ShardLocation:
         return ShardLocation.in_padded_rows(self.replica, parameter.shape, self.shard_rank)
+
+    def clip_gradients(self, module: torch.nn.Module, max_norm: float) -> torch.Tensor:
+        """Sum the squares over the ranks, since torch would take a rank's plain shards for whole gradients."""
+        gradients = [parameter.grad for parameter in module.parameters() if parameter.grad is not None]
+        squares = torch.stack([gradient.norm(dtype=torch.float32) for gradient in gradients]).square().sum()
+        dist.all_reduce(squares)
+        return scale_to_norm(module, max_norm, squares.sqrt())
 
     def exporter(self, module: torch.nn.Module) -> StateExporter:
         if hasattr(module, "original_state_dict"):

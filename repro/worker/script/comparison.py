@@ -7,6 +7,7 @@ arguments of `torch.testing.assert_close`, or as the operands in a line such as 
 import ast
 import sys
 import traceback
+from collections.abc import Sequence
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -63,20 +64,21 @@ def _measure(torch: Any, *sides: Any) -> FailedComparison:
     magnitudes = torch.minimum(first.abs(), second.abs())
     relative = torch.where(differences == 0, 0.0, differences / (magnitudes + magnitudes.median()))
     index = differences.argmax()
-    dtypes = [dtype for side in sides for dtype in _dtypes_behind(side) if dtype.is_floating_point]
-    coarsest = str(max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)).removeprefix("torch.")
     values = (first[index].item(), second[index].item())
-    return FailedComparison(differences[index].item(), values, relative.max().item(), coarsest)
+    return FailedComparison(
+        differences[index].item(), values, relative.max().item(), coarsest_dtype_behind(torch, sides)
+    )
 
 
-def _dtypes_behind(tensor: Any) -> set[Any]:
-    """Return the dtypes of a tensor and of all in its autograd graph. A float32 loss may come from a bfloat16 model."""
+def coarsest_dtype_behind(torch: Any, tensors: Sequence[Any]) -> str:
+    """Return the least precise dtype of the tensors and their autograd graphs. A float32 loss may hide bfloat16."""
     seen: set[Any] = set()
-    dtypes, waiting = {tensor.dtype}, [tensor.grad_fn]
+    dtypes, waiting = {tensor.dtype for tensor in tensors}, [tensor.grad_fn for tensor in tensors]
     while waiting and len(seen) < _MOST_NODES:
         node = waiting.pop()
         if node is not None and node not in seen:
             seen.add(node)
             dtypes |= {metadata.dtype for metadata in getattr(node, "_input_metadata", ())}
             waiting += [following for following, _ in node.next_functions]
-    return dtypes
+    floating = [dtype for dtype in dtypes if dtype.is_floating_point]
+    return str(max(floating, key=lambda dtype: torch.finfo(dtype).eps)).removeprefix("torch.")

@@ -1,4 +1,4 @@
-"""Prepares every Python process of a script for the virtual GPU and for the watch on its collectives.
+"""Prepares every Python process of a script for the virtual GPU, and to have its collectives and values watched.
 
 A script may start further interpreters, as `torch.multiprocessing.spawn` does. So the preparation is reached through a
 `sitecustomize` module on PYTHONPATH, which each of them imports, and it waits until that process imports torch.
@@ -94,3 +94,7 @@ def _prepare_torch(rank_folder: Path) -> None:
             from repro.worker.script.deadlock import watch_collectives
 
             watch_collectives(rank_folder)
+        if job.observes_script:
+            from repro.worker.script.training_hooks import TrainingHooks
+
+            TrainingHooks(job, rank_folder).install()
