@@ -1,5 +1,6 @@
 """Calls the stages of the importer in order, and prints the draft case that they give."""
 
+import ast
 import re
 from dataclasses import dataclass
 from datetime import date
@@ -14,14 +15,17 @@ from repro.importer.memory_figures import FigureMatcher, find_figures
 from repro.importer.outcomes import stated_outcome
 from repro.importer.questions import Questions, one_line
 from repro.importer.report import Line, Report, split_lines
+from repro.importer.resume_draft import is_about_resuming, resume_keys
 from repro.importer.runs import Run, find_runs, prose_of
 from repro.importer.script_draft import script_keys
-from repro.importer.script_source import find_script
+from repro.importer.script_source import ReportedScript, find_script
 from repro.importer.script_stack import script_stack
 from repro.registry.checks import COMPLETES
 from repro.utils.schema import FORMAT
 
 NO_COMMAND = "no Python script and no command of benchmark_litgpt.py was found, so there is nothing to run yet"
+_STEPS_FOR_PEAK = 3
+"""The optimizer's state exists from step 2 on, and later steps only repeat that step's peak."""
 WORKLOAD_TEMPLATE = """\
 import torch
 
@@ -52,7 +56,7 @@ class Draft:
     case: dict[str, Any]
     questions: list[str]
     runnable: bool
-    """The report has a script or a command of the benchmark. Otherwise `case` is a skeleton that lacks a workload."""
+    """The case has something to run. Otherwise it is a skeleton that lacks a workload."""
 
 
 def make_draft(report: Report, day: date | None, index: ReleaseIndex) -> Draft:
@@ -65,6 +69,11 @@ def make_draft(report: Report, day: date | None, index: ReleaseIndex) -> Draft:
     case = {"format": FORMAT, "title": _title(split_lines(report.opening) or lines), "issue": report.url}
     if not runs and (draft := _script_draft(report, lines, comments, case, day, index)):
         return draft
+    if not runs and is_about_resuming(lines):
+        keys = resume_keys(lines, questions)
+        stand_in = ReportedScript("", ast.parse("import torch"), range(0))
+        case |= script_stack(stand_in, lines, day, report.filed, index, questions) | keys
+        return Draft({key: value for key, value in case.items() if value}, questions.as_list(), runnable=True)
     prose = prose_of(lines)
     symptoms = claims.find_symptoms(lines, prose, questions)
     if comments and runs:
@@ -73,7 +82,10 @@ def make_draft(report: Report, day: date | None, index: ReleaseIndex) -> Draft:
         runs, scripts = find_runs(all_lines, questions)
         prose = prose_of(all_lines)
     models = [run.flags["model_name"] for run in runs if "model_name" in run.flags]
-    environment = choose_environment(lines, day, report.filed, index.limited_to_models(models), questions)
+    is_about_memory = symptoms.is_about_memory(symptoms.checks)
+    environment = choose_environment(
+        lines, day, report.filed, index.limited_to_models(models), questions, is_about_memory
+    )
     ask_about_versions_in_comments(comments, questions)
     case |= {"date": environment.day, "stack": environment.stack}
     if runs:
@@ -164,11 +176,16 @@ def _benchmark_keys(
     bug = claims.write_bug(symptoms, checks, over_memory_limit, questions)
     if failing and "error" in bug:
         bug["violates"] = [{"check": COMPLETES.name, **layout.locate(run)} for run in failing]
+    keys = layout.case_keys()
+    states_steps = any(run.flags.keys() & {"max_iters", "warmup_iters"} for cell in cells for run in cell)
+    if checks and all(check.limits_peak_memory for check in checks) and not (states_steps or symptoms.error):
+        questions.ask(f"does the peak come late? The draft has {_STEPS_FOR_PEAK} steps, and not the benchmark's 45")
+        keys = {"flags": {}} | keys | {"flags": keys.get("flags", {}) | {"max_iters": _STEPS_FOR_PEAK}}
     return {
         **dict.fromkeys(("nodes", "gpus_per_node", "model")),  # The layout fills these in. They are printed first.
         "gpu_memory": find_gpu_memory(lines, questions) if symptoms.is_about_memory(checks) else None,
         "start": "own",
-        **layout.case_keys(),
+        **keys,
         "invariants": claims.write_invariants(checks),
         "reported": [layout.locate(run) | {"peak_memory": size} for run, size in peaks],
         "bug": bug,

@@ -27,7 +27,7 @@ _PACKAGE_ALIASES = {"pytorch": "torch", "thunder": "lightning-thunder"}
 _PACKAGE_VERSION = re.compile(
     r"(?<!to build )(?:(?<![\w./-])|(?<=pip\.)|(?<=pytorch/))(lightning[-_]thunder|thunder|litgpt|(?:py)?torch)"
     r"(?:\.__version__| version(?: \([^)]{0,30}\))?)?"
-    r"[\s=:|`*\"']{0,80}v?(\d{1,3}\.\d{1,3}(?:\.?\w{1,14}){0,3}(?:\+[\w.]{0,60}\w)?)",
+    r"[\s=:|`*\"']{0,80}(?:>= ?)?v?(\d{1,3}\.\d{1,3}(?:\.?\w{1,14}){0,3}(?:\+[\w.]{0,60}\w)?)",
     re.IGNORECASE,
 )
 """Matches a package (group 1) and its version (group 2), as pip, collect_env, a table or a sentence gives them.
@@ -88,7 +88,12 @@ class DraftEnvironment:
 
 
 def choose_environment(
-    lines: list[Line], user_day: date | None, filed: date | None, index: ReleaseIndex, questions: Questions
+    lines: list[Line],
+    user_day: date | None,
+    filed: date | None,
+    index: ReleaseIndex,
+    questions: Questions,
+    is_about_memory: bool,
 ) -> DraftEnvironment:
     """Return the date and the stack of a draft. `user_day` comes from `--date`, and `filed` from the issue."""
     stated = first_mentions(version_mentions(lines), questions)
@@ -97,7 +102,8 @@ def choose_environment(
     if user_day and image and image_day != user_day:
         questions.ask(f"the image {image} was not built on {user_day}; the draft has that date because --date gives it")
     exact = {name: public for name in stated if (public := public_version(stated[name], index.releases[name]))}
-    for name, spec in index.stacks.items():
+    # Without nvFuser, Thunder's memory says nothing. So a stack that has a GPU group stands in first.
+    for name, spec in sorted(index.stacks.items(), key=lambda stack: is_about_memory and stack[1].gpu is None):
         if image and image in (spec.stands_in_for or "") and exact.items() <= pinned_versions_of(spec).items():
             questions.ask(f"{image} is a private image; the stack {name} stands in for it, and is only approximate")
             return DraftEnvironment(day, name, pinned_versions_of(spec))

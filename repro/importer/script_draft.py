@@ -12,7 +12,7 @@ from repro.importer.script_claims import script_bug
 from repro.importer.script_runs import ScriptRun, find_script_runs, visible_gpus
 from repro.importer.script_source import ReportedScript
 from repro.protocol.virtual_gpu import DEFAULT_GPU
-from repro.registry.checks import COMPLETES, OUTPUT
+from repro.registry.checks import COMPLETES, GRADIENTS, LOSS, OUTPUT, WEIGHTS
 from repro.utils.text import listing
 
 _TIMEOUT_SECONDS = 300
@@ -23,20 +23,21 @@ def script_keys(script: ReportedScript, lines: list[Line], questions: Questions)
     if undefined := sorted(script.undefined_names):
         questions.ask(f"is the script whole? It does not define {listing(undefined[:5])}", script.line_numbers[0])
     name, runs = find_script_runs(script, lines, questions)
-    bug, gpus = script_bug(script, lines, questions), visible_gpus(script, lines)
+    bug, gpus = script_bug(script, lines, len(runs) > 1, questions), visible_gpus(script, lines)
     working = [run for run in runs if run.outcome == "works"]
     working = [] if working == runs else working
     failing = [run for run in runs if run.outcome == "fails"]
-    ordered = working + (failing or [run for run in runs if run not in working])
+    compares_values = "violates" in bug
+    ordered = working + (failing if failing and not compares_values else [run for run in runs if run not in working])
     if len(ordered) < len(runs):
         questions.ask("do the other commands matter? The draft has only those that are said to work or to fail")
     names = dict(zip(_variant_names(ordered), ordered, strict=True))
     variants = {variant: _variant_keys(name, run, gpus) for variant, run in names.items()}
     matrix = None
-    if failing and len(ordered) > 1 and "unknown" not in bug:
+    if failing and len(ordered) > 1 and "unknown" not in bug and not compares_values:
         check = OUTPUT if "prints" in bug else COMPLETES
         bug["violates"] = [{"check": check.name, "variant": variant} for variant in names if names[variant] in failing]
-    elif len(ordered) > 1 and not working:  # As cells, none is the reference of another.
+    elif len(ordered) > 1 and not (working or compares_values):  # As cells, none is the reference of another.
         questions.ask("which command fails? The draft counts a failure of any")
         matrix = {variant: {"variants": [variant]} for variant in names}
     return {
@@ -46,7 +47,7 @@ def script_keys(script: ReportedScript, lines: list[Line], questions: Questions)
         "timeout": _TIMEOUT_SECONDS,
         "variants": variants,
         "matrix": matrix,
-        "invariants": [COMPLETES.name],
+        "invariants": [check.name for check in ((LOSS, GRADIENTS, WEIGHTS) if compares_values else (COMPLETES,))],
         "bug": bug,
         "texts": {name: script.text},
     }

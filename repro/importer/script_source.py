@@ -47,6 +47,11 @@ class ReportedScript:
             bound.add(name.partition(".")[0])
         return set() if "*" in bound else read - bound - {*dir(builtins), "__file__"}
 
+    @property
+    def trains(self) -> bool:
+        """Whether it seems to step an optimizer, itself or through a trainer."""
+        return bool(self.calls("step", "fit") or (self.calls("train") and "Trainer" in self.text))
+
     def calls(self, *names: str) -> list[ast.Call]:
         """Return its calls of functions or methods with one of these names."""
         calls = (node for node in ast.walk(self.tree) if isinstance(node, ast.Call))

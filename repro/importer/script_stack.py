@@ -29,6 +29,7 @@ _PACKAGE_OF_MODULE = {
         name: str(canonicalize_name(name))
         for names in (
             ("torch", "torchvision", "torchaudio", "torchao", "torchdata", "torchmetrics", "torchtitan", "tensordict"),
+            ("bitsandbytes", "torchtune"),
             ("litgpt", "lightning", "lightning_fabric", "pytorch_lightning", "timm", "einops", "safetensors"),
             ("transformers", "accelerate", "peft", "trl", "diffusers", "datasets", "tokenizers"),
             ("numpy", "scipy", "pandas", "matplotlib", "tqdm", "psutil", "packaging", "pytest", "expecttest", "fire"),
@@ -98,7 +99,11 @@ def _without_working_versions(lines: list[Line]) -> list[Line]:
         clauses = re.split(r"(\.\s|[;,]\s|\bbut\b|\bwhile\b|\band\b)", text)
         return "".join(clause for clause in clauses if outcome_in(clause) != "works")
 
-    return [line if line.is_code else replace(line, text=kept(line.text)) for line in lines]
+    def without_in_comment(text: str) -> str:
+        code, sign, comment = text.partition("# ")
+        return code + sign + kept(comment)
+
+    return [replace(line, text=(without_in_comment if line.is_code else kept)(line.text)) for line in lines]
 
 
 def _packages(script: ReportedScript, lines: list[Line], questions: Questions) -> dict[str, str | None]:
@@ -114,7 +119,8 @@ def _packages(script: ReportedScript, lines: list[Line], questions: Questions) -
         if not (package := _PACKAGE_OF_MODULE.get(module, name if is_named else None)):
             questions.ask(f"where does the module {module} come from? Add its package to the stack, or its file")
             continue
-        spelling = package.replace("-", "[-_]")
+        short_names = re.findall(rf"(?m)^import {module} as (\w{{3,}})$", script.text)
+        spelling = "(?:" + "|".join([package.replace("-", "[-_]"), *short_names]) + ")"
         release = (
             rf"(?i)(?<![\w./-]){spelling}`?(?: version)?[\s=:|`]{{1,80}}v?(\d{{1,4}}(?:\.\d{{1,4}}){{1,2}})(?![.\w]?\w)"
         )

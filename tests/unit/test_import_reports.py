@@ -219,3 +219,19 @@ def test_bad_input_is_named(content, message):
 def test_a_title_keeps_its_own_characters():
     title = "The loss is off by 10\N{SUPERSCRIPT TWO} after \N{VULGAR FRACTION ONE HALF} a step"
     assert imported(f"{title}\n\n```\n{COMMAND}\n```").case["title"] == title
+
+
+@pytest.mark.parametrize(("how", "vocabulary"), [("The ranks do not divide the vocabulary.", 257), ("", 256)])
+def test_a_report_about_resuming_gets_a_stand_in_with_its_traits(how, vocabulary):
+    case = imported(f"The loss jumps after resuming\n\nWith torch 2.7.0 and `NGPU=4 ./train.sh`. {how}").case
+    assert (case["gpus_per_node"], case["invariants"], case["stack"]["packages"]) == (
+        4,
+        [{"check": "resume"}],
+        ["torch==2.7.0"],
+    )
+    assert f"VOCABULARY = {vocabulary}\n" in case["texts"]["model.py"]
+
+
+def test_a_memory_report_gets_a_stack_with_nvfuser_and_few_steps():
+    case = imported(f"Thunder needs more memory\n\n{COMMAND}\n\npjnl-20240919").case
+    assert (case["stack"], case["flags"]["max_iters"]) == ("2024-11", 3)

@@ -152,3 +152,57 @@ def test_a_benchmark_report_claims_the_command_that_is_said_to_fail():
     assert imported(f"# A title\n\n{text}").case["bug"]["violates"] == [
         {"check": "completes", "variant": "thunder_cudnn"}
     ]
+
+
+STEPS = "import torch\n\nweight = torch.randn(3, requires_grad=True)\noptimizer = torch.optim.SGD([weight])\noptimizer.step()\n"
+
+
+@pytest.mark.parametrize(
+    "traceback",
+    [
+        'It raises a KeyError.\n\n[rank0]:   File "/home/a/run.py", line 5, in <module>\n[rank0]:     optimizer.step()',
+        block(
+            "KeyError      Traceback (most recent call last)\n      4 optimizer = torch.optim.SGD([weight])\n----> 5 optimizer.step()"
+        ),
+    ],
+)
+def test_a_traceback_that_ends_before_its_message_is_claimed_by_its_type_and_line(traceback):
+    assert imported(report(after=traceback, script=STEPS)).case["bug"] == {
+        "error": "KeyError",
+        "raised_at": "optimizer.step()",
+    }
+
+
+def test_an_error_may_be_shown_as_the_statement_that_raises_it():
+    shown = block('raise KeyError(\n    f"Bad {name}. "\n    "A group needs a learning rate of its own."\n)')
+    assert imported(report(after=shown, script=STEPS)).case["bug"] == {
+        "error": "A group needs a learning rate of its own"
+    }
+
+
+def test_a_version_from_which_it_fails_is_taken_and_not_one_that_a_comment_says_works():
+    case = imported(report("It fails with torch>=2.8.0.", script=STEPS + "# This works in torch 2.7.1.\n")).case
+    assert case["stack"]["packages"] == ["torch==2.8.0"]
+
+
+def test_output_in_comments_is_claimed_with_its_repeats_if_a_comment_objects():
+    script = STEPS + "print(check(1))\n# all good\nprint(check(2))\n# all good\n"
+    assert imported(report(script=script)).case["bug"] == {"unknown": True}
+    assert imported(report(script=script + "# but should be bad\n")).case["bug"] == {"prints": ["all good", "all good"]}
+
+
+def test_random_numbers_are_left_out_only_where_the_same_ones_are_printed_in_two_forms():
+    def bug(second):
+        return imported(
+            report(after=block(f"tensor([0.1234], requires_grad=True)\n{second}"), script=STEPS + "print(weight)\n")
+        ).case["bug"]
+
+    assert bug("tensor([0.1234])") == {"prints": ["tensor([...], requires_grad=True)", "tensor([...])"]}
+    assert bug("tensor([0.5678])") == {"unknown": True}
+
+
+def test_two_commands_whose_losses_differ_are_compared_on_values():
+    commands = block("python run.py --batch 4\ntorchrun --nproc_per_node=2 run.py --batch 2")
+    case = imported(report(commands, "The loss differs between these two.", STEPS)).case
+    assert (case["invariants"], case["bug"]) == (["loss", "gradients", "weights"], {"violates": ["loss"]})
+    assert ([variant["gpus_per_node"] for variant in case["variants"].values()], "matrix" in case) == ([1, 2], False)
