@@ -10,7 +10,8 @@ from tests.support import ROOT, repro, run
 pytestmark = pytest.mark.stack
 FEWER_RANKS = {"thunder-1092": ["--ranks-per-node", 2]}  # The test of its fix runs all eight.
 FURTHER = pytest.mark.further_stack
-FIXED = ["pytorch-162338", "pytorch-181761", "thunder-1092", "thunder-2543"]
+FIXED = ["pytorch-162338", "pytorch-171523", "pytorch-181761", "thunder-1092", "thunder-2543", "torchtitan-1136"]
+FIXED += ["transformers-37766", "transformers-44380"]
 
 
 @pytest.mark.parametrize(
@@ -20,6 +21,10 @@ FIXED = ["pytorch-162338", "pytorch-181761", "thunder-1092", "thunder-2543"]
             "pytorch-162338", "gradients", "every gradient is 2.0 times that of ddp: the rank count", marks=FURTHER
         ),
         pytest.param("pytorch-181761", "memory", "In fsdp2, rank 0 gains", marks=FURTHER),
+        ("pytorch-171523", "gradients", "frozen.weight gets a gradient, and in whole none"),
+        pytest.param("torchtitan-1136", "export", "loses the weight model.embed_tokens.weight", marks=FURTHER),
+        pytest.param("transformers-37766", "forward", "4.0 times that of whole: the number of micro", marks=FURTHER),
+        ("transformers-44380", "forward", "the output of transformer.h.1.attn"),
         ("thunder-1092", "error", "TypeError: unhashable type: 'slice'"),
         pytest.param("thunder-2543", "gradients", "In thunder, at step 1, the gradient of linear.", marks=FURTHER),
         ("thunder-895", "export", "size mismatch for lm_head.weight: (128, 64), not (256, 64)"),
@@ -42,4 +47,4 @@ def test_every_known_fix_makes_its_bug_go():
     cases = json.loads(Path("out/summary.json").read_text())["cases"]
     ran = {row["case"]: row["status"] for row in cases if row["status"] != "skipped"}
     assert ran == dict.fromkeys(FIXED, "not_reproduced")
-    assert (result.returncode, "4 as expected" in result.stdout) == (0, True)
+    assert (result.returncode, "8 as expected" in result.stdout) == (0, True)
