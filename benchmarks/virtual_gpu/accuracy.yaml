@@ -39,3 +39,9 @@ matrix:
   thunder-ddp: {model: pythia-410m, flags: {distributed_mode: ddp, compile: thunder_jit, n_layers: 6}}
   convolutions-autocast: {workload: residual_network.py, gpus_per_node: 1}
   convolutions-autocast-ddp-inductor: {workload: residual_network.py, flags: {distributed_mode: ddp, compile: inductor}}
+  transformers-fsdp2:
+    hf_model: ../language_models/qwen2.json
+    flags: {distributed_mode: fsdp2, block_size: 2048}
+  transformers-tensor-parallel:
+    hf_model: ../language_models/llama.json
+    flags: {distributed_mode: fsdp2, tp_size: 2, block_size: 2048}
