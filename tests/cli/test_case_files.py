@@ -29,7 +29,7 @@ from tests.support import WORKLOAD, repro, write_case, write_workload_case
         ({"variants": {"a": {}, "b": {"workload": "other/bug.py"}}}, "two files are named bug.py"),
         ({"optimizer": {"momentum": 0.9}}, "momentum applies to sgd"),
         ({"optimizer": "adamx"}, "adam"),
-        ({"workload": None, "script": "bug.py", "flags": None}, "for weight_shapes, write a workload"),
+        ({"workload": None, "script": "bug.py", "flags": None, "invariants": ["reload"]}, "write a workload"),
         ({"workload": None, "script": "bug.py", "invariants": []}, "'max_iters' does not apply to a script"),
         ({"workload": None, "model": "Llama-3-8B", "files": ["bug.py"]}, "'files' does not apply to a LitGPT model"),
     ],

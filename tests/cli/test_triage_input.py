@@ -13,7 +13,7 @@ SCRIPT = "# It fails\n\n```python\nimport torch\nopen('ran', 'w')\n```\n"
 
 
 def test_a_report_with_nothing_to_run_is_undecided_and_leaves_a_skeleton():
-    Path("report.md").write_text("# The loss differs after resuming\n\nI ran `./train.sh` twice.\n")
+    Path("report.md").write_text("# The loss differs between two runs\n\nI ran `./train.sh` twice.\n")
     result = repro("triage", "report.md", "--json", "--out", "out")
 
     verdict = json.loads(result.stdout)

@@ -52,13 +52,15 @@ class Fsdp1(ParallelStrategy):
 
     def wrap(self, module: torch.nn.Module) -> torch.nn.Module:
         strategy = _FSDP1_STRATEGIES[self.config.hybrid, self.config.reshard_after_forward]
+        precision = _precision_options(self.job, None)
         wrapped = FullyShardedDataParallel(
             module,
             sharding_strategy=ShardingStrategy[strategy],
             auto_wrap_policy=self._auto_wrap_policy(),
             device_id=self.device,
             device_mesh=_device_mesh(self.job) if self.config.hybrid else None,
-            mixed_precision=MixedPrecision(**_precision_options(self.job, None)),
+            # Even an empty policy makes FSDP feed float32 to every BatchNorm.
+            mixed_precision=MixedPrecision(**precision) if any(precision.values()) else None,
             use_orig_params=True,
         )
         self._offsets = dict(compat.fsdp1_offsets(wrapped))
