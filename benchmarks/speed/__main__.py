@@ -1,4 +1,4 @@
-""".venv/bin/python -m benchmarks.speed [verdict] [start] [judge] [large] [script] [--rounds N]
+""".venv/bin/python -m benchmarks.speed [verdict] [start] [judge] [large] [script] [recording] [--rounds N]
 
 Prints Markdown tables, and exits 1 if a target is missed. Run it on an idle machine.
 """
@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.speed import judge, large, script, start, verdict
+from benchmarks.speed import judge, large, recording, script, start, verdict
 
 PARTS = {
     "verdict": verdict.measure,
@@ -16,6 +16,7 @@ PARTS = {
     "judge": judge.measure,
     "large": large.measure,
     "script": script.measure,
+    "recording": recording.measure,
 }
 
 if __name__ == "__main__":

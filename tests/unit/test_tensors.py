@@ -12,7 +12,7 @@ from repro.protocol.records import HISTORY
 from repro.protocol.shards import ShardLocation, ShardSpec, Split, sample_stride
 from repro.results.tensors import reassemble, spacing
 from repro.worker.capture.aggregate import write_history
-from repro.worker.capture.sketch import sketch_of
+from repro.worker.capture.sketch import sketch_of, stats_of
 from tests.synthetic import Training, cut, history_rows
 
 shapes = st.lists(st.integers(1, 9), min_size=1, max_size=3).map(tuple)
@@ -90,6 +90,13 @@ def test_every_layout_gives_the_same_history(shape, layout, ranks):
         (entry,), (sketch,) = json.loads(arrays["index"].tobytes()), arrays["sketches"]
     assert (entry["elements"], entry["spread"]) == (math.prod(shape), 0)
     assert sketch.tolist() == sketch_of(np, training.start["t"].reshape(-1), range(math.prod(shape))).tolist()
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_the_quick_sketch_of_a_large_shard_is_the_sketch_of_its_snapshot(dtype):
+    values, indices = np.random.default_rng(0).integers(-1000, 1000, 600_000).astype(dtype), range(77, 600_077)
+
+    assert sketch_of(np, values, indices).tolist() == stats_of(np, values, indices).sketches[0].tolist()
 
 
 @given(shapes, st.data(), st.integers(1, 4), st.integers(1, 4), st.integers(1, 800))

@@ -40,10 +40,10 @@ class _ReplicaSample:
     stats: ShardStats
 
 
-def write_arrays(path: Path, **arrays: NDArray[Any]) -> None:
+def write_arrays(path: Path, compression_level: int = 1, /, **arrays: NDArray[Any]) -> None:
     """Write an `.npz` file. The fixed level of `np.savez_compressed` takes longer than training a small model."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=compression_level) as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
                 np.save(file, array, allow_pickle=False)

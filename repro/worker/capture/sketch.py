@@ -18,7 +18,8 @@ from repro.protocol.records import BUCKETS, SMALL_GRADIENT, Totals
 
 CHUNK = 1 << 22
 """The number of elements that are processed at once, which bounds the temporary memory."""
-_MOST_CACHED_SIGNS = 1 << 16
+_CPU_CHUNK = 1 << 18
+"""So many elements fit in a CPU's cache. Their signs are kept, since hashing takes far longer than summing."""
 _MULTIPLIERS = (-7046029254386353131, -4658895280553007687, -7723592293110705685)
 """The constants of the SplitMix64 hash, as signed integers. Products wrap around."""
 
@@ -71,10 +72,11 @@ def stats_of(xp: Any, values: Any, indices: range, update: UpdateState | None = 
 
 def sketch_of(xp: Any, values: Any, indices: range) -> NDArray[np.float64]:
     """Return only the sketch of the values, which is cheap enough to compute at every step."""
-    sketch = np.zeros(BUCKETS)
-    for begin in range(0, len(values), CHUNK):
-        exact, first = xp.asarray(values[begin : begin + CHUNK], dtype=xp.float64), indices[begin]
-        signs = (_cached_signs if len(exact) <= _MOST_CACHED_SIGNS else signs_of)(xp, first, len(exact), exact.device)
+    sketch, chunk = np.zeros(BUCKETS), _CPU_CHUNK if str(values.device) == "cpu" else CHUNK
+    exact_dtype = xp.float64 if values.dtype == xp.float64 else xp.float32  # A change of sign does not round.
+    for begin in range(0, len(values), chunk):
+        exact, first = xp.asarray(values[begin : begin + chunk], dtype=exact_dtype), indices[begin]
+        signs = (_cached_signs if len(exact) <= _CPU_CHUNK else signs_of)(xp, first, len(exact), exact.device)
         sketch += _sum_into_buckets(xp, exact * signs, first)
     return sketch
 

@@ -49,9 +49,12 @@ def write_snapshot(
     write_samples(folder, name, {spec: sample_of(spec, flat) for spec, flat in _read_shards(shards, read)})
 
 
-def write_samples(folder: Path, name: Snapshot, samples: Mapping[ShardSpec, NDArray[np.float32]]) -> None:
+def write_samples(
+    folder: Path, name: Snapshot, samples: Mapping[ShardSpec, NDArray[np.float32]], compression_level: int = 1
+) -> None:
     """Write this rank's own part of a snapshot. This takes no collective."""
-    write_arrays(folder / f"{name}.npz", values=np.concatenate([np.zeros(0, np.float32), *samples.values()]))
+    values = np.concatenate([np.zeros(0, np.float32), *samples.values()])
+    write_arrays(folder / f"{name}.npz", compression_level, values=values)
     write_json(folder / f"{name}.json", list(samples), indent=None)  # The index comes last: it marks a whole snapshot.
 
 

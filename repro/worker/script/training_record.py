@@ -23,6 +23,8 @@ from repro.worker.script.parameters import WatchedParameter
 from repro.worker.script.perturbation import Perturbation
 
 _MOST_STEPS = 200
+_UNCOMPRESSED = 0
+"""The compression level of the samples. Compressing them would add seconds to the script's own time."""
 
 
 class TrainingRecord:
@@ -40,7 +42,7 @@ class TrainingRecord:
         }
         self._states: dict[tuple[str, str], torch.Tensor] = {}
         self._add_weights(parameters)
-        write_samples(folder, "start", self._samples["end"])
+        write_samples(folder, "start", self._samples["end"], _UNCOMPRESSED)
         self._write_sketches()
 
     @property
@@ -87,7 +89,7 @@ class TrainingRecord:
     def finish(self) -> None:
         """Write the snapshots. Buffers have none, since a forward has changed them before the first step is seen."""
         for name, samples in self._samples.items():
-            write_samples(self.folder, name, samples)
+            write_samples(self.folder, name, samples, _UNCOMPRESSED)
 
     def _stepped_by(self, optimizer: Any) -> list[WatchedParameter]:
         stepped = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
