@@ -14,6 +14,7 @@ import tokenizers
 import torch
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torchtitan import train
+from torchtitan.config import ConfigManager
 
 SEQUENCE, BATCH = 32, 4
 HAS_FAULT = "--fault" in sys.argv
@@ -43,7 +44,7 @@ tokenizer.save(str(assets / "tokenizer.json"))
 texts = [" ".join(random.Random(row).choices(words, k=SEQUENCE + 1)) for row in range(BATCH)]
 (assets / "text").mkdir()
 (assets / "text" / "train.json").write_text("\n".join(json.dumps({"text": text}) for text in texts))
-sys.argv[1:] = [
+arguments = [
     *("--model.name", "llama3", "--model.flavor", "debugmodel", "--model.hf-assets-path", str(assets)),
     *("--training.dataset", "c4_test", "--training.dataset-path", str(assets / "text")),
     *("--training.seq-len", str(SEQUENCE), "--training.global-batch-size", str(BATCH), "--training.steps", "5"),
@@ -51,4 +52,7 @@ sys.argv[1:] = [
     *("--job.dump-folder", str(assets), "--activation-checkpoint.mode", "none"),
     *(argument for argument in sys.argv[1:] if argument != "--fault"),
 ]
-train.main(SeededTrainer)
+trainer = SeededTrainer(ConfigManager().parse_args(arguments))
+trainer.train()
+trainer.close()
+torch.distributed.destroy_process_group()

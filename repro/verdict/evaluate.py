@@ -171,7 +171,7 @@ class CellEvaluator:
             self.notes += variant.values.read_lines(str, path)
         if isinstance(training := self.comparison(variant).variant, ScriptRecords) and training.finished:
             seen = training.observed[0]
-            self.notes += [f"{name}: {note}" for note in seen.summary.notes]
+            self.notes.append("hooks watched the script's modules and optimizers, and read its loss at `backward`")
             if training.loss_factor != 1:
                 factor = f"{training.loss_factor:g}"
                 self.notes.append(f"{name} divides its loss among its ranks, so their mean is multiplied by {factor}")

@@ -72,6 +72,31 @@ if mode == "slow":
 if mode == "sizes":
     dist.all_reduce(torch.ones(4 + 4 * rank, device="cuda"))
 """
+FUSED_ATTENTION = """
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention as attend
+torch.manual_seed(0)
+state = torch.cuda.get_rng_state()
+query, key, value, bias = *torch.randn(3, 2, 4, 24, 16).half(), torch.randn(2, 4, 24, 24).half()
+for backend, inputs, options in [
+    (SDPBackend.FLASH_ATTENTION, (query, key[:, :2], value[:, :2]), {"is_causal": True, "enable_gqa": True}),
+    (SDPBackend.EFFICIENT_ATTENTION, (query, key, value, bias), {"scale": 0.5}),
+    (SDPBackend.EFFICIENT_ATTENTION, (query[:, :, :9], key, value), {"is_causal": True}),
+    (SDPBackend.CUDNN_ATTENTION, (query, key, value), {}),
+]:
+    results = []
+    for device, selected in (("cpu", SDPBackend.MATH), ("cuda", backend)):
+        leaves = [tensor.to(device, copy=True).requires_grad_() for tensor in inputs]
+        with sdpa_kernel(selected):
+            output = attend(*leaves, **options)
+        results.append([tensor.cpu() for tensor in (output, *torch.autograd.grad(output.sin().sum(), leaves))])
+    assert "ScaledDotProduct" in output.grad_fn.name()
+    torch.testing.assert_close(*results, rtol=5e-3, atol=5e-3)
+assert torch.equal(state, torch.cuda.get_rng_state())
+with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+    attend(*[query.float().cuda()] * 3)
+"""
 COMPARISON = """
 import sys, torch
 torch.manual_seed(0)
@@ -190,3 +215,11 @@ torch.cuda.reset_peak_memory_stats()
     fits, too_large = verdict["memory"]
     assert verdict["status"] == "reproduced", verdict["findings"]
     assert (fits["peak"]["allocated"], too_large["needed"]) == pytest.approx((45e9, 108e9), rel=1e-3)
+
+
+def test_fused_attention_computes_the_plain_formula_and_refuses_what_a_gpu_refuses():
+    bug = {"error": "No available kernel", "raised_at": "attend(*[query.float().cuda()] * 3)"}
+
+    code, verdict = run(script_case(FUSED_ATTENTION, bug=bug))
+
+    assert (code, verdict["status"]) == (0, "reproduced"), verdict["findings"]

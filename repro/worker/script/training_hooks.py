@@ -27,8 +27,6 @@ from repro.worker.script.parameters import find_parameters, named_modules
 from repro.worker.script.perturbation import Perturbation
 from repro.worker.script.training_record import TrainingRecord
 
-_NOTE = "global hooks watched its modules and optimizers, and a wrapper around backward read its loss"
-
 
 class TrainingHooks:
     """The hooks of one process, and what they have seen."""
@@ -168,7 +166,7 @@ class TrainingHooks:
             weight_decay=max(weight_decays),
             compute_dtype=max(self._dtypes, key=lambda name: torch.finfo(getattr(torch, name)).eps),
             is_compiled=any(hasattr(module, "_orig_mod") or module._compiled_call_impl for module in modules),
-            summary=records.PassSummary([], 0, [_NOTE], loss_dtype, forwards.draws_random, [], *state),
+            summary=records.PassSummary([], 0, [], loss_dtype, forwards.draws_random, [], *state),
             kinks={key: [seen.close_choices[key] for seen in self._seen_ops] for key in records.REACHES},
             routes=any(seen.routes for seen in self._seen_ops),
         )

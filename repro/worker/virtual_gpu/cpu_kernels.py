@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from repro.worker.operators import OperatorCall, is_written, with_tensors_for_numbers
+from repro.worker.virtual_gpu.attention import FUSED_ATTENTION, compute_attention
 from repro.worker.virtual_gpu.process import stop_rank
 
 _CPU = torch.device("cpu")
@@ -85,7 +86,7 @@ def run_on_cpu(operator: Any, /, *arguments: Any, **keywords: Any) -> Any:
         on_cpu = [aliases.for_cpu(value) for value in call.arguments]
         outputs = {parameter.name for parameter in operator._schema.arguments if parameter.is_out}
         named = {name: aliases.for_cpu(value, name in outputs) for name, value in keywords.items()}
-        is_random = torch.Tag.nondeterministic_seeded in operator.tags
+        is_random = torch.Tag.nondeterministic_seeded in operator.tags and not FUSED_ATTENTION.fullmatch(call.name)
         with _drawing_like_gpu(call, aliases.devices[0]) if is_random else nullcontext():
             result = _compute(call, on_cpu, named)
         aliases.resize_outputs()
@@ -104,6 +105,8 @@ def _compute(call: OperatorCall, arguments: list[Any], keywords: dict[str, Any])
         return _rms_norm(*arguments)
     if call.name == "aten::_fused_rms_norm_backward":
         return _rms_norm_backward(*arguments)
+    if FUSED_ATTENTION.fullmatch(call.name):
+        return compute_attention(call.operator, arguments, keywords)
     try:
         return call.operator(*arguments, **keywords)
     except NotImplementedError as error:
