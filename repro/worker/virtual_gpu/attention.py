@@ -43,7 +43,7 @@ def compute_attention(operator: Any, arguments: list[Any], keywords: dict[str, A
 
 
 def _masked(scores: Any, named: dict[str, Any], is_flash: bool) -> Any:
-    """Add the bias and the causal mask. Flash attention aligns that mask with the last key, the others with the first."""
+    """Add the bias and the causal mask. Flash attention aligns it with the last key, the others with the first."""
     if named.get("attn_bias") is not None:
         scores = scores + named["attn_bias"]
     if named.get("is_causal"):
