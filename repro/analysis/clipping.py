@@ -39,5 +39,6 @@ def _limit(comparison: Comparison, tolerance: Tolerance, step: int, norm: float)
     """Return how far the norms may differ: by the distance between the two sets of gradients, and by rounding."""
     distance = math.hypot(*(diff.error * diff.unit for diff in compare_step(comparison, step, "gradients")))
     rounding = max(_LEAST_RTOL, MULTIPLE * epsilon(*(side.dtype for side in comparison.sides)))
+    rounding = max(rounding, MULTIPLE * comparison.norm_error(step))
     stated = tolerance.rtol if tolerance.source == "case" else 0.0
     return 2 * MARGIN * distance + max(rounding, stated) * norm

@@ -133,6 +133,16 @@ class Comparison:
         steps = range(self.steps_compared + 1)
         return [self.variant.history.drift_from(self.reference.history, step) for step in steps]
 
+    def norm_error(self, step: int) -> float:
+        """Return the largest relative error by a step in the norm that either side's CPU would clip by."""
+        return self._largest_norm_errors[min(step, len(self._largest_norm_errors) - 1)]
+
+    @cached_property
+    def _largest_norm_errors(self) -> list[float]:
+        by_step = zip(self.variant.steps, self.reference.steps, strict=False)
+        errors = (max(rank.norm_error for rank in [*actual, *expected]) for actual, expected in by_step)
+        return list(accumulate(errors, max, initial=0.0))
+
     def gated_error(self, step: int) -> float:
         """Return the relative error that a gradient inherits from a weight near 0 through which it passes.
 

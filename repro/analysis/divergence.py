@@ -45,6 +45,9 @@ def loss_limit(comparison: Comparison, tolerance: Tolerance, step: int) -> float
     # The error of a single number is often small by chance, so the errors of the next steps count too.
     measured = noise_floor.largest_loss_error(step + 3)
     inherited = comparison.inherited_error(step) * noise_floor.loss_sensitivity
+    if norm_error := comparison.norm_error(step - 1):  # Updates that are off by a share move the loss by that share.
+        losses = list(filter(math.isfinite, comparison.reference.losses[:step]))
+        inherited = max(inherited, norm_error * (max(losses, default=0.0) - min(losses, default=0.0)))
     # The share of close choices is the square of their error. Unlike a ReLU's, a router's choice makes the loss jump.
     rerouted_share = comparison.choice_error(step) ** 2 if comparison.routes else 0.0
     return MULTIPLE * max(measured, floor, inherited, rerouted_share * abs(comparison.reference.losses[step - 1]))

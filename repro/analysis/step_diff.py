@@ -68,7 +68,7 @@ def compare_step(comparison: Comparison, step: int, stage: Stage, allow_flips: b
     quantity: BoundedQuantity = "weights" if stage == "update" else "gradients"
     errors = noise_floor.errors(stage, step) if noise_floor else {}
     uncalibrated = RoundingError(0.0, 0.0, assumed=BOUNDS[comparison.precision][quantity].default / MULTIPLE)
-    passed_on = _error_passed_on(comparison, step, stage)
+    passed_on = max(_error_passed_on(comparison, step, stage), comparison.norm_error(step))
     noise_only = set() if stage == "forward" else comparison.noise_only
     typical = reference.typical_element(step, stage) if noise_only or comparison.routes else 0.0
     may_be_unused = comparison.routes and comparison.choice_error(step)  # An expert can lose or gain its only token.

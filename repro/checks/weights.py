@@ -93,5 +93,6 @@ def _calibrated_limits(comparison: Comparison, noise_floor: NoiseFloor) -> dict[
     """Return each weight's relative limit. It rests on no less than the median weight's error and the floor."""
     errors, steps = reference_weight_errors(noise_floor), noise_floor.reference.job.training.steps
     typical = median([error for error in errors.values() if error] or [0.0])
-    floor = max(noise_floor.bounds["weights"].floor, typical, comparison.amplified_error(steps))
+    inherited = max(comparison.amplified_error(steps), comparison.norm_error(steps))
+    floor = max(noise_floor.bounds["weights"].floor, typical, inherited)
     return {name: MULTIPLE * max(error, floor) for name, error in errors.items()}

@@ -152,6 +152,8 @@ class Step:
     seconds: float
     grad_norm: float | None = None
     """The L2 norm of all gradients that this rank clipped them by, if the job clips."""
+    norm_error: float = 0.0
+    """The relative error that the CPU makes in the norm of this rank's gradients, if the job may clip them."""
 
 
 @dataclass(frozen=True)

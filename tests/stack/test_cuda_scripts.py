@@ -46,6 +46,9 @@ def check(rank):
         loss = torch.nn.functional.scaled_dot_product_attention(hidden, hidden, hidden).sin().sum()
         gradients.append([gradient.cpu() for gradient in torch.autograd.grad(loss, list(model.parameters()))])
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
+    many = torch.full((1 << 22,), 0.1, device="cuda")
+    for norm in (many.norm(), *torch._foreach_norm([many]), many.half().norm(dtype=torch.float32) * 0.1 / 0.0999756):
+        assert norm.dtype == torch.float32 and abs(norm.item() / 204.8 - 1) < 1e-6
     assert torch.compile(lambda x: x * 2 + 1)(total).tolist() == [7, 7, 7]
     doubled = torch._inductor.compile(torch.fx.symbolic_trace(lambda x: x * 2), [total])
     assert doubled(total).tolist() == [6, 6, 6]

@@ -16,6 +16,8 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 def train(rank, ranks, words):
     torch.manual_seed(1 if "other-start" in words else 0)
     model = nn.Sequential(nn.Linear(8, 17), nn.ReLU(), nn.Dropout(0.3 * ("dropout" in words)), nn.Linear(17, 3))
+    if "clip" in words:
+        model = nn.Sequential(nn.Linear(8, 2000), nn.Linear(2000, 2000), nn.Linear(2000, 3))
     if ranks > 1:
         dist.init_process_group("gloo", rank=rank, world_size=ranks)
     if "ddp" in words:
@@ -34,6 +36,8 @@ def train(rank, ranks, words):
             (loss / (ranks if "summed" in words else 1)).backward()
         for weight in model.parameters() if "summed" in words else ():
             dist.all_reduce(weight.grad)
+        if "clip" in words:
+            nn.utils.clip_grad_norm_(model.parameters(), 0.0101 if "looser" in words else 0.01)
         if "late-fault" in words and step == 2:
             model[0].bias.grad *= 1.01
 
@@ -96,3 +100,11 @@ def test_dropout_that_another_layout_draws_differently_convicts_nobody():
     assert (verdict["status"], results(verdict, "dropout+ddp")["gradients"]) == ("inconclusive", "inconclusive")
     assert "draws random numbers" in finding(verdict, "dropout+ddp", "gradients")["summary"]
     assert set(results(verdict, "dropout+closure").values()) == {"held"}
+
+
+def test_the_cpus_error_in_the_norm_of_a_large_gradient_convicts_nobody():
+    verdict = run_variants("clip", "clip+fsdp2", "clip+looser", ranks=["clip+fsdp2"])
+
+    assert set(results(verdict, "clip+fsdp2").values()) == {"held"}
+    assert finding(verdict, "clip+fsdp2", "gradients")["value"] > 2e-5, "the norms must really differ"
+    assert "every gradient is 1.01 times" in finding(verdict, "clip+looser", "gradients")["summary"]

@@ -15,6 +15,7 @@ from repro.protocol.records import Stage, Step
 from repro.protocol.sketches import ZERO_SKETCH, ShardSketch, StepSketches
 from repro.worker.capture.aggregate import write_history
 from repro.worker.capture.finite_watch import FiniteWatch
+from repro.worker.capture.norm_error import norm_error
 from repro.worker.capture.sketch import UpdateState, sketch_of
 from repro.worker.capture.snapshot import TensorReader, all_gather, gather_on_rank_0, write_snapshot
 from repro.worker.dtensor import placed_like
@@ -61,13 +62,15 @@ class ValueRecorder(TrainingObserver):
 
     def on_gradients(self, step: int) -> None:
         self._log.enter("record", step)
+        self._norm_error = norm_error(self._optimizer) if self._model.job.training.grad_clip else 0.0
         if step == 1:
             self._snapshot("gradients", self._model.parameters(), lambda parameter: parameter.grad)
 
     def on_step_end(self, step: int) -> None:
         loss = sum(self._losses) / len(self._losses)
         grad_norm = None if self._state.grad_norm is None else float(self._state.grad_norm)
-        self._log.write_step(Step(step, loss, self._digests, time.perf_counter() - self._began, grad_norm))
+        seconds = time.perf_counter() - self._began
+        self._log.write_step(Step(step, loss, self._digests, seconds, grad_norm, self._norm_error))
         self._log.enter("record", step)
 
     def on_finish(self) -> None:

@@ -17,6 +17,7 @@ from repro.protocol.shards import ShardSpec
 from repro.protocol.sketches import ZERO_SKETCH, ShardSketch, StepSketches
 from repro.worker.capture.aggregate import write_indexed_arrays
 from repro.worker.capture.finite_watch import FiniteWatch
+from repro.worker.capture.norm_error import norm_error
 from repro.worker.capture.sketch import sketch_of
 from repro.worker.capture.snapshot import sample_of, write_samples
 from repro.worker.script.parameters import WatchedParameter
@@ -36,6 +37,7 @@ class TrainingRecord:
         self._step_began = time.perf_counter()
         self._most_steps = min(_MOST_STEPS, max(1, job.history_rows // (2 * len(parameters))))
         self.steps, self.watch = 0, FiniteWatch()
+        self._norm_error = 0.0
         self._sketches: StepSketches = {}
         self._samples: dict[records.Snapshot, dict[ShardSpec, NDArray[np.float32]]] = {
             name: {} for name in ("buffers", "gradients", "end", "gradient_rms")
@@ -53,6 +55,7 @@ class TrainingRecord:
     def add_gradients(self, optimizer: Any) -> None:
         """Add the gradients that an optimizer is about to use. A fused one has yet to divide them by the loss scale."""
         scale = getattr(optimizer, "grad_scale", None)
+        self._norm_error = max(self._norm_error, norm_error(optimizer))
         for parameter in self._stepped_by(optimizer):
             spec, gradient = parameter.spec, parameter.owner.grad
             flat = None if gradient is None else self._readable(parameter.elements(gradient))
@@ -80,7 +83,8 @@ class TrainingRecord:
         """Write the step, now that every optimizer has had its turn."""
         self.steps += 1
         began, self._step_began = self._step_began, time.perf_counter()
-        step = records.Step(self.steps, sum(losses or [math.nan]), digests, self._step_began - began)
+        loss, seconds = sum(losses or [math.nan]), self._step_began - began
+        step = records.Step(self.steps, loss, digests, seconds, norm_error=self._norm_error)
         append_json(self.folder / records.STEPS, step)
         self.watch.look(self.steps, buffers, self._states)
         self._states = {}

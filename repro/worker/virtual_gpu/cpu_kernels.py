@@ -5,6 +5,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from repro.worker.operators import OperatorCall, is_written, with_tensors_for_numbers
 from repro.worker.virtual_gpu.attention import FUSED_ATTENTION, compute_attention
@@ -13,6 +14,7 @@ from repro.worker.virtual_gpu.process import stop_rank
 _CPU = torch.device("cpu")
 _MIXES_DEVICES = ("aten::copy_", "aten::_foreach_copy_", "aten::index", "aten::_index_put_impl_", "aten::_ctc_loss")
 """The operators that a GPU lets take tensors from the CPU or from another GPU."""
+_NORMS = ("aten::linalg_vector_norm", "aten::_foreach_norm", "aten::norm")
 _SOFTMAX = ("aten::_softmax", "aten::_log_softmax")
 _SOFTMAX_BACKWARD = ("aten::_softmax_backward_data", "aten::_log_softmax_backward_data")
 
@@ -105,6 +107,8 @@ def _compute(call: OperatorCall, arguments: list[Any], keywords: dict[str, Any])
         return _rms_norm(*arguments)
     if call.name == "aten::_fused_rms_norm_backward":
         return _rms_norm_backward(*arguments)
+    if call.name in _NORMS and "out" not in keywords:
+        return _precise_norm(call.operator, arguments, keywords)
     if FUSED_ATTENTION.fullmatch(call.name):
         return compute_attention(call.operator, arguments, keywords)
     try:
@@ -113,6 +117,21 @@ def _compute(call: OperatorCall, arguments: list[Any], keywords: dict[str, Any])
         if "'CPU' backend" not in str(error):
             raise
         stop_rank(f"only CUDA has a kernel for {call.name}, so this needs a real GPU")
+
+
+def _precise_norm(operator: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:
+    """Compute a norm in double precision. A GPU adds in a tree, but the CPU's error grows with the tensor's size."""
+
+    def widened(dtype: torch.dtype) -> torch.dtype:
+        return torch.promote_types(dtype, torch.float64)
+
+    rough = operator(*arguments, **keywords)  # This has the right dtype, and overflows where a GPU would.
+    wide = tree_map_only(torch.Tensor, lambda tensor: tensor.to(widened(tensor.dtype)), (arguments, keywords))
+    wide_arguments, wide_keywords = tree_map_only(torch.dtype, widened, wide)
+    precise = operator(*wide_arguments, **wide_keywords)
+    if isinstance(rough, torch.Tensor):
+        return precise.to(rough.dtype).where(rough.isfinite(), rough)
+    return [exact.to(norm.dtype).where(norm.isfinite(), norm) for norm, exact in zip(rough, precise, strict=True)]
 
 
 def _rms_norm(inputs: Any, shape: list[int], weight: Any = None, epsilon: float | None = None) -> tuple[Any, Any]:
