@@ -7,6 +7,7 @@ from statistics import median
 from benchmarks.speed.timing import REPRO, against, timed
 from benchmarks.tables import heading, row
 from repro.protocol import records
+from repro.registry.checks import COMPLETES
 
 SCRIPT, MOST_RATIO = Path(__file__).resolve().with_name("language_model.py"), 1.25
 ARGUMENTS = {
@@ -24,7 +25,7 @@ def launch_seconds(folder: Path, arguments: str, check: str) -> float:
     timed(REPRO, "run", file, "--scale=cpu", f"--out={folder}")
     (launch,) = folder.glob(f"records/*/values/{records.LAUNCH}")
     is_recorded = any(launch.parent.rglob(records.OBSERVED))
-    assert is_recorded == (check != "completes"), "one launch must record the values, and the other must not"
+    assert is_recorded == (check != COMPLETES.name), "one launch must record the values, and the other must not"
     return float(json.loads(launch.read_text())["seconds"])
 
 
@@ -33,7 +34,7 @@ def measure(folder: Path, rounds: int) -> bool:
     heading("Script", "Not recorded", "Recorded", "Ratio")
     ratios = []
     for index, (name, arguments) in enumerate(ARGUMENTS.items()):
-        seconds: dict[str, list[float]] = {"completes": [], "finite": []}
+        seconds: dict[str, list[float]] = {COMPLETES.name: [], "finite": []}
         for number in range(rounds):
             for check, times in seconds.items():
                 times.append(launch_seconds(folder / f"recording-{index}-{check}-{number}", arguments, check))
