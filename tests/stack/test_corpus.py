@@ -21,10 +21,10 @@ FIXED += ["transformers-37766", "transformers-44380"]
             "pytorch-162338", "gradients", "every gradient is 2.0 times that of ddp: the rank count", marks=FURTHER
         ),
         pytest.param("pytorch-181761", "memory", "In fsdp2, rank 0 gains", marks=FURTHER),
-        ("pytorch-171523", "gradients", "frozen.weight gets a gradient, and in whole none"),
+        pytest.param("pytorch-171523", "gradients", "frozen.weight gets a gradient, and in whole none", marks=FURTHER),
         pytest.param("torchtitan-1136", "export", "loses the weight model.embed_tokens.weight", marks=FURTHER),
         pytest.param("transformers-37766", "forward", "4.0 times that of whole: the number of micro", marks=FURTHER),
-        ("transformers-44380", "forward", "the output of transformer.h.1.attn"),
+        pytest.param("transformers-44380", "forward", "the output of transformer.h.1.attn", marks=FURTHER),
         ("thunder-1092", "error", "TypeError: unhashable type: 'slice'"),
         pytest.param("thunder-2543", "gradients", "In thunder, at step 1, the gradient of linear.", marks=FURTHER),
         ("thunder-895", "export", "size mismatch for lm_head.weight: (128, 64), not (256, 64)"),
