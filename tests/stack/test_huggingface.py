@@ -29,6 +29,7 @@ def test_causal_masked_and_seq2seq_models_hold_against_one_rank():
     assert {finding(verdict, layout, "gradients")["limit_from"] for layout in layouts.values()} == {"calibration"}
 
 
+@pytest.mark.further_stack  # The newest stack has a lock of its own for the virtual GPU.
 def test_tensor_parallelism_halves_the_layers_of_a_full_size_model_on_the_virtual_gpu():
     variants = {"one": {}, "tp": {"flags": {"tp_size": 2}}}
     flags = {"max_iters": 2, "n_layers": 4, "block_size": 128, "global_batch_size": 2}
