@@ -134,7 +134,7 @@ class Comparison:
         return [self.variant.history.drift_from(self.reference.history, step) for step in steps]
 
     def norm_error(self, step: int) -> float:
-        """Return the largest relative error by a step in the norm that either side's CPU would clip by."""
+        """Return the largest relative error in the gradient norm that either side's CPU has had up to this step."""
         return self._largest_norm_errors[min(step, len(self._largest_norm_errors) - 1)]
 
     @cached_property

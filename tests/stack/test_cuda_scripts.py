@@ -226,3 +226,20 @@ def test_fused_attention_computes_the_plain_formula_and_refuses_what_a_gpu_refus
     code, verdict = run(script_case(FUSED_ATTENTION, bug=bug))
 
     assert (code, verdict["status"]) == (0, "reproduced"), verdict["findings"]
+
+
+def test_fused_attention_is_inconclusive_where_only_its_kernel_knows_the_result():
+    source = """
+import sys, torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+query = torch.randn(1, 1, 8, 16, device="cuda")
+options = {"dropout": {"dropout_p": 0.5}, "masked": {"attn_mask": torch.zeros(8, 8, device="cuda").bool()}}
+with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+    torch.nn.functional.scaled_dot_product_attention(query, query, query, **options[sys.argv[1]])
+"""
+
+    code, verdict = run(script_case(source, [["dropout"], ["masked"]]))
+
+    assert code == 3
+    assert "with dropout" in finding(verdict, "dropout", "completes")["summary"]
+    assert "sees no key" in finding(verdict, "masked", "completes")["summary"]

@@ -1,4 +1,4 @@
-"""Measures how wrong the norm is that torch's CPU kernel gives for the gradients, since clipping passes that on.
+"""Measures the error of the gradient norm that torch computes on the CPU. Clipping scales every gradient by it.
 
 The kernel adds the squares one after another, so its error grows with the size of a tensor, to 0.3% at 30 million
 elements. It therefore depends on the sharding, and no run of the reference alone can show it.

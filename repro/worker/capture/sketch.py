@@ -19,7 +19,7 @@ from repro.protocol.records import BUCKETS, SMALL_GRADIENT, Totals
 CHUNK = 1 << 22
 """The number of elements that are processed at once, which bounds the temporary memory."""
 _CPU_CHUNK = 1 << 18
-"""So many elements fit in a CPU's cache. Their signs are kept, since hashing takes far longer than summing."""
+"""The chunk size on a CPU, which fits in its cache. The signs of chunks up to this size are kept: hashing is slow."""
 _MULTIPLIERS = (-7046029254386353131, -4658895280553007687, -7723592293110705685)
 """The constants of the SplitMix64 hash, as signed integers. Products wrap around."""
 

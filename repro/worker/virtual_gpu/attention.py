@@ -1,6 +1,6 @@
 """Computes CUDA's fused attention operators by the plain formula, for a script that selects one with `sdpa_kernel`.
 
-torch still decides whether a fused kernel accepts the inputs, so a script gets a GPU's error where none does.
+torch still decides whether a fused kernel accepts the inputs, and raises its own error if none does.
 """
 
 import math
@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from repro.worker.operators import OperatorCall
 from repro.worker.virtual_gpu.process import stop_rank
 
 FUSED_ATTENTION = re.compile(r"aten::_scaled_dot_product_(flash|efficient|cudnn)_attention(_backward)?")
 
 
-def compute_attention(operator: Any, arguments: list[Any], keywords: dict[str, Any]) -> tuple[Any, ...]:
-    """Return the results of one of these operators, given its arguments as CPU tensors."""
-    name = operator._schema.name
-    named = dict(zip((parameter.name for parameter in operator._schema.arguments), arguments, strict=False)) | keywords
+def compute_attention(call: OperatorCall) -> tuple[Any, ...]:
+    """Return the results of a fused attention operator, forward or backward, whose arguments are CPU tensors."""
+    name, named = call.name, {parameter.name: value for parameter, value in call.parameters()}
     if named.get("dropout_p") or named.get("return_debug_mask"):
         stop_rank(f"only CUDA has a kernel for {name} with dropout or a debug mask, so this needs a real GPU")
     group = named["query"].shape[1] // named["key"].shape[1]
@@ -27,10 +27,10 @@ def compute_attention(operator: Any, arguments: list[Any], keywords: dict[str, A
     scale = query.shape[-1] ** -0.5 if named.get("scale") is None else named["scale"]
     scores = _masked(query @ key.mT * scale, named, is_flash="flash" in name)
     if not name.endswith("_backward"):
-        return _forward_results(operator, arguments, keywords, scores.softmax(-1) @ value, scores.logsumexp(-1))
+        return _forward_results(call, scores.softmax(-1) @ value, scores.logsumexp(-1))
 
     # The saved output and logsumexp are used as they are given, since ring attention passes those of all its blocks.
-    gradient = arguments[0].float()
+    gradient = call.arguments[0].float()
     weights = (scores - named["logsumexp"].flatten(2)[..., : query.shape[2], None]).exp()
     of_scores = weights * (gradient @ value.mT - (gradient * named["out"]).sum(-1, keepdim=True))
     of_key, of_value = (
@@ -55,11 +55,10 @@ def _masked(scores: Any, named: dict[str, Any], is_flash: bool) -> Any:
     return scores
 
 
-def _forward_results(
-    operator: Any, arguments: list[Any], keywords: dict[str, Any], output: Any, logsumexp: Any
-) -> tuple[Any, ...]:
+def _forward_results(call: OperatorCall, output: Any, logsumexp: Any) -> tuple[Any, ...]:
     """Return all that the forward gives, in the shapes and strides that torch's meta kernel states for it."""
-    shapes = operator(*tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), arguments), **keywords)
+    on_meta = tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), call.arguments)
+    shapes = call.operator(*on_meta, **call.keywords)
     results = tree_map_only(torch.Tensor, lambda tensor: torch.zeros_like(tensor, device="cpu"), tuple(shapes))
     results[0].copy_(output)
     if results[1] is not None and results[1].numel():

@@ -5,7 +5,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map, tree_map_only
 
 from repro.worker.operators import OperatorCall, is_written, with_tensors_for_numbers
 from repro.worker.virtual_gpu.attention import FUSED_ATTENTION, compute_attention
@@ -110,7 +110,7 @@ def _compute(call: OperatorCall, arguments: list[Any], keywords: dict[str, Any])
     if call.name in _NORMS and "out" not in keywords:
         return _precise_norm(call.operator, arguments, keywords)
     if FUSED_ATTENTION.fullmatch(call.name):
-        return compute_attention(call.operator, arguments, keywords)
+        return compute_attention(OperatorCall(call.operator, tuple(arguments), keywords))
     try:
         return call.operator(*arguments, **keywords)
     except NotImplementedError as error:
@@ -129,9 +129,7 @@ def _precise_norm(operator: Any, arguments: list[Any], keywords: dict[str, Any])
     wide = tree_map_only(torch.Tensor, lambda tensor: tensor.to(widened(tensor.dtype)), (arguments, keywords))
     wide_arguments, wide_keywords = tree_map_only(torch.dtype, widened, wide)
     precise = operator(*wide_arguments, **wide_keywords)
-    if isinstance(rough, torch.Tensor):
-        return precise.to(rough.dtype).where(rough.isfinite(), rough)
-    return [exact.to(norm.dtype).where(norm.isfinite(), norm) for norm, exact in zip(rough, precise, strict=True)]
+    return tree_map(lambda norm, exact: exact.to(norm.dtype).where(norm.isfinite(), norm), rough, precise)
 
 
 def _rms_norm(inputs: Any, shape: list[int], weight: Any = None, epsilon: float | None = None) -> tuple[Any, Any]:
