@@ -216,6 +216,10 @@ class Job:
     checkpoint: CheckpointConfig | None = None
     perturbation: str | None = None
     """If set, each initial weight of a script is moved by one rounding step of this dtype."""
+    rehearses: bool = False
+    """Whether this is a job of scale `full` in which virtual GPUs take the place of the real ones."""
+    keeps_flight_record: bool = False
+    """Whether torch's flight recorder is on, and each rank dumps it if the launch stalls."""
 
     @property
     def observes_script(self) -> bool:
