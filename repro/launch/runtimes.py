@@ -28,6 +28,8 @@ class WrappedCommand:
     """Lines of bash that run the agent. They set `code` to its exit code, and may set `kills` to its OOM kills."""
     srun_options: list[str] = field(default_factory=list)
     """The options of a runtime that is a Slurm plugin, and so wraps the command from outside."""
+    srun_variables: dict[str, str] = field(default_factory=dict)
+    """The environment variables that such a plugin reads from the job."""
 
 
 def without_container(request: LaunchRequest, node: str, gpus: str) -> WrappedCommand:
@@ -43,7 +45,9 @@ def in_pyxis(request: LaunchRequest, node: str, gpus: str) -> WrappedCommand:
         image = f"{registry}#{name}"  # This is how enroot separates a registry from an image's name.
     options = [f"--container-image={image}", "--container-workdir=/tmp"]
     options += ["--no-container-mount-home", "--no-container-remap-root", "--no-container-entrypoint"]
-    return WrappedCommand(_run_agent([f"{ROOT}/bin/entrypoint", f"{ROOT}/bin/repro"], node), options)
+    # The image asks for all GPUs, and enroot's hook for them fails on a node with no driver. The job's value wins.
+    variables = {} if request.gpus_per_node else {"NVIDIA_VISIBLE_DEVICES": "void"}
+    return WrappedCommand(_run_agent([f"{ROOT}/bin/entrypoint", f"{ROOT}/bin/repro"], node), options, variables)
 
 
 def in_docker(request: LaunchRequest, node: str, gpus: str) -> WrappedCommand:
@@ -78,7 +82,7 @@ def docker_run_options(request: LaunchRequest, network: str) -> list[str]:
     options = ["--rm", "--interactive", "--init", "--pull=never", "--log-driver=none"]
     options += [f"--label={LABEL}={request.name}", f"--network={network}"]
     ulimits = request.site.ulimits
-    if request.gpus_per_node:
+    if request.gpus_per_node or request.job.rehearses:
         options.append("--ipc=host")
         ulimits = _GPU_ULIMITS | ulimits
     return options + [f"--ulimit={name}={value}" for name, value in ulimits.items() if value is not None]

@@ -10,6 +10,7 @@ import pytest
 
 from repro.container import docker_client
 from repro.launch.base import InImage
+from repro.launch.runtimes import docker_run_options
 from repro.launch.site import load_site
 from repro.run.options import RunOptions
 from repro.run.planner import make_plan
@@ -108,6 +109,16 @@ def test_a_gpu_container_has_the_reports_options_unless_the_site_says_otherwise(
     assert not {"--gpus=all", "--ipc=host"} & set(on_cpu)
 
 
+def test_a_rehearsal_has_the_limits_of_a_gpu_container():
+    plan = make_plan(RunOptions("thunder-866", None, write_site(runtime="docker")), LAPTOP)
+    request = request_for(plan, plan.variants[0], plan.variants[0].launches[0], Path("records"), InImage("any", "key"))
+
+    options = docker_run_options(replace(request, job=replace(request.job, rehearses=True)), "none")
+
+    assert request.gpus_per_node == 0
+    assert {"--ipc=host", "--ulimit=memlock=-1", "--ulimit=stack=67108864"} <= set(options)
+
+
 def test_pyxis_gets_the_image_in_its_own_spelling():
     site = write_site(runtime="pyxis", launcher="slurm")
 
@@ -118,6 +129,15 @@ def test_pyxis_gets_the_image_in_its_own_spelling():
     assert "'--container-image=registry.example:5000#team/repro:1'" in script
     assert "--container-image=/shared/case.sqsh " in commands("thunder-866", site, "--image", "/shared/case.sqsh")
     assert "`registry` or an `image`" in repro("run", "thunder-866", "--site", site, "--dry-run").stderr
+
+
+def test_pyxis_asks_for_no_gpu_driver_unless_the_job_has_gpus():
+    site = write_site(runtime="pyxis", launcher="slurm", image="/shared/case.sqsh")
+
+    on_gpus, on_cpus = (commands("thunder-866", site, "--scale", scale) for scale in ("full", "cpu"))
+
+    assert "\nexport NVIDIA_VISIBLE_DEVICES=void\nsrun " in on_cpus
+    assert "NVIDIA_VISIBLE_DEVICES" not in on_gpus
 
 
 @pytest.mark.parametrize(

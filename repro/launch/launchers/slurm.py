@@ -218,6 +218,8 @@ def _batch_script(request: LaunchRequest) -> str:
     ]
     # The other nodes live on when one fails, so that the host can tell which failed first.
     options = ["--kill-on-bad-exit=0", "--wait=0", "--input=all", "--output=node-%t.stream", "--error=node-%t.log"]
+    if agent.srun_variables:  # After `sbatch --export=NONE`, srun would not pass on the script's own variables either.
+        options.append("--export=ALL")
     options += agent.srun_options + request.site.options.srun
     # Slurm does not keep each task's exit code, so the task prints it as an `AgentExited` message.
     report = f"""printf '\\n{MARK}{{"kind": "gone", "code": %d, "oom_kills": %d}}\\n' "$code" "${{kills:-0}}\""""
@@ -229,6 +231,7 @@ def _batch_script(request: LaunchRequest) -> str:
         *(f"  {line}" for line in [*agent.lines, report]),
         "}",
         "",
+        *(f"export {name}={shlex.quote(value)}" for name, value in agent.srun_variables.items()),
         f'srun --cpus-per-task="$SLURM_CPUS_PER_TASK" {shlex.join(options)} \\',
         f'  bash -c "$(declare -f node); node" < <(exec tail -c +1 -f -s 0.2 --pid=$$ {_AGENT_INPUT})',
     ]
