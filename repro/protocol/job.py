@@ -82,8 +82,10 @@ class CompilerConfig:
     kind: CompilerKind
     executors: list[str]
     recompute_saved: bool = False
-    """Whether to use thunder.jit's own form of activation checkpointing."""
+    """Whether to use Thunder's own form of activation checkpointing, which needs no wrapper."""
     dump_traces: bool = False
+    raises_cache_size: bool = True
+    """Whether Dynamo, if it is used, may compile a function more often than its default allows."""
 
 
 @dataclass(frozen=True)
