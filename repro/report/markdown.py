@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from repro.report.comment import fit_comment
 from repro.report.redacted import RedactedReport
 from repro.report.view import SuiteResult
 from repro.utils.redact import Redactor
@@ -22,7 +23,7 @@ _INERT_WORD = re.compile(r"(?!(?i:gh)-\d)[^\W_]+([-'/][^\W_]+)*|[-+]?\d[\d.]*(e[
 
 def render_run(report: RedactedReport) -> str:
     """Return the report of one run."""
-    return "\n\n".join(_paragraphs(report)) + "\n"
+    return fit_comment(_paragraphs(report))
 
 
 def render_suite(suite: SuiteResult) -> str:
@@ -33,7 +34,8 @@ def render_suite(suite: SuiteResult) -> str:
         if row.outcome == "not as expected":
             status = f"**{status}, which the case does not expect**"
         rows.append([escape(suite.redact(row.case)), escape(row.scale), status, escape(suite.redact(row.reason))])
-    return f"**{suite.summary.total}.**\n\n{table(['Case', 'Scale', 'Status', 'Why'], rows)}\n"
+    paragraphs = [f"**{suite.summary.total}.**", table(["Case", "Scale", "Status", "Why"], rows) + "\n"]
+    return fit_comment(paragraphs, "`summary.json` and `index.html` in the folder of `repro all` have every case.")
 
 
 def _paragraphs(report: RedactedReport) -> Iterator[str]:
@@ -79,7 +81,7 @@ def _paragraphs(report: RedactedReport) -> Iterator[str]:
         yield folded("The case", fenced(report.block(report.case), "yaml"))
     if report.needs:
         yield safe(report.needs)
-    yield fenced(report.line(report.rerun), "sh")
+    yield fenced(report.line(report.rerun), "sh") + "\n"
 
 
 def bisected_text(bisected: "Bisected", command: str, redact: Redactor) -> str:
@@ -97,7 +99,8 @@ def bisected_text(bisected: "Bisected", command: str, redact: Redactor) -> str:
     paragraphs = [_bisect_answer(bisected), table(["Build", "Date", "Result"], rows)]
     if cause := next((probe.reason for probe in probes if probe.outcome == "shows" and not probe.layers), None):
         paragraphs.append(f"Where it shows: {_quoted(cause)}")
-    return redact("\n\n".join([*paragraphs, f"At scale {bisected.scale}, by {_quoted(redact(command))}"]))
+    paragraphs.append(f"At scale {bisected.scale}, by {_quoted(redact(command))}")
+    return fit_comment(map(redact, paragraphs), "The same command with `--json` lists every probe.")
 
 
 def _bisect_answer(bisected: "Bisected") -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from repro.protocol.io import to_jsonable
+from repro.report.comment import fit_comment
 from repro.report.markdown import escape, fenced, folded, render_run
 from repro.report.redacted import RedactedReport
 from repro.run.folder import RunResult
@@ -68,7 +69,7 @@ def bisect_command(triage: Triage) -> str | None:
 
 def reply_text(triage: Triage) -> str:
     """Return the Markdown to post: the answer, the script, and then the report of the first run."""
-    return "\n\n".join(_paragraphs(triage, RedactedReport.of(triage.reported)))
+    return fit_comment(_paragraphs(triage, RedactedReport.of(triage.reported)))
 
 
 def _paragraphs(triage: Triage, report: RedactedReport) -> Iterator[str]:
