@@ -16,6 +16,8 @@ from pathlib import Path
 
 ROOT = Path("/opt/repro")
 MODULES = {"torch": "torch", "lightning-thunder": "thunder", "litgpt": "litgpt"}
+TRITON_PATH = re.compile(r"TRITON_(PTXAS\w*|CUOBJDUMP|NVDISASM|LIBDEVICE|CUDACRT|CUDART|CUPTI\w*)_PATH")
+"""The variables that make Triton use another CUDA toolkit than its own. That of the driver's library is not one."""
 
 
 def make_environment(folder: Path, fallback_folders: list[str]) -> None:
@@ -26,6 +28,20 @@ def make_environment(folder: Path, fallback_folders: list[str]) -> None:
     (packages / "zz-repro.pth").write_text("".join(lines))
     # Compile now, because a container would lose its bytecode each time that it ends.
     compileall.compile_dir(packages, quiet=2, workers=0, rx=re.compile("site-packages/.*/tests/"))
+
+
+def hide_base_toolkit(folder: Path) -> dict[str, str]:
+    """Keep the base's CUDA toolkit from a stack's own Triton, and return the variables that the stack needs for that.
+
+    NGC's images point Triton at their own ptxas, whose version an older Triton refuses. A stack can only set variables,
+    and neither torch nor Triton takes an empty one for an absent one. So the stack empties them, and its interpreter
+    removes those that are still empty when it starts. A value that a case or a site sets is therefore kept.
+    """
+    names = sorted(filter(TRITON_PATH.fullmatch, os.environ))
+    (packages,) = folder.glob("lib/python*/site-packages")
+    lines = [f"import os; os.environ.get({name!r}) or os.environ.pop({name!r}, None)\n" for name in names]
+    (packages / "repro-triton.pth").write_text("".join(lines))
+    return dict.fromkeys(names, "")
 
 
 def finish_stack(folder: Path) -> None:
@@ -39,6 +55,8 @@ def finish_stack(folder: Path) -> None:
         entries = os.environ["LD_LIBRARY_PATH"].split(os.pathsep)
         others = [entry for entry in entries if not Path(entry).resolve().is_relative_to(base_torch.parent.parent)]
         stack["environment"] = {"LD_LIBRARY_PATH": os.pathsep.join(others)}
+    if not stack["kept"]:
+        stack["environment"] |= hide_base_toolkit(folder)
 
     environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"} | stack["environment"]
     origins = json.loads(subprocess.check_output([folder / "bin/python", __file__, "origins"], env=environment))
