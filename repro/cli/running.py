@@ -29,7 +29,8 @@ _AnyRun = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder, a bu
 
 
 @with_run_options(
-    "case", "scale", "gpu", "site", "nodes", "ranks_per_node", "pins", "fixed", "cells", "jobs", "image", "inside"
+    *("case", "scale", "gpu", "site", "nodes", "ranks_per_node", "pins", "fixed", "cells", "jobs", "image", "inside"),
+    "rehearse",
 )
 def run(
     options: RunOptions,

@@ -18,6 +18,8 @@ from repro.protocol.job import Job
 from repro.registry import load
 from repro.stack.interpreter import InstalledStack, Interpreter
 
+_INTERFACE_VARIABLES = ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME")
+
 
 @dataclass(frozen=True)
 class InImage:
@@ -78,7 +80,11 @@ class LaunchRequest:
     def variables_of(self, node: int) -> dict[str, str]:
         """Return the environment variables of a node's ranks, including the node's share of this machine's GPUs."""
         gpus = self.gpus[node * self.gpus_per_node : (node + 1) * self.gpus_per_node]
-        return job_variables(self.job, self.env) | ({"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {})
+        stated = self.env
+        if self.site.runtime_spec.uses_docker and not (self.nodes > 1 and self.site.launcher_spec.is_remote):
+            # Such a container has a network of its own, without the machine's interfaces.
+            stated = {name: value for name, value in stated.items() if name not in _INTERFACE_VARIABLES}
+        return job_variables(self.job, stated) | ({"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {})
 
 
 class LaunchObserver(Protocol):

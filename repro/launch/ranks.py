@@ -33,6 +33,9 @@ _IDLE_SHARE = 0.1
 """The ranks count as asleep if they were working in no more than this share of the recent samples."""
 _BUSY_SHARE = 0.15
 """A process that uses more than this share of one core is working. A rank that waits in gloo uses far less."""
+_ACTIVE_STATES = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+_DUMP_SECONDS = 2
+"""How long stalled ranks get to write their stacks and their flight records."""
 _FULL_BYTES, _FULL_FILES = 1 << 20, 8
 """A disk with less room than this is full. The limits are not 0, because a failed write may have been undone."""
 
@@ -121,6 +124,8 @@ class RankProcesses:
         self._full_folder: Path | None = None
         self._cpu_seconds: dict[psutil.Process, float] = {}
         self._cpu_read_at = time.monotonic()
+        self._worked_at: dict[psutil.Process, float] = {}
+        """When each process was last seen to work."""
 
     def poll(self) -> int | None:
         """Return the worker's exit code, or None while it runs. Also note whether a disk is full at this moment."""
@@ -158,10 +163,14 @@ class RankProcesses:
             with suppress(psutil.NoSuchProcess):
                 cpu_seconds[process] = sum(process.cpu_times()[:2])
         threshold = _BUSY_SHARE * (now - self._cpu_read_at)
-        computed = any(used - self._cpu_seconds.get(process, 0) > threshold for process, used in cpu_seconds.items())
+        working = [
+            process
+            for process, used in cpu_seconds.items()
+            if used - self._cpu_seconds.get(process, 0) > threshold or _status(process) in _ACTIVE_STATES
+        ]
         self._cpu_read_at, self._cpu_seconds = now, cpu_seconds
-        active = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
-        return computed or any(_status(process) in active for process in cpu_seconds)
+        self._worked_at.update(dict.fromkeys(working, now))
+        return bool(working)
 
     def dump_stacks(self, events: EventFollower) -> list[int]:
         """Make every rank write its Python stack, and return the ranks that had been paused, as by SIGSTOP.
@@ -171,15 +180,23 @@ class RankProcesses:
         by_pid = {process.pid: process for process in self._descendants()}
         ranks = {rank: by_pid[event.pid] for rank, event in events.latest.items() if event.pid in by_pid}
         paused = sorted(rank for rank, process in ranks.items() if _status(process) == psutil.STATUS_STOPPED)
-        for rank in ranks:
+        for rank, process in ranks.items():
+            write_json(records.rank_folder(self._folder, rank) / records.ASLEEP, self._seconds_asleep(process))
             write_json(records.rank_folder(self._folder, rank) / records.STACK_ASKED, time.time())
         # A sandbox hides which processes are ranks. Any other ignores the signal.
         for process in by_pid.values() if self._sandbox else ranks.values():
             with suppress(psutil.NoSuchProcess):
                 process.send_signal(records.STACK_SIGNAL)
                 process.resume()
-        time.sleep(1)
+        time.sleep(_DUMP_SECONDS)
         return paused
+
+    def _seconds_asleep(self, rank: psutil.Process) -> float:
+        """Return how long ago the rank, or any process that it has started, was last seen to work."""
+        with suppress(psutil.NoSuchProcess):
+            times = [self._worked_at.get(process, 0) for process in (rank, *rank.children(recursive=True))]
+            return time.monotonic() - max(times) if any(times) else 0
+        return 0
 
     def kill(self) -> None:
         """Kill the worker's process group and every process that has left it, and wait until all are gone."""

@@ -46,7 +46,11 @@ EXIT = "exit.json"
 STACK = "stack.txt"
 STACK_ASKED = "stack-asked.json"
 """Holds the time at which a stalled rank was asked for its stack."""
+ASLEEP = "asleep.json"
+"""Holds the seconds for which a stalled rank, and every process that it started, had been idle by then."""
 OUTPUT = "output.log"
+NCCL_LOG = "nccl.log"
+"""NCCL's own log of how it connected. Only the first rank of each node has one."""
 STEPS = "steps.jsonl"
 SUMMARY = "summary.json"
 HISTORY = "history.npz"
@@ -127,6 +131,8 @@ class RankEnvironment:
     """The GPU memory that the CUDA context and other processes were using before the model was built."""
     variables: dict[str, str] = field(default_factory=dict)
     """The environment variables that `repro.protocol.io.recorded_variables` allows."""
+    device_index: int | None = None
+    """The number of the rank's GPU on its node."""
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from typing import Literal, get_args
 
 from repro.analysis.memory import MemoryRow
 from repro.protocol import records
+from repro.protocol.flight_record import DUMP_PREFIX
 from repro.protocol.job import FORMAT
 from repro.registry.scales import SCALES
 from repro.results.failures import DEADLOCK, Failure, innermost_frame
@@ -27,6 +28,7 @@ _KIND_HEADINGS = ["params", "gathered", "grads", "optimizer", "saved", "temporar
 _PEAK_PREFIXES = {"measured": "", "extrapolated": "~", "out_of_memory": "OOM >"}
 _MAX_LISTED_RANKS = 8
 _LONGEST_REPEATED = 200
+_EXPECTATIONS = {True: ", as the case expects", False: ", which the case does not expect"}
 _ROLE_HEADINGS = {
     "main": "",
     "control": ", again from one shared start (the control)",
@@ -85,6 +87,7 @@ def view_of(result: RunResult) -> ReportView:
     """Return what the report of a judged run says."""
     verdict, description = result.verdict, result.description
     evidence = {
+        "Worked": verdict.rehearsal.worked if verdict.rehearsal else [],
         "Scale": [description.scale],
         "GPU": verdict.devices if SCALES[verdict.scale].measures_gpu_memory else [],
         "Model": description.models,
@@ -96,7 +99,7 @@ def view_of(result: RunResult) -> ReportView:
     return ReportView(
         title=f"{verdict.case}: {description.title}",
         status=verdict.status.replace("_", " "),
-        expectation={0: ", as the case expects", 1: ", which the case does not expect", 3: ""}[verdict.exit_code],
+        expectation="" if verdict.status == "inconclusive" else _EXPECTATIONS[verdict.as_expected],
         reason=verdict.reason,
         warning=unexpected_pass(verdict),
         groups=[_matrix_group(findings)] if has_matrix else list(_variant_groups(findings)),
@@ -192,6 +195,8 @@ def _where(variant: str, failure: Failure) -> Iterator[str]:
             listed = f"{'ranks' if len(ranks) > 1 else 'rank'} {', '.join(ranks)}"
             yield f"{variant}, {count(len(ranks), 'rank') if len(ranks) > _MAX_LISTED_RANKS else listed}: {frame}"
         yield f"every rank's stack is in {folder}/rank-*/{records.STACK}"
+        if failure.flight_recorder:
+            yield f"the flight recorder's dumps are {folder}/rank-*/{DUMP_PREFIX}*"
     else:
         raised = failure.stacks.get(failure.rank, "Traceback").startswith("Traceback")
         yield f"{folder}/rank-{failure.rank}/{records.OUTPUT if raised else records.STACK}"

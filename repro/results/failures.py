@@ -18,6 +18,7 @@ from repro.results.collectives import deadlocked_ranks, describe_waiting, differ
 from repro.results.machine_faults import machine_fault_in
 from repro.results.output import read_output, without_terminal_codes
 from repro.results.reader import LaunchRecords
+from repro.results.stalled_collectives import diagnose_stall
 from repro.utils.text import gigabytes
 
 Kind = Literal[
@@ -105,6 +106,10 @@ class Failure:
     """How the collectives of a script's ranks differ, if they were logged and they do."""
     comparison: records.FailedComparison | None = None
     """The two tensors of a script's own comparison, if that is what failed and they could be measured."""
+    flight_recorder: str | None = None
+    """The collective that a stalled launch waited in and the ranks that did not join, from torch's flight recorder."""
+    absent_ranks: list[int] = field(default_factory=list)
+    """The ranks that did not join it."""
 
     @property
     def is_defect(self) -> bool:
@@ -149,7 +154,7 @@ class Failure:
         step = f" at step {self.step}" if self.step else ""
         if self.requested_bytes and self.allocated_bytes:
             detail = f"it held {gigabytes(self.allocated_bytes)} and asked for {gigabytes(self.requested_bytes)} more"
-        because = f"; {self.collectives}" if self.collectives else ""
+        because = "".join(f"; {clause}" for clause in (self.collectives, self.flight_recorder) if clause)
         return f"{who}{node} {_VERBS[self.kind]}{phase}{step}: {detail}{because}"
 
 
@@ -197,6 +202,8 @@ def first_failure(launch_records: LaunchRecords) -> Failure:
     failure = _first_among_ranks(launch_records, launch)
     if launch_records.job.watches_collectives:
         failure = _with_collectives(failure, launch_records)
+    if launch_records.job.keeps_flight_record and failure.kind in ("hang", "timeout"):
+        failure = _with_flight_records(failure, launch_records)
     was_aborted = failure.message.startswith("SIGABRT")
     if len(launch.nodes) > 1 and (failure.kind == "crash" or was_aborted) and failure.rank is not None:
         lines = [failure.message]
@@ -216,6 +223,19 @@ def _with_collectives(failure: Failure, launch_records: LaunchRecords) -> Failur
         failure = Failure(kind, f"{DEADLOCK} {describe_waiting(waiting)}{remark}", 0, "script", stacks=stacks)
     is_consequence = failure.kind in ("crash", "hang", "timeout")
     return replace(failure, collectives=differing_collectives(launch_records)) if is_consequence else failure
+
+
+def _with_flight_records(failure: Failure, launch_records: LaunchRecords) -> Failure:
+    """Return a stall with what the flight recorder shows, which can tell a hang from slow work although ranks spin."""
+    launch, diagnosis = launch_records.launch, diagnose_stall(launch_records)
+    if diagnosis is None:
+        return failure
+    if launch.ended == "stalled" and diagnosis.is_hang:
+        culprits = [rank for rank in diagnosis.absent if rank < launch_records.job.processes] or [failure.rank or 0]
+        failure = _RankRecords(launch_records, culprits[0]).failure("hang", launch.reason, failure.stacks)
+    elif launch.ended == "stalled" and diagnosis.all_joined:
+        failure = replace(failure, kind="timeout", message=f"{launch.reason}; check the network with `repro doctor`")
+    return replace(failure, flight_recorder=diagnosis.summary, absent_ranks=diagnosis.absent)
 
 
 def _first_among_ranks(launch_records: LaunchRecords, launch: records.LaunchRecord) -> Failure:

@@ -74,6 +74,8 @@ class RunSpec:
     """How the rank count differs from the report's. If it does, an excess of memory or time is inconclusive."""
     other_gpu: str | None = None
     """How the GPU differs from the report's. If it does, running out of memory is inconclusive."""
+    is_rehearsal: bool = False
+    """Whether virtual GPUs took the place of the real ones of scale `full`, so that the run gives no verdict."""
 
     @property
     def claims(self) -> list[Claim]:

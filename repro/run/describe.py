@@ -36,7 +36,7 @@ def describe(plan: Plan) -> Description:
     for job in (launch.job for _, launch in plan.launches):
         kind = (job.virtual_gpu is not None, None if job.model.family.trains_itself else job.backend)
         largest[kind] = max(largest.get(kind, job), job, key=attrgetter("ranks"))
-    scale = f"{plan.scale}: " + listing(map(_describe_ranks, largest.values()))
+    scale = f"{plan.scale}{', rehearsed' if plan.jobs.rehearses else ''}: " + listing(map(_describe_ranks, largest.values()))
     if plan.site.has_nodes:
         scale += f" on {count(plan.most_nodes, 'node')} (runtime {plan.site.runtime}, launcher {plan.site.launcher})"
     if plan.scale_reason:
@@ -55,6 +55,7 @@ def describe(plan: Plan) -> Description:
 def _describe_ranks(job: Job) -> str:
     if job.virtual_gpu and job.computes_on_virtual_gpu:
         gpus = count(job.virtual_gpu.computing_devices, f"virtual {job.virtual_gpu.name}")
+        gpus += " to a node" if job.ranks > job.virtual_gpu.computing_devices else ""
         return f"{count(job.ranks, 'rank')} with {gpus}, whose values the CPU computes"
     if gpu := job.virtual_gpu:
         return f"rank 0 of {job.ranks} on a virtual {gpu.name} of {gigabytes(gpu.memory_bytes)}"

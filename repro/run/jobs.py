@@ -96,6 +96,8 @@ class JobBuilder:
     gpu: TargetGpu
     max_layers: int | None = None
     """If set, memory is measured on no more than this many layers of the model."""
+    rehearses: bool = False
+    """Whether every rank gets a virtual GPU in place of its real one, and a model that the CPU can compute."""
 
     @property
     def checks(self) -> list[CheckSpec]:
@@ -145,13 +147,13 @@ class JobBuilder:
         return [self._profile_launch(shallow_launch(depth), variant, model.with_depth(depth)) for depth in depths]
 
     def _model_to_measure(self, variant: Variant, model: SizedModel) -> SizedModel:
-        if not self.scale.measures_gpu_memory:
+        if self.rehearses or not self.scale.measures_gpu_memory:
             return model.for_cpu(variant, self.loaded.divisors)
         return model.with_depth(self.max_layers) if self.max_layers and self.max_layers < model.depth else model
 
     def _value_launch(self, variant: Variant, model: SizedModel | None) -> Launch:
         """Return the launch in which real ranks train and record losses, weights and gradients."""
-        if model and self.scale.values_on_cpu:
+        if model and (self.scale.values_on_cpu or self.rehearses):
             model = model.for_cpu(variant, self.loaded.divisors)
         if model and self.scale.shares_one_gpu:
             model = model.for_one_gpu(variant, self.loaded, self.gpu_bytes)
@@ -165,7 +167,7 @@ class JobBuilder:
         if self._has_many_ranks:  # The calibration's history counts as one more variant.
             history_rows = _HISTORY_ROWS_ON_MANY_RANKS // (len(passes) * (len(self.loaded.variants) + 1))
         is_reference = variant is self.loaded.cell_of(variant)[0]
-        calibrate_up_to = CALIBRATED_PARAMETERS if self.scale.values_on_cpu else _CALIBRATED_ON_GPUS
+        calibrate_up_to = CALIBRATED_PARAMETERS if self.scale.values_on_cpu or self.rehearses else _CALIBRATED_ON_GPUS
         job = replace(
             self._job(variant, model, passes, None),
             pooled_samples=samples,
@@ -190,8 +192,9 @@ class JobBuilder:
     ) -> Job:
         flags, source = variant.resolved_flags, variant.source
         case, is_script = self.loaded.case, source.family.trains_itself
-        is_virtual = self.scale.has_virtual_gpu and (profiling is not None or is_script)
-        devices = max(variant.gpus_per_node, source.gpus) if is_script and not profiling else 0
+        is_virtual = self.rehearses or (self.scale.has_virtual_gpu and (profiling is not None or is_script))
+        computes = self.rehearses or (is_script and not profiling)
+        devices = max(variant.gpus_per_node, source.gpus) if computes else 0
         may_hang = is_virtual or case.sandbox or bool(case.bug and case.bug.hangs)
         on_cpu = self.scale.values_on_cpu and not is_virtual
         backend: Backend = "gloo" if on_cpu else "nccl"
@@ -225,6 +228,8 @@ class JobBuilder:
             if is_virtual
             else None,
             watches_collectives=is_script and not profiling and may_hang and self.scale.values_on_cpu,
+            rehearses=self.rehearses,
+            keeps_flight_record=self.scale.is_as_reported,
         )
 
     @property

@@ -53,6 +53,7 @@ class RerunOptions:
     fixed: Annotated[bool, CliFlag("--fixed", "Apply the case's fixed_in, and expect not_reproduced.")] = False
     image: Annotated[str | None, CliFlag("--image", "Run in this image from `repro image`; build none.", "REF")] = None
     inside: Annotated[str | None, CliFlag("--inside", "Run on this image's packages, not the stack.", "REF")] = None
+    rehearse: Annotated[bool, CliFlag("--rehearse", "Try scale full with virtual GPUs; give no verdict.")] = False
 
     @property
     def names_a_shipped_case(self) -> bool:
@@ -103,7 +104,7 @@ class RunOptions(RerunOptions):
     """Searches set this to measure at most so many layers on the virtual GPU."""
 
 
-_WHERE = ["scale", "site", "image", "inside"]
+_WHERE = ["scale", "site", "image", "inside", "rehearse"]
 """The options that choose where a case runs, and leave what is run unchanged."""
 
 FLAGS: dict[str, CliFlag] = {

@@ -170,6 +170,7 @@ class Plan:
             needs_gpu=self._needs_gpu,
             other_ranks=self._rank_mismatch,
             other_gpu=gpu.mismatch,
+            is_rehearsal=self.jobs.rehearses,
         )
 
     def _caveats(self, match: StackMatch) -> list[str]:

@@ -8,7 +8,7 @@ from repro.launch.machine import Machine
 from repro.launch.sandbox import missing_sandbox
 from repro.launch.site import Site, check_image, load_site
 from repro.registry.launchers import DOCKER_RUNTIME, RUNTIMES
-from repro.registry.scales import ONE_GPU_SCALE, SCALES, VIRTUAL_GPU_SCALE
+from repro.registry.scales import FULL_SCALE, ONE_GPU_SCALE, SCALES, VIRTUAL_GPU_SCALE
 from repro.run.jobs import JobBuilder
 from repro.run.options import RunOptions
 from repro.run.plan import Plan, VariantPlan, claimed_variants
@@ -30,11 +30,15 @@ def make_plan(options: RunOptions, machine: Machine) -> Plan:
         loaded = replace(loaded, variants=claimed_variants(loaded) or loaded.variants)
     # Whether real ranks are needed is asked at the scale where a stand-in for rank 0 could do the rest.
     jobs = JobBuilder(loaded, ONE_GPU_SCALE, node.gpu_bytes, TargetGpu.of(loaded.case, options.gpu), options.layers)
-    chooser = ScaleChooser(loaded, jobs.needs_values, node, site)
+    if options.rehearse:
+        if options.scale not in (None, FULL_SCALE.name):
+            raise BadInput(f"--rehearse tries scale {FULL_SCALE.name}, so it cannot go with --scale {options.scale}")
+        options = replace(options, scale=FULL_SCALE.name)
+    chooser = ScaleChooser(loaded, jobs.needs_values, node, site, options.rehearse)
     scale, reason = (SCALES[options.scale], None) if options.scale else chooser.default(options.gpu is not None)
     if options.layers and not scale.has_virtual_gpu:
         raise BadInput(f"--layers applies to scale {VIRTUAL_GPU_SCALE.name}, and this run has scale {scale.name}")
-    jobs = replace(jobs, scale=scale)
+    jobs = replace(jobs, scale=scale, rehearses=options.rehearse)
     variants = _variant_plans(jobs, options, site, pins, not options.inside and _torch_is_under_test(whole_case, pins))
     plan = Plan(loaded, options, jobs, reason, variants, site, node)
     if skip_reason := chooser.skip_reason(scale):

@@ -13,6 +13,8 @@ from repro.utils.text import count, gigabytes, listing
 
 _BYTES_PER_CPU_RANK = 100e6
 """This is less than a forked rank needs, so that only hopeless runs are refused."""
+_BYTES_PER_REHEARSED_RANK = 300e6
+"""The same for a rank on a virtual GPU, which imports the stack for itself."""
 _REMOTE_GPUS, _REMOTE_GPU_BYTES = 8, 80 * 10**9
 """What a remote node is assumed to have, unless the site file says otherwise."""
 _SAME_SIZE = 0.01
@@ -71,6 +73,8 @@ class ScaleChooser:
     machine: Machine
     """One node of the site."""
     site: Site
+    rehearses: bool = False
+    """The GPUs will be virtual ones, so the site need not have any."""
 
     def default(self, requests_gpu: bool = False) -> tuple[ScaleSpec, str]:
         """Return the scale of a run that names none, and the reason for it. `requests_gpu` stands for `--gpu`."""
@@ -86,7 +90,7 @@ class ScaleChooser:
 
     def skip_reason(self, scale: ScaleSpec) -> str | None:
         """Return why the site cannot run the case at that scale, or None if it can."""
-        if scale.has_virtual_gpu and (missing := missing_for_virtual_gpu(self.site)):
+        if (scale.has_virtual_gpu or self.rehearses) and (missing := missing_for_virtual_gpu(self.site)):
             return missing
         if scale.has_virtual_gpu and not self.needs_values:  # One process stands in for any number of ranks.
             return None
@@ -95,6 +99,8 @@ class ScaleChooser:
             return f"the case has {self._nodes} nodes, and the site lists {count(len(hosts), 'host')}"
         if scale.values_on_cpu:
             return self._why_not_cpu_ranks()
+        if self.rehearses:
+            return self._why_not_cpu_ranks() or self._why_not_gpu_per_rank()
         if not self.machine.gpus:
             return f"{self._machine_name} has no usable GPU"
         return self._why_not_one_gpu() if scale.shares_one_gpu else self._why_not_gpu_per_rank()
@@ -115,7 +121,8 @@ class ScaleChooser:
 
     def _why_not_cpu_ranks(self) -> str | None:
         memory = self.machine.memory_bytes
-        too_many = not self.site.launcher_spec.is_remote and self._ranks * _BYTES_PER_CPU_RANK > memory
+        bytes_per_rank = _BYTES_PER_REHEARSED_RANK if self.rehearses else _BYTES_PER_CPU_RANK
+        too_many = not self.site.launcher_spec.is_remote and self._ranks * bytes_per_rank > memory
         return f"{self._ranks} ranks do not fit in {gigabytes(memory)} of memory" if too_many else None
 
     def _why_not_one_gpu(self) -> str | None:
@@ -128,7 +135,8 @@ class ScaleChooser:
     def _why_not_gpu_per_rank(self) -> str | None:
         ranks_on_a_node = max(min(variant.gpus_per_node, variant.ranks) for variant in self.loaded.variants)
         needed = ranks_on_a_node if self.site.launcher_spec.is_remote else self._ranks
-        if self.machine.gpus < needed:
+        # A site that states too few GPUs would refuse the real run, so its rehearsal is refused too.
+        if self.machine.gpus < needed and (self.site.gpus_per_node or not self.rehearses):
             return f"scale full needs {count(needed, 'GPU')}, and {self._machine_name} has {self.machine.gpus}"
         if self._nodes > 1 and not self.site.has_nodes:
             return "scale full needs several nodes; use `runtime: docker`, or the launcher hosts or slurm"

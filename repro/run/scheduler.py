@@ -127,7 +127,7 @@ class Scheduler:
                 first = [pool.submit(self._run, *work) for work in runnable if work[0].variant.label in claimed]
                 rest = [pool.submit(self._run, *work) for work in runnable if work[0].variant.label not in claimed]
                 _wait_for(first)
-                if first and rest:
+                if first and rest and not self.plan.jobs.rehearses:
                     self._show_claims(claimed)
                 _wait_for(rest)
                 _wait_for([pool.submit(self._run, *work) for work in self._further_launches()])

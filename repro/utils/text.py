@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from itertools import groupby
 
 _LISTED = 12
 """The largest number of choices that a message lists in full."""
@@ -45,3 +46,12 @@ def size(number: float) -> str:
 def gigabytes(size: float) -> str:
     """Format a number of bytes in decimal gigabytes."""
     return f"{size / 1e9:.2f} GB"
+
+
+def rank_list(ranks: Iterable[int]) -> str:
+    """Return a phrase such as "rank 3" or "ranks 0-6 and 8", in which three or more neighbours form a range."""
+    ordered, parts = sorted(ranks), []
+    for _, neighbours in groupby(enumerate(ordered), key=lambda pair: pair[1] - pair[0]):
+        run = [str(rank) for _, rank in neighbours]
+        parts += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else run
+    return f"{'rank' if len(ordered) == 1 else 'ranks'} {listing(parts)}"

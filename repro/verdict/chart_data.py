@@ -64,6 +64,8 @@ class Details:
 
 def details_of(cells: list[CellEvaluator]) -> Details:
     """Collect the details from the evaluated cells of a run, leaving out whatever cannot be read."""
+    if not cells:  # A rehearsal has none.
+        return Details()
     run, main = cells[0].run, [finding for cell in cells for finding in cell.results if finding.role == "main"]
     claimed = [finding for claim in run.claims for finding in candidates(claim, main)]
     details = Details(claimed, gpu_memory=run.gpu_memory)

@@ -18,6 +18,7 @@ from repro.registry.checks import CHECKS, CheckSpec
 from repro.registry.scales import SCALES
 from repro.results.failures import Failure, first_failure
 from repro.results.finding import CheckResult, Finding, FindingRole, Inconclusive, attempt
+from repro.results.nccl_log import network_of
 from repro.results.reader import PassRecords
 from repro.results.run_spec import RunSpec
 from repro.results.script_records import ScriptRecords
@@ -167,6 +168,9 @@ class CellEvaluator:
         without = f" without {listing(variant.executors_missing)}" if variant.executors_missing else ""
         if without and (variant.virtual_gpu or not self._scale.values_on_cpu):
             self._add_caveat_on_bug(f"{name} ran{without}")
+        for launch in (launch for launch in variant.planned if len(launch.launch.nodes) > 1):
+            networks = [network_of(launch.rank_folders[node.ranks[0]]) for node in launch.launch.nodes]
+            self.notes += [f"NCCL used {network} between the nodes" for network in networks if network]
         for path in sorted(variant.values.folder.glob(f"rank-*/{STAND_INS}")):
             self.notes += variant.values.read_lines(str, path)
         if isinstance(training := self.comparison(variant).variant, ScriptRecords) and training.finished:

@@ -26,6 +26,7 @@ from repro.results.variant_records import VariantRecords
 from repro.utils.text import listing
 from repro.verdict.cause import cause_of
 from repro.verdict.evaluate import CellEvaluator
+from repro.verdict.rehearsal import Rehearsal, judge_rehearsal
 from repro.verdict.status import candidates, decide, deciding
 
 
@@ -66,10 +67,14 @@ class Verdict:
     """The last lines that a script printed, by variant and by rank."""
     assessment: Assessment | None = None
     """What the reproduced failure amounts to if that is less than a defect, and otherwise null."""
+    rehearsal: Rehearsal | None = None
+    """What worked, if the run was a rehearsal, and otherwise null. The status of a rehearsal is always inconclusive."""
 
     @property
     def exit_code(self) -> int:
         """The exit code of the command that gave this verdict."""
+        if self.rehearsal:
+            return 0 if self.rehearsal.ok else 3
         return 3 if self.status == "inconclusive" else 0 if self.as_expected else 1
 
 
@@ -94,6 +99,8 @@ def judge(run: RunSpec, records: Path) -> Verdict:
 def examine(run: RunSpec, records: Path) -> tuple[Verdict, list[CellEvaluator]]:
     """Return the verdict on a run together with its evaluated cells, from which the charts are drawn."""
     variants = [VariantRecords(ref, records, run.gpu_memory) for ref in run.units]
+    if run.is_rehearsal:
+        return _verdict_of_rehearsal(run, variants), []
     by_cell = groupby(variants, key=lambda variant: variant.ref.cell)
     cells = {name: CellEvaluator(run, list(group)) for name, group in by_cell}
     findings = [finding for cell in cells.values() for finding in cell.results]
@@ -138,6 +145,28 @@ def examine(run: RunSpec, records: Path) -> tuple[Verdict, list[CellEvaluator]]:
         assessment=assessment,
     )
     return verdict, list(cells.values())
+
+
+def _verdict_of_rehearsal(run: RunSpec, variants: list[VariantRecords]) -> Verdict:
+    result, launches = judge_rehearsal(run, variants), [launch for variant in variants for launch in variant.planned]
+    return Verdict(
+        format=FORMAT,
+        case=run.case,
+        scale=run.scale,
+        stack_match=run.stack_match,
+        status="inconclusive",
+        as_expected=False,
+        reason=result.rehearsal.reason,
+        findings=result.findings,
+        cause=None,
+        failures=result.failures,
+        memory=[],
+        devices=_devices(launches),
+        notes=result.notes,
+        images=_images(launches),
+        output=_output(variants),
+        rehearsal=result.rehearsal,
+    )
 
 
 def _gaps(claim: Claim, findings: list[Finding], cells: dict[str | None, CellEvaluator]) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 train FOLDER [NODE NODES ADDRESS PORT]   Run FOLDER/job.json, or one node's part of it.
 script FOLDER                            Be one rank of a job that runs a script.
-virtual-rank FOLDER                      Be the one rank of a job on the virtual GPU.
+virtual-rank FOLDER                      Be one rank of a job on the virtual GPU.
 catalogue FILE                           Write the installed LitGPT's configs to FILE.
 """
 

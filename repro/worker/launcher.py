@@ -22,6 +22,7 @@ from repro.protocol.job import Job
 from repro.registry import load
 from repro.worker import startup_tuning
 from repro.worker.case_files import read_job, unpack_case_files
+from repro.worker.flight_recorder import dump_when_asked, recorder_variables
 from repro.worker.rank_log import RankLog, Unsupported
 from repro.worker.script.startup import startup_variables, write_sitecustomize
 from repro.worker.virtual_gpu.build import ensure_stand_in
@@ -49,7 +50,7 @@ def launch(folder: Path, node: str = "0", nodes: str = "1", address: str = "127.
     if job.virtual_gpu:
         with suppress(Unsupported):  # Otherwise every rank would build it. If it fails, they will say why.
             ensure_stand_in()
-    if forks and not job.model.family.trains_itself:
+    if forks and not (job.model.family.trains_itself or job.virtual_gpu):  # Those ranks start new interpreters.
         with startup_tuning.importing_for_fork(job):
             _import_stack(job)
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
@@ -75,7 +76,7 @@ def launch(folder: Path, node: str = "0", nodes: str = "1", address: str = "127.
 
 def run_virtual_rank(folder: Path) -> NoReturn:
     """Train in a process that was started with the stand-in for the CUDA libraries loaded."""
-    log = RankLog(folder, 0)
+    log = RankLog(folder, int(os.environ["RANK"]))
     _exit_after(partial(_train, read_job(folder), log), log)
 
 
@@ -119,11 +120,14 @@ def _become_rank(folder: Path, job: Job, log: RankLog) -> None:
     os.dup2(output, 1)
     os.dup2(output, 2)
     worker = [sys.executable, "-m", "repro.worker"]
+    if job.keeps_flight_record:
+        os.environ.update(recorder_variables(log.folder))
     variables = dict(os.environ)
     if job.virtual_gpu:  # Only a new program can have a library preloaded.
         variables |= rank_variables(job.virtual_gpu, log.folder)
     if job.model.family.trains_itself:  # As under torchrun, a script gets an interpreter that has imported nothing.
-        if job.virtual_gpu or job.measuring or job.watches_collectives or job.observes_script:
+        is_watched = job.watches_collectives or job.observes_script or job.keeps_flight_record
+        if job.virtual_gpu or job.measuring or is_watched:
             variables |= startup_variables(log.folder)
         os.execve(sys.executable, [*worker, "script", str(folder)], variables)
     if job.virtual_gpu:
@@ -134,6 +138,12 @@ def _become_rank(folder: Path, job: Job, log: RankLog) -> None:
 def _train(job: Job, log: RankLog) -> None:
     log.enable_stack_dumps()
     log.enter("import")
+    if job.computes_on_virtual_gpu:
+        from repro.worker.virtual_gpu.computing import compute_on_cpu
+
+        compute_on_cpu(log.folder)
+    if job.keeps_flight_record:
+        dump_when_asked(log.folder)
     _import_stack(job)
     from repro.worker.rank import run_rank
 

@@ -6,6 +6,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
 
 from repro.protocol import records
 from repro.protocol.io import write_json
@@ -26,7 +27,7 @@ def run_rank(job: Job, log: RankLog) -> None:
     log.enter("connect")
     if job.measuring and job.measuring.explain:
         operators.reserve_dispatch_key()
-    with operators.observing(SmallValues()) if job.virtual_gpu else nullcontext():
+    with operators.observing(SmallValues()) if job.virtual_gpu and job.rank_0_only else nullcontext():
         device = _claim_device(job)
         _connect(job, device, log)
         torch.set_float32_matmul_precision("high" if job.uses_tf32 else "highest")
@@ -34,6 +35,7 @@ def run_rank(job: Job, log: RankLog) -> None:
             torch.backends.cudnn.allow_tf32 = False
         torch.manual_seed(job.training.seed)
         model = build_wrapped_model(job, device, log)
+        _connect_new_groups(job, device, log)
         if model.compiler.missing_executors:
             write_json(log.folder / records.EXECUTORS_MISSING, model.compiler.missing_executors)
         for training_pass in job.passes:
@@ -56,21 +58,37 @@ def _claim_device(job: Job) -> torch.device:
 
 def _connect(job: Job, device: torch.device, log: RankLog) -> None:
     """Join the process group, record the environment, and check that a collective works."""
-    if job.virtual_gpu:
+    if job.virtual_gpu and job.rank_0_only:
         dist.init_process_group(job.backend, store=dist.HashStore(), rank=0, world_size=job.ranks)
     elif job.backend == "fake":
         dist.init_process_group("fake", store=compat.fake_store(), rank=0, world_size=job.ranks)
     else:
-        dist.init_process_group(job.backend, timeout=timedelta(seconds=job.collective_timeout))
+        # Thunder's wrappers and device meshes make further groups, and take no timeout for them.
+        c10d.default_pg_timeout = c10d.default_pg_nccl_timeout = timedelta(seconds=job.collective_timeout)
+        dist.init_process_group(job.backend)
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
-        log.write_environment(torch.cuda.get_device_name(device), total, total - free)
+        log.write_environment(torch.cuda.get_device_name(device), total, total - free, torch.cuda.current_device())
     else:
         log.write_environment()
-    if job.processes > 1:  # NCCL connects at its first collective. A failure there must not be blamed on the variant.
-        dist.all_reduce(torch.zeros(1, device=device))
-        if device.type == "cuda":
-            torch.cuda.synchronize()
+    if job.processes > 1:
+        _try_collective(dist.group.WORLD, device)
+
+
+def _connect_new_groups(job: Job, device: torch.device, log: RankLog) -> None:
+    """Use each process group that the wrappers have made, in the order of their making, which all ranks share."""
+    groups = [group for group in c10d._world.pg_map if group is not dist.group.WORLD and group.size() > 1]
+    if groups and job.backend == "nccl" and job.processes > 1:
+        log.enter("connect")
+        for group in groups:
+            _try_collective(group, device)
+
+
+def _try_collective(group: dist.ProcessGroup, device: torch.device) -> None:
+    """Run an all-reduce. NCCL connects a group at its first collective, and a failure there is not the variant's."""
+    dist.all_reduce(torch.zeros(1, device=device), group=group)
+    if device.type == "cuda":
+        torch.cuda.synchronize()
 
 
 def _run_pass(model: WrappedModel, training_pass: Pass, log: RankLog) -> None:

@@ -52,7 +52,9 @@ class RankLog:
         faulthandler.enable(stack_file, all_threads=True)
         faulthandler.register(records.STACK_SIGNAL, stack_file, all_threads=True)
 
-    def write_environment(self, gpu: str | None = None, total: int | None = None, taken: int | None = None) -> None:
+    def write_environment(
+        self, gpu: str | None = None, total: int | None = None, taken: int | None = None, index: int | None = None
+    ) -> None:
         """Record the software and the device, which is the CPU unless a GPU's name and memory are given.
 
         To keep the records small, only rank 0 lists the packages, and only each node's first rank its variables.
@@ -62,7 +64,8 @@ class RankLog:
         # The list is reversed so that, of two copies of a package, the one that is imported wins.
         versions = {str(package.metadata["Name"]): package.version for package in reversed(installed)}
         packages, device = dict(sorted(versions.items())), gpu or f"{platform.machine()} CPU"
-        environment = records.RankEnvironment(platform.python_version(), packages, device, total, taken, variables)
+        python = platform.python_version()
+        environment = records.RankEnvironment(python, packages, device, total, taken, variables, index)
         write_json(self.folder / records.ENVIRONMENT, environment)
 
     def enter(self, phase: records.Phase, step: int | None = None) -> None:

@@ -88,12 +88,16 @@ def _prepare_torch(rank_folder: Path) -> None:
             from repro.worker.script.memory import record_peak_at_exit, stand_in_for_rank_0
 
             record_peak_at_exit(rank_folder)
-            if job.virtual_gpu:
+            if job.rank_0_only and job.virtual_gpu:
                 stand_in_for_rank_0()
         if job.watches_collectives:
             from repro.worker.script.deadlock import watch_collectives
 
             watch_collectives(rank_folder)
+        if job.keeps_flight_record:
+            from repro.worker.flight_recorder import dump_when_asked
+
+            dump_when_asked(rank_folder)
         if job.observes_script:
             from repro.worker.script.training_hooks import TrainingHooks
 

@@ -1,0 +1,75 @@
+"""Turns on torch's flight recorder and NCCL's log, and dumps the recorder when the launch stalls.
+
+A rank that waits for NCCL is inside C code, where no Python signal handler runs. So a thread watches for the file with
+which the host asks for the rank's stack. The launcher imports this module before torch may be imported.
+"""
+
+import linecache
+import os
+import pickle
+import sys
+import threading
+import time
+import traceback
+from dataclasses import replace
+from pathlib import Path
+
+from repro.protocol import records
+from repro.protocol.flight_record import DUMP_PREFIX, FLIGHT_RECORD, FlightRecord, line_outside_torch
+from repro.protocol.io import write_json
+
+_KEPT_COLLECTIVES = "2000"
+"""The size of the recorder's ring, which is also the default of the releases that turn it on themselves."""
+_POLL_SECONDS = 0.2
+
+
+def recorder_variables(rank_folder: Path) -> dict[str, str]:
+    """Return the environment variables that turn both on, except for what the site, the case or the image has set."""
+    settings = [
+        dict.fromkeys(["TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"], _KEPT_COLLECTIVES),
+        dict.fromkeys(["TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE"], str(rank_folder / DUMP_PREFIX)),
+    ]
+    if os.environ["LOCAL_RANK"] == "0":  # The ranks of one node choose the same network.
+        log = str(rank_folder / records.NCCL_LOG)
+        settings.append({"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,NET", "NCCL_DEBUG_FILE": log})
+    return {name: value for group in settings if os.environ.keys().isdisjoint(group) for name, value in group.items()}
+
+
+def dump_when_asked(rank_folder: Path) -> None:
+    """Start the thread that writes this process's flight record."""
+    threading.Thread(target=_wait_and_dump, args=(rank_folder,), daemon=True).start()
+
+
+def _wait_and_dump(rank_folder: Path) -> None:
+    """Wait until the host asks, or until torch writes a dump itself, as it does before its watchdog aborts a rank."""
+    signs = [rank_folder / records.STACK_ASKED, rank_folder / f"{DUMP_PREFIX}{os.environ['RANK']}"]
+    while not any(map(os.path.exists, signs)):
+        time.sleep(_POLL_SECONDS)
+    import torch.distributed as dist
+
+    if not dist.is_initialized():
+        return
+    rank, dump = dist.get_rank(), _dump()
+    if dump is None:
+        return
+    if not (path := rank_folder / f"{DUMP_PREFIX}{rank}").exists():
+        path.write_bytes(dump)
+    names = dist.distributed_c10d._world.pg_names
+    stack = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0])
+    frames = [(frame.f_code.co_filename, line) for frame, line in stack]
+    record = replace(
+        FlightRecord.from_dump(rank, pickle.loads(dump)),
+        groups={name: dist.get_process_group_ranks(group) for group, name in names.items()},
+        line=line_outside_torch(frames),
+        source=linecache.getline(*frames[0]).strip(),
+    )
+    write_json(rank_folder / FLIGHT_RECORD.format(rank), record, indent=None)
+
+
+def _dump() -> bytes | None:
+    """Return the dump of NCCL's recorder or else of gloo's, which old releases lack, or None if both are empty."""
+    import torch
+
+    functions = (getattr(torch._C._distributed_c10d, name, None) for name in ("_dump_nccl_trace", "_dump_fr_trace"))
+    dumps = (function() for function in functions if function)
+    return next((dump for dump in dumps if pickle.loads(dump).get("entries")), None)
