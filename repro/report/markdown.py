@@ -99,7 +99,7 @@ def bisected_text(bisected: "Bisected", command: str, redact: Redactor) -> str:
     paragraphs = [_bisect_answer(bisected), table(["Build", "Date", "Result"], rows)]
     if cause := next((probe.reason for probe in probes if probe.outcome == "shows" and not probe.layers), None):
         paragraphs.append(f"Where it shows: {_quoted(cause)}")
-    paragraphs.append(f"At scale {bisected.scale}, by {_quoted(redact(command))}")
+    paragraphs.append(f"At scale {bisected.scale}, by {code(printable(redact(command)))}")
     return fit_comment(map(redact, paragraphs), "The same command with `--json` lists every probe.")
 
 
