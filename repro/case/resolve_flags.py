@@ -20,16 +20,22 @@ from repro.protocol.job import (
 from repro.utils.text import count, suggest
 
 EARLIEST = date(2024, 7, 1)
+THUNDERFX_ADDED = date(2024, 8, 15)
+"""`dynamo` in `compile` selects ThunderFX."""
 FSDP2_ADDED = date(2024, 8, 19)
 JIT_BEFORE_SHARDING = date(2024, 8, 21)
-"""thunder.jit is applied before the sharding wrapper. In `compile`, `dynamo` now has an effect and `cudnn` has none."""
+"""thunder.jit is applied before the sharding wrapper. In `compile`, `cudnn` no longer has an effect."""
 JIT_ON_META = date(2024, 9, 15)
 """The first weekly build in which a model that is jitted before sharding is built on the meta device again."""
 FSDP2_OUTER_MODULES = date(2024, 9, 26)
 THUNDER_CHECKPOINTS = date(2024, 9, 29)
-"""The first weekly build that honours checkpoint_activations under Thunder."""
+"""The first weekly build that honours checkpoint_activations under Thunder, by Thunder's recomputation option alone."""
 FSDP1_BLOCK_DEFAULT = date(2024, 10, 31)
-RECOMPUTE_OPTION_DROPPED = date(2025, 1, 26)
+THUNDERFX_CHECKPOINT_WRAPPER = date(2024, 10, 31)
+"""Under ThunderFX, PyTorch's checkpoint wrapper replaces the recomputation option."""
+JIT_CHECKPOINT_WRAPPER = date(2025, 1, 8)
+"""Under thunder.jit, PyTorch's checkpoint wrapper is applied besides the recomputation option."""
+RECOMPUTE_OPTION_DROPPED = date(2025, 1, 24)
 """The first weekly build that no longer turns checkpoint_activations into an option of thunder.jit."""
 THUNDERFX_DEFAULT = date(2025, 12, 11)
 
@@ -85,7 +91,7 @@ class _FlagResolver:
             self.notes.append(f"flags before {EARLIEST} are not known; they have the meanings of July 2024")
         compiler = self._compiler()
         sharding = self._with_tensor_parallelism(self._sharding(compiler.kind))
-        training = self._training(thunder=bool(compiler.executors))
+        training = self._training(compiler)
         ranks = sharding.tp_size if sharding.kind == "none" else self.ranks
         on_meta = "fsdp" in sharding.kind and not (sharding.after_compile and self.day < JIT_ON_META)
         precision, dumps = self._mixed_precision(sharding), self.flags.dump_memory_snapshot
@@ -135,19 +141,28 @@ class _FlagResolver:
             raise FlagError("compile: 'jit' and 'dynamo' exclude each other; keep one", "compile")
 
         fusers = ["torchcompile_cat"] if "inductor_cat" in words else ["torchcompile"] if "inductor" in words else []
-        kind: CompilerKind = "thunder_jit"
         if self.day < JIT_BEFORE_SHARDING:
             executors = ["cudnn" if "cudnn" in words else "sdpa", *fusers, "nvfuser", "torch"]
-            if "dynamo" in words:
-                self.notes.append(f"'dynamo' in compile has no effect before {JIT_BEFORE_SHARDING}")
         else:
             executors = [*fusers, DEFAULT_EXECUTORS]
-            if "dynamo" in words or (self.day >= THUNDERFX_DEFAULT and "jit" not in words):
-                kind = "thunder_fx"
-        recompute = kind == "thunder_jit" and THUNDER_CHECKPOINTS <= self.day < RECOMPUTE_OPTION_DROPPED
+        kind = self._thunder_kind(words)
+        option_dropped = RECOMPUTE_OPTION_DROPPED if kind == "thunder_jit" else THUNDERFX_CHECKPOINT_WRAPPER
         return CompilerConfig(
-            kind, executors, recompute and self.flags.checkpoint_activations, self.flags.dump_thunder_traces
+            kind,
+            executors,
+            recompute_saved=self.flags.checkpoint_activations and THUNDER_CHECKPOINTS <= self.day < option_dropped,
+            dump_traces=self.flags.dump_thunder_traces,
+            raises_cache_size=kind == "thunder_fx" and self.flags.distributed_mode == "fsdp2",
         )
+
+    def _thunder_kind(self, words: list[str]) -> CompilerKind:
+        """Return whether these words of `compile` select thunder.jit or ThunderFX."""
+        if "dynamo" not in words:
+            return "thunder_fx" if self.day >= THUNDERFX_DEFAULT and "jit" not in words else "thunder_jit"
+        if self.day < THUNDERFX_ADDED:
+            self.notes.append(f"'dynamo' in compile has no effect before {THUNDERFX_ADDED}")
+            return "thunder_jit"
+        return "thunder_fx"
 
     def _sharding(self, compiler: CompilerKind) -> ShardingConfig:
         """Return the wrapper that `distributed_mode` selects. Under thunder.jit that is Thunder's own DDP or FSDP."""
@@ -179,7 +194,7 @@ class _FlagResolver:
     def _thunder_fsdp(self, after_compile: bool) -> ShardingConfig:
         flags = self.flags
         if flags.distributed_mode == "fsdp2":
-            later = f"a date from {JIT_BEFORE_SHARDING} on and " if self.day < JIT_BEFORE_SHARDING else ""
+            later = f"a date from {THUNDERFX_ADDED} on and " if self.day < THUNDERFX_ADDED else ""
             raise FlagError(
                 f"distributed_mode fsdp2 cannot go with compile '{flags.compile}', which means thunder.jit on "
                 f"{self.day}; use distributed_mode 'fsdp', or {later}compile 'thunder_dynamo'",
@@ -247,9 +262,20 @@ class _FlagResolver:
             raise FlagError(message, "sharding_size")
         return size
 
-    def _training(self, thunder: bool) -> TrainingConfig:
-        """Return the steps, batches and hyperparameters. `thunder` says whether Thunder compiles the model."""
-        flags = self.flags
+    def _wraps_checkpoints(self, compiler: CompilerConfig) -> bool:
+        """Return whether each block gets PyTorch's checkpoint wrapper."""
+        if not compiler.executors:
+            return self.flags.checkpoint_activations
+        if self.day < THUNDER_CHECKPOINTS:
+            self._no_effect(f"under Thunder before {THUNDER_CHECKPOINTS}", "checkpoint_activations")
+        since = JIT_CHECKPOINT_WRAPPER if compiler.kind == "thunder_jit" else THUNDERFX_CHECKPOINT_WRAPPER
+        if compiler.recompute_saved and self.day < since:
+            self.notes.append(f"before {since}, checkpoint_activations means Thunder's own recomputation, no wrapper")
+        return self.flags.checkpoint_activations and self.day >= since
+
+    def _training(self, compiler: CompilerConfig) -> TrainingConfig:
+        """Return the steps, batches and hyperparameters."""
+        flags, thunder = self.flags, bool(compiler.executors)
         dp_size = self.ranks // flags.tp_size
         micro_step_batch = flags.micro_batch_size * dp_size
         # The default does not depend on tp_size, so that variants with and without it train on the same batches.
@@ -273,9 +299,7 @@ class _FlagResolver:
             if dp_size > 1:
                 who = "one rank" if flags.tp_size == 1 else f"one group of {flags.tp_size} ranks"
                 self.notes.append(f"with distributed_mode none, {who} trains on the batches of all {self.ranks}")
-        checkpoints = not thunder or self.day >= THUNDER_CHECKPOINTS
-        if not checkpoints:
-            self._no_effect(f"under Thunder before {THUNDER_CHECKPOINTS}", "checkpoint_activations")
+        wraps_checkpoints = self._wraps_checkpoints(compiler)
         if thunder:
             self._no_effect("under Thunder", "use_sdpa")
         return TrainingConfig(
@@ -286,7 +310,7 @@ class _FlagResolver:
             distinct_samples=max(1, global_batch // self.ranks) if self.same_batches else global_batch,
             dynamic_lengths=flags.dynamic,
             no_sync=flags.skip_data_sync and not is_single_rank,
-            checkpoint_activations=flags.checkpoint_activations and checkpoints,
+            checkpoint_activations=wraps_checkpoints,
             prefer_cudnn_attention=flags.use_sdpa and not thunder,
             seed=flags.seed,
             learning_rate=flags.learning_rate,

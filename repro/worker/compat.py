@@ -1,9 +1,13 @@
 """Handles every difference between releases of torch and Thunder, by probing and never by version number."""
 
 import importlib
+import importlib.util
 import inspect
-from collections.abc import Iterator
+import logging
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from functools import cache
 from typing import Any
 from unittest import mock
 
@@ -11,6 +15,9 @@ import torch
 import torch.distributed as dist
 
 from repro.worker.rank_log import Unsupported
+
+RECOMPUTE_OPTION = "enable_saved_for_backward_recomputation"
+"""The option of `thunder.jit` by which the backward recomputes the tensors that the forward would have saved."""
 
 
 def _optional_import(attribute: str, *modules: str) -> Any:
@@ -123,6 +130,48 @@ def cudnn_attention_first() -> AbstractContextManager[Any]:
     order = [backend.CUDNN_ATTENTION, backend.FLASH_ATTENTION, backend.EFFICIENT_ATTENTION, backend.MATH]
     context: AbstractContextManager[Any] = kernel(order, set_priority=True)
     return context
+
+
+def on_dynamo_limit(callback: Callable[[], None]) -> None:
+    """Call `callback` whenever Dynamo leaves a function to eager mode because it has compiled it too often.
+
+    The limit, the exception and the counter have all been renamed between releases, but the warning has not.
+    """
+
+    def watch(record: logging.LogRecord) -> bool:
+        if str(record.msg).startswith("torch._dynamo hit config."):
+            callback()
+        return True
+
+    logging.getLogger("torch._dynamo.convert_frame").addFilter(watch)
+
+
+@cache
+def import_thunder() -> str | None:
+    """Import Thunder. If an installed Transformer Engine cannot be imported, hide it first and return its error.
+
+    `import thunder` fails with it, whichever executors are wanted, as when it was built for another torch or finds no
+    GPU driver. Hiding it patches the stack under test, so the compiler must say so in a note.
+    """
+    problem = None
+    if importlib.util.find_spec("transformer_engine") is not None:
+        try:
+            importlib.import_module("transformer_engine.pytorch")
+        except Exception as error:
+            sys.modules["transformer_engine"] = None  # type: ignore[assignment]
+            problem = f"{type(error).__name__}: {error}".splitlines()[0]
+    importlib.import_module("thunder")
+    return problem
+
+
+def thunder_has_recompute_option() -> bool:
+    """Return whether Thunder reads `RECOMPUTE_OPTION`. It accepts any option silently, so this reads its source."""
+    return RECOMPUTE_OPTION in inspect.getsource(importlib.import_module("thunder.core.transforms"))
+
+
+def thunder_traces_checkpoints() -> bool:
+    """Return whether Thunder can compile a call of `torch.utils.checkpoint`."""
+    return _optional_import("checkpoint", "thunder.torch") is not None
 
 
 def thunderfx_backend() -> Any:

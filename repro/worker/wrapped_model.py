@@ -17,7 +17,7 @@ from repro.worker.compilers.base import Compiler
 from repro.worker.models.base import LocalShard, ModelAdapter, dtype_name, local_tensor, make_adapter
 from repro.worker.parallel import STRATEGIES
 from repro.worker.parallel.base import ParallelStrategy
-from repro.worker.rank_log import RankLog
+from repro.worker.rank_log import RankLog, Unsupported
 
 _WRAPPER_NAMES = re.compile(r"_(fsdp|checkpoint)_wrapped_module\.")
 _SMALLEST_SAMPLE = 256
@@ -108,6 +108,7 @@ def build_wrapped_model(job: Job, device: torch.device, log: RankLog) -> Wrapped
     compiler = COMPILERS[job.compiler.kind](job)
     adapter = make_adapter(job, device)
     strategy = STRATEGIES[job.sharding.kind](adapter)
+    strategy.notes = compiler.notes  # The summary of a pass has one list, to which both add.
     module = model = adapter.build(torch.device("meta") if job.model.on_meta else device)
     if job.passes[0].start == "shared":
         adapter.share_start(model)
@@ -121,7 +122,9 @@ def build_wrapped_model(job: Job, device: torch.device, log: RankLog) -> Wrapped
         log.enter("shard")
         module = strategy.wrap(module)
     log.enter("compile")
-    if job.training.checkpoint_activations:
+    if compiler.wraps_checkpoints:
+        if not adapter.blocks:
+            raise Unsupported("checkpoint_activations needs a model with blocks, which a workload lists in BLOCKS")
         apply_activation_checkpointing(module, check_fn=lambda submodule: isinstance(submodule, adapter.blocks))
     module = compiler.compile(module)
     if shards_last:

@@ -4,6 +4,7 @@ import pytest
 
 from repro.case.flags import Flags
 from repro.case.resolve_flags import resolve_flags
+from repro.protocol.job import CompilerConfig
 
 
 def resolved_on(day="2024-07-24", nodes=1, same_batches=False, **flags):
@@ -16,7 +17,8 @@ def resolved_on(day="2024-07-24", nodes=1, same_batches=False, **flags):
     [
         ("2024-07-24", "inductor", "inductor", "fsdp1", False),
         ("2024-08-20", "thunder", "thunder_jit", "thunder_fsdp", False),
-        ("2024-08-20", "thunder_dynamo", "thunder_jit", "thunder_fsdp", False),
+        ("2024-08-14", "thunder_dynamo", "thunder_jit", "thunder_fsdp", False),
+        ("2024-08-15", "thunder_dynamo", "thunder_fx", "fsdp1", False),
         ("2024-08-21", "thunder", "thunder_jit", "thunder_fsdp", True),
         ("2024-08-21", "dynamo+thunder", "thunder_fx", "fsdp1", False),
         ("2025-12-10", "thunder", "thunder_jit", "thunder_fsdp", True),
@@ -38,6 +40,7 @@ def test_compile_means_what_it_meant_that_day(day, text, compiler, sharding, aft
     [
         ("2024-07-24", "thunder", ["sdpa", "nvfuser", "torch"]),
         ("2024-07-24", "thunder_inductor_cat_cudnn", ["cudnn", "torchcompile_cat", "nvfuser", "torch"]),
+        ("2024-08-18", "thunder_cudnn_dynamo", ["cudnn", "nvfuser", "torch"]),
         ("2024-09-19", "thunder_inductor_cat_cudnn_dynamo", ["torchcompile_cat", "default"]),
         ("2024-09-19", "inductor+thunder", ["torchcompile", "default"]),
     ],
@@ -56,6 +59,7 @@ def test_defaults_that_changed():
     ("flags", "note"),
     [
         ({"compile": "thunder", "checkpoint_activations": True}, "checkpoint_activations has no effect under Thunder"),
+        ({"day": "2024-10-15", "compile": "thunder", "checkpoint_activations": True}, "Thunder's own recomputation"),
         ({"compile": "thunder_dynamo"}, "'dynamo' in compile has no effect"),
         ({"distributed_mode": "ddp", "shard_mode": "zero3"}, "shard_mode has no effect"),
         ({"day": "2024-09-19", "distributed_mode": "fsdp2", "bucketing_mode": "block"}, "bucketing_mode has no effect"),
@@ -67,14 +71,39 @@ def test_what_the_benchmark_passes_over_is_said(flags, note):
     assert note in only_note
 
 
-def test_thunder_checkpoints_only_from_its_date():
-    days = ("2024-09-19", "2024-10-30", "2025-06-01")
-    resolved = [resolved_on(day, compile="thunder", checkpoint_activations=True) for day in days]
-    assert [(flags.training.checkpoint_activations, flags.compiler.recompute_saved) for flags in resolved] == [
-        (False, False),
-        (True, True),
-        (True, False),
-    ]
+@pytest.mark.parametrize(
+    ("day", "text", "wrapper", "option"),
+    [
+        ("2024-09-28", "thunder", False, False),
+        ("2024-09-29", "thunder", False, True),
+        ("2025-01-07", "thunder", False, True),
+        ("2025-01-08", "thunder", True, True),
+        ("2025-01-23", "thunder", True, True),
+        ("2025-01-24", "thunder", True, False),
+        ("2024-09-28", "thunder_dynamo", False, False),
+        ("2024-09-29", "thunder_dynamo", False, True),
+        ("2024-10-30", "thunder_dynamo", False, True),
+        ("2024-10-31", "thunder_dynamo", True, False),
+        ("2024-07-24", "inductor", True, False),
+        ("2024-10-15", "eager", True, False),
+    ],
+)
+def test_how_activations_are_checkpointed(day, text, wrapper, option):
+    for is_asked, expected in ((True, (wrapper, option)), (False, (False, False))):
+        resolved = resolved_on(day, compile=text, checkpoint_activations=is_asked)
+        assert (resolved.training.checkpoint_activations, resolved.compiler.recompute_saved) == expected
+
+
+@pytest.mark.parametrize("mode", ["none", "ddp", "fsdp", "fsdp2"])
+def test_dynamos_cache_size_is_raised_for_inductor_and_for_thunderfx_only_under_fsdp2(mode):
+    inductor, thunderfx = (
+        resolved_on("2024-09-19", compile=text, distributed_mode=mode) for text in ("inductor", "thunder_dynamo")
+    )
+    assert (inductor.compiler.raises_cache_size, thunderfx.compiler.raises_cache_size) == (True, mode == "fsdp2")
+
+
+def test_a_job_that_does_not_state_the_cache_size_still_raises_it():
+    assert CompilerConfig(kind="thunder_fx", executors=["default"]).raises_cache_size
 
 
 def test_accumulation_and_batches():

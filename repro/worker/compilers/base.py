@@ -5,10 +5,12 @@ from pathlib import Path
 import torch
 
 from repro.protocol.job import Job
+from repro.worker import compat
 from repro.worker.memory.attribution import TraceOutput
 
 DYNAMO_CACHE_SIZE = 64
-"""FSDP's hooks break the graph at every block, and past its default of 8 graphs Dynamo falls back to eager."""
+"""The number of times that Dynamo may compile one function where the benchmark raises its default of 8."""
+_FELL_BACK = "Dynamo reached its limit of recompilations, so a part of the model ran in eager mode"
 
 
 class Compiler:
@@ -19,6 +21,10 @@ class Compiler:
 
     def __init__(self, job: Job) -> None:
         self.config = job.compiler
+        self.notes: list[str] = []
+        """Notes for the report on where the run differs from what the job describes. Training may add to them."""
+        self.wraps_checkpoints = job.training.checkpoint_activations
+        """Whether each block is to get PyTorch's checkpoint wrapper before the model is compiled."""
         self.missing_executors: list[str] = []
         """The Thunder executors that the job asks for and that are not installed."""
         self.given_executors: list[str] = []
@@ -51,6 +57,16 @@ class Compiler:
     def dump_traces(self, module: torch.nn.Module, folder: Path) -> None:
         """Write the programs that ran, if this compiler has any to show."""
 
+    def _prepare_dynamo(self) -> None:
+        """Raise Dynamo's cache size if the job says so, and add a note if Dynamo ever gives up at its limit."""
+        if self.config.raises_cache_size:
+            torch._dynamo.config.cache_size_limit = DYNAMO_CACHE_SIZE
+        compat.on_dynamo_limit(self._note_fallback)
+
+    def _note_fallback(self) -> None:
+        if _FELL_BACK not in self.notes:
+            self.notes.append(_FELL_BACK)
+
 
 class Inductor(Compiler):
     """`torch.compile` with its default backend."""
@@ -58,7 +74,7 @@ class Inductor(Compiler):
     runs_hooks = False
 
     def compile(self, module: torch.nn.Module) -> torch.nn.Module:
-        torch._dynamo.config.cache_size_limit = DYNAMO_CACHE_SIZE
+        self._prepare_dynamo()
         return torch.compile(module)
 
     def executors_used(self, module: torch.nn.Module) -> tuple[list[str], int]:

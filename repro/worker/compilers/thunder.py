@@ -11,10 +11,13 @@ import torch
 from repro.protocol.io import write_text
 from repro.protocol.job import DEFAULT_EXECUTORS, Job
 from repro.worker import compat
-from repro.worker.compilers.base import DYNAMO_CACHE_SIZE, Compiler
+from repro.worker.compilers.base import Compiler
 from repro.worker.memory.attribution import TensorOrigin, TraceOutput
 from repro.worker.models.base import dtype_name
+from repro.worker.rank_log import Unsupported
 
+_CALL_TORCH = ("torch", "sdpa", "python")
+"""How the names of the executors begin that launch no kernel of their own. Only they can compute in a rehearsal."""
 _OPTIONAL_DEFAULTS = ("cudnn", "nvfuser")
 """The default executors that Thunder silently drops if their packages are not installed."""
 _PLUMBING = ("broadcast_in_dim", "convert_element_type", "reshape", "slice_prim", "squeeze", "transpose")
@@ -27,9 +30,14 @@ class _ThunderCompiler(Compiler):
     runs_hooks = False
 
     def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        if error := compat.import_thunder():
+            self.notes.append(f"the installed Transformer Engine cannot be imported, so the worker hid it ({error})")
         import thunder
 
-        super().__init__(job)
+        self._options = {compat.RECOMPUTE_OPTION: True} if self.config.recompute_saved else {}
+        if self._options and not self.wraps_checkpoints and not compat.thunder_has_recompute_option():
+            self._checkpoint_with_wrappers()
         installed = {str(executor.name): executor for executor in thunder.get_all_executors()}
         defaults = [str(executor.name) for executor in thunder.get_default_executors()]
         defaults += [name for name in _OPTIONAL_DEFAULTS if name not in (*defaults, *self.config.executors)]
@@ -39,7 +47,15 @@ class _ThunderCompiler(Compiler):
             names += defaults if name == DEFAULT_EXECUTORS else [name]
         self.given_executors = [name for name in names if name in installed]
         self.missing_executors = [name for name in dict.fromkeys(names) if name not in installed]
-        self._executors = [installed[name] for name in self.given_executors]
+        usable = [name for name in self.given_executors if not job.rehearses or name.startswith(_CALL_TORCH)]
+        self._executors = [installed[name] for name in usable]
+
+    def _checkpoint_with_wrappers(self) -> None:
+        """Replace the recomputation option, since a Thunder that ignores it would silently keep every activation."""
+        if not compat.thunder_traces_checkpoints():
+            raise Unsupported("checkpoint_activations: this Thunder has no way to recompute activations")
+        self.wraps_checkpoints, self._options = True, {}
+        self.notes.append("this Thunder has no recomputation option, so PyTorch's checkpoint wrapper was used")
 
     def _jitted_functions(self, module: torch.nn.Module) -> list[Any]:
         """Return the objects that `thunder.jit` made for the compiled module."""
@@ -92,8 +108,7 @@ class ThunderJit(_ThunderCompiler):
     def compile(self, module: torch.nn.Module) -> torch.nn.Module:
         import thunder
 
-        options = {"enable_saved_for_backward_recomputation": True} if self.config.recompute_saved else {}
-        return thunder.jit(module, executors=self._executors, **options)
+        return thunder.jit(module, executors=self._executors, **self._options)
 
     def parameter(self, module: torch.nn.Module, path: str, original: torch.Tensor) -> torch.Tensor:
         return module.get_parameter(path)
@@ -109,8 +124,8 @@ class ThunderFx(_ThunderCompiler):
     """Dynamo with Thunder as its backend, which jits each captured graph."""
 
     def compile(self, module: torch.nn.Module) -> torch.nn.Module:
-        torch._dynamo.config.cache_size_limit = DYNAMO_CACHE_SIZE
-        self._backend = compat.thunderfx_backend()(executors=self._executors)
+        self._prepare_dynamo()
+        self._backend = compat.thunderfx_backend()(executors=self._executors, **self._options)
         return torch._dynamo.optimize(backend=self._backend)(module)  # Lightning patches torch.compile.
 
     def _jitted_functions(self, module: torch.nn.Module) -> list[Any]:
