@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from repro import __version__
-from repro.cli import environment, reports, running, searching
+from repro.cli import doctor, environment, reports, running, searching
 from repro.cli.options import JsonFlag, case_names, json_text, plan_from, with_run_options
 from repro.registry.scales import CPU_SCALE
 from repro.run.options import RunOptions
@@ -112,6 +112,6 @@ app.command("all")(running.run_suite)
 app.command()(running.report)
 app.command()(environment.image)
 app.command()(running.bundle)
-app.command()(environment.doctor)
+app.command()(doctor.doctor)
 app.command()(environment.cache)
 app.command(hidden=True)(environment.node)

@@ -1,4 +1,4 @@
-"""The commands that build or inspect what cases run on: `lock`, `releases`, `image`, `doctor`, `cache` and `node`."""
+"""The commands that build or inspect what cases run on: `lock`, `releases`, `image`, `cache` and `node`."""
 
 import signal
 import sys
@@ -85,22 +85,6 @@ def _check_destinations(push: str | None, save: Path | None) -> None:
             tempfile.NamedTemporaryFile(dir=save.parent).close()
     except OSError as error:
         raise BadInput(f"--save: {save} cannot be written: {error.strerror}") from None
-
-
-@with_run_options("site")
-def doctor(options: RunOptions, as_json: JsonFlag = False) -> None:
-    """Say which scales, runtimes and launchers this machine offers, and what is missing for the others."""
-    from repro.launch.machine import this_machine
-    from repro.launch.site import load_site
-    from repro.run.doctor import examine
-
-    with progress_display():
-        topics = examine(load_site(options.site), this_machine())
-    lines = []
-    for topic, rows in topics.items():
-        lines.append(topic.capitalize())
-        lines += [f"  {'yes' if row.available else 'no':<3}  {name:<12} {row.detail}" for name, row in rows.items()]
-    print(json_text(topics) if as_json else "\n".join(lines))
 
 
 class CacheAction(str, Enum):

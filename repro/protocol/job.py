@@ -222,6 +222,8 @@ class Job:
     """Whether this is a job of scale `full` in which virtual GPUs take the place of the real ones."""
     keeps_flight_record: bool = False
     """Whether torch's flight recorder is on, and each rank dumps it if the launch stalls."""
+    probes_site: bool = False
+    """Whether the ranks only measure their nodes for `repro doctor`, and train nothing."""
 
     @property
     def observes_script(self) -> bool:

@@ -91,21 +91,23 @@ HUGGING_FACE = ModelFamily(
 )
 """The family that the flag `use_hf` selects too."""
 
+WORKLOAD = ModelFamily(
+    name="workload",
+    case_key="workload",
+    key_description="In place of a model: a Python file beside the case, with build_model() and make_batch().",
+    noun="a workload, which makes its own model and batches",
+    adapter="repro.worker.models.workload:Workload",
+    runs_user_code=True,
+    has_any_modules=True,
+    required_functions=("build_model()", "make_batch(generator)"),
+    inapplicable_keys=_SIZE_KEYS,
+    inapplicable_flags=("n_layers", "block_size", "dynamic", "micro_batch_size", "sequence_parallel", "use_hf"),
+)
+
 _ROWS = [
     LITGPT,
     HUGGING_FACE,
-    ModelFamily(
-        name="workload",
-        case_key="workload",
-        key_description="In place of a model: a Python file beside the case, with build_model() and make_batch().",
-        noun="a workload, which makes its own model and batches",
-        adapter="repro.worker.models.workload:Workload",
-        runs_user_code=True,
-        has_any_modules=True,
-        required_functions=("build_model()", "make_batch(generator)"),
-        inapplicable_keys=_SIZE_KEYS,
-        inapplicable_flags=("n_layers", "block_size", "dynamic", "micro_batch_size", "sequence_parallel", "use_hf"),
-    ),
+    WORKLOAD,
     ModelFamily(
         name="script",
         case_key="script",

@@ -36,7 +36,9 @@ def describe(plan: Plan) -> Description:
     for job in (launch.job for _, launch in plan.launches):
         kind = (job.virtual_gpu is not None, None if job.model.family.trains_itself else job.backend)
         largest[kind] = max(largest.get(kind, job), job, key=attrgetter("ranks"))
-    scale = f"{plan.scale}{', rehearsed' if plan.jobs.rehearses else ''}: " + listing(map(_describe_ranks, largest.values()))
+    scale = f"{plan.scale}{', rehearsed' if plan.jobs.rehearses else ''}: " + listing(
+        map(_describe_ranks, largest.values())
+    )
     if plan.site.has_nodes:
         scale += f" on {count(plan.most_nodes, 'node')} (runtime {plan.site.runtime}, launcher {plan.site.launcher})"
     if plan.scale_reason:

@@ -41,6 +41,13 @@ def examine(site: Site, machine: Machine) -> dict[str, dict[str, Availability]]:
     }
 
 
+def why_no_job(site: Site) -> str | None:
+    """Return why no job can be started on the site from this machine, or None if one can."""
+    if site.runtime_spec.is_current_interpreter and "torch" not in installed_versions():
+        return "this interpreter has no torch"
+    return launcher_of(site).unavailable(site)
+
+
 def _available_unless(missing: str | None, detail: str) -> Availability:
     return Availability(missing is None, missing or detail)
 

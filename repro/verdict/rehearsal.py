@@ -105,7 +105,9 @@ def _what_worked(launch: LaunchRecords) -> Iterator[str]:
     nodes = launch.launch.nodes or [records.Node("this machine", list(range(launch.job.processes)))]
     started = f"{count(len(nodes), 'node')} started" + (" in the image" if launch.launch.images else "")
     yield f"{started}, with {count(len(nodes[0].ranks), 'rank')} each, and sent back the ranks' records"
-    environments = [launch.read(records.RankEnvironment, folder / records.ENVIRONMENT) for folder in launch.rank_folders]
+    environments = [
+        launch.read(records.RankEnvironment, folder / records.ENVIRONMENT) for folder in launch.rank_folders
+    ]
     if not launch.job.model.family.trains_itself:  # A script chooses its own devices and backend.
         for node in nodes:
             numbers = [environments[rank].device_index for rank in node.ranks]

@@ -23,16 +23,21 @@ _KEPT_COLLECTIVES = "2000"
 _POLL_SECONDS = 0.2
 
 
-def recorder_variables(rank_folder: Path) -> dict[str, str]:
-    """Return the environment variables that turn both on, except for what the site, the case or the image has set."""
+def recorder_variables(rank_folder: Path, needs_log: bool) -> dict[str, str]:
+    """Return the variables that turn both on. The user's own settings stay, but for NCCL's if `needs_log` is set."""
     settings = [
         dict.fromkeys(["TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"], _KEPT_COLLECTIVES),
         dict.fromkeys(["TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE"], str(rank_folder / DUMP_PREFIX)),
     ]
-    if os.environ["LOCAL_RANK"] == "0":  # The ranks of one node choose the same network.
-        log = str(rank_folder / records.NCCL_LOG)
-        settings.append({"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,NET", "NCCL_DEBUG_FILE": log})
-    return {name: value for group in settings if os.environ.keys().isdisjoint(group) for name, value in group.items()}
+    variables = {name: group[name] for group in settings if os.environ.keys().isdisjoint(group) for name in group}
+    log = {
+        "NCCL_DEBUG": "INFO",
+        "NCCL_DEBUG_SUBSYS": "INIT,NET",
+        "NCCL_DEBUG_FILE": str(rank_folder / records.NCCL_LOG),
+    }
+    # The ranks of one node choose the same network, so one log is enough.
+    writes_log = os.environ["LOCAL_RANK"] == "0" and (needs_log or os.environ.keys().isdisjoint(log))
+    return variables | log if writes_log else variables
 
 
 def dump_when_asked(rank_folder: Path) -> None:

@@ -25,6 +25,7 @@ from repro.worker.case_files import read_job, unpack_case_files
 from repro.worker.flight_recorder import dump_when_asked, recorder_variables
 from repro.worker.rank_log import RankLog, Unsupported
 from repro.worker.script.startup import startup_variables, write_sitecustomize
+from repro.worker.site_probe import probe_rank, record_node
 from repro.worker.virtual_gpu.build import ensure_stand_in
 from repro.worker.virtual_gpu.process import rank_variables, wait_for_rank
 
@@ -120,8 +121,10 @@ def _become_rank(folder: Path, job: Job, log: RankLog) -> None:
     os.dup2(output, 1)
     os.dup2(output, 2)
     worker = [sys.executable, "-m", "repro.worker"]
+    if job.probes_site and os.environ["LOCAL_RANK"] == "0":
+        record_node(log.folder)
     if job.keeps_flight_record:
-        os.environ.update(recorder_variables(log.folder))
+        os.environ.update(recorder_variables(log.folder, needs_log=job.probes_site))
     variables = dict(os.environ)
     if job.virtual_gpu:  # Only a new program can have a library preloaded.
         variables |= rank_variables(job.virtual_gpu, log.folder)
@@ -147,7 +150,7 @@ def _train(job: Job, log: RankLog) -> None:
     _import_stack(job)
     from repro.worker.rank import run_rank
 
-    run_rank(job, log)
+    (probe_rank if job.probes_site else run_rank)(job, log)
     log.finish()
 
 

@@ -9,6 +9,7 @@ import pytest
 
 from tests.cluster import BASE
 from tests.cluster.daemons import Dockerd, Registry, Slurm, base_archive
+from tests.cluster.gpu_base import build_gpu_base
 from tests.support import repro, write_site
 
 
@@ -34,6 +35,12 @@ def first_dockerd(daemon_folder):
         yield daemon
     finally:
         daemon.stop()
+
+
+@pytest.fixture(scope="session")
+def gpu_base(first_dockerd, daemon_folder):
+    """Give the first Docker daemon a base image with Python 3.10, and return its name."""
+    return build_gpu_base(first_dockerd, daemon_folder)
 
 
 @pytest.fixture(scope="session")

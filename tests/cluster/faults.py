@@ -32,9 +32,9 @@ def docker_site(**keys):
 
 
 @contextmanager
-def training(case, site, until=(LAUNCH / "rank-1/main/steps.jsonl").exists):
+def training(case, site, until=(LAUNCH / "rank-1/main/steps.jsonl").exists, options=("--scale", "cpu")):
     """Start a run, enter the block once node 1 has trained a step, and leave it once the run has ended."""
-    command = [*REPRO, "run", case, "--site", site, "--scale", "cpu", "--out", "out"]
+    command = [*REPRO, "run", case, "--site", site, *options, "--out", "out"]
     host = subprocess.Popen(command, stdout=subprocess.DEVNULL)
     try:
         wait_for(lambda: until() or host.poll() is not None, 1200)

@@ -93,6 +93,18 @@ def dawdle(*_):
     time.sleep(3)
 
 
+def corrupt_all_reduce():
+    """Change one element of every sum on one rank, as a faulty link would."""
+    dist = sys.modules["torch"].distributed
+    all_reduce = dist.all_reduce
+
+    def faulty(tensor, **options):
+        all_reduce(tensor, **options)
+        tensor[-1] += os.environ["RANK"] == os.environ["PLANT_RANK"]
+
+    dist.all_reduce = faulty
+
+
 FORWARD_HOOKS = {hook.__name__: hook for hook in (double_gradients, scale_logits, save_two_gigabytes)}
 STEP_HOOKS = {hook.__name__: hook for hook in (grow_the_optimizer_state, leak_objects, leak_memory, dawdle)}
 
@@ -111,6 +123,8 @@ def plant():
         register_module_forward_hook(FORWARD_HOOKS[fault])
     elif fault in STEP_HOOKS:
         register_optimizer_step_pre_hook(STEP_HOOKS[fault])
+    elif fault == corrupt_all_reduce.__name__:
+        corrupt_all_reduce()
     elif fault in ENDINGS:
         register_optimizer_step_pre_hook(end_the_rank_at_its_step)
     else:

@@ -46,10 +46,10 @@ def interrupt(*arguments):
     ("command", "flags"),
     [
         ("show", "--scale --gpu --site --nodes --ranks-per-node --pin --fixed --cell --image --json"),
-        ("run", f"{OF_A_SEARCH} --fixed --out --image --inside --dry-run --json"),
+        ("run", f"{OF_A_SEARCH} --fixed --out --image --inside --rehearse --dry-run --json"),
         ("all", "--scale --site --fixed --out --jobs --json"),
         ("image", "--site --nodes --ranks-per-node --pin --fixed --cell --push --save --json"),
-        ("doctor", "--site --json"),
+        ("doctor", "--site --rehearse --nodes --ranks-per-node --image --case --no-job --out --json"),
         ("bisect", f"{OF_A_SEARCH} --package --from --to --image --fresh --json"),
         ("probe", f"{OF_A_SEARCH} --fix --layers"),
         ("shrink", f"{OF_A_SEARCH} --out --budget --fresh --json"),
