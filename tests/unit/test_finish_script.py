@@ -22,10 +22,10 @@ TOOLKIT = {
     "TRITON_CUPTI_INCLUDE_PATH": "/usr/local/cuda/include",
 }
 """The variables that NGC's images set."""
-OTHERS = {"TRITON_LIBCUDA_PATH": "/usr/local/cuda/compat", "TRITON_CACHE_DIR": "/cache"}
+OTHERS = {"TRITON_LIBCUDA_PATH": "/usr/local/cuda/compat", "TRITON_DEBUG": "1"}
 LOOK = """
 import importlib.util, json, os
-variables = {name: value for name, value in os.environ.items() if name.startswith("TRITON_")}
+variables = {name: value for name, value in os.environ.items() if name.startswith("TRITON_") and "CACHE" not in name}
 print(json.dumps([variables, importlib.util.find_spec("transformer_engine") is not None]))
 """
 

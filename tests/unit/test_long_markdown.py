@@ -32,7 +32,8 @@ def assert_can_be_posted(text):
     tokens = GITHUB.parse(f"{text}\n\nAfterwards")
     assert (tokens[-2].content, tokens[-2].level) == ("Afterwards", 1)
     html = [token.content.strip() for token in tokens if token.type == "html_block"]
-    assert [tag.partition("<summary>")[0] for tag in html] == ["<details>", "</details>"] * (len(html) // 2)
+    details_count = len(html) // 2
+    assert [tag.partition("<summary>")[0] for tag in html] == ["<details>", "</details>"] * details_count
     children = [child for token in tokens if token.type == "inline" for child in token.children]
     assert {child.type for child in children} <= {"text", "code_inline", "strong_open", "strong_close"}
     assert not any(ACTED_ON.search(child.content) for child in children if child.type == "text")
@@ -44,7 +45,7 @@ def long_report(**parts):
 
 
 def test_a_text_is_shortened_only_if_it_is_over_the_limit():
-    paragraphs = ["Answer", "x" * (LIMIT - 13), "End"]
+    paragraphs = ["Answer", "".ljust(LIMIT - 13, "x"), "End"]
     assert fit_comment(paragraphs) == "\n\n".join(paragraphs)
     assert NOTICE in fit_comment([*paragraphs[:2], "End."])
 
@@ -111,8 +112,8 @@ BLOCKS = st.one_of(
     LINES.map(lambda line: f"> **{line}**"),
     TEXTS.map(lambda text: f"Caption:\n\n{fenced(text, 'text')}"),
     TEXTS.map(lambda text: folded("Title", f"Caption:\n\n{fenced(text, 'text')}")),
-    st.builds(lambda line, count: table(["a", "b", "c"], [["", line, "x"]] * min(count, 9)), LINES, COUNTS),
-    st.builds(lambda line, count: "\n".join([f"- **Note:** {line}"] * min(count, 9)), LINES, COUNTS),
+    st.builds(lambda line, count: table(["a", "b", "c"], [["", line, "x"]] * count), LINES, st.integers(1, 9)),
+    st.builds(lambda line, count: "\n".join([f"- **Note:** {line}"] * count), LINES, st.integers(1, 9)),
     st.just("### Heading"),
 )
 
