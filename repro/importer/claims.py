@@ -150,10 +150,11 @@ def choose_signature(lines: list[Line], questions: Questions) -> str | None:
     """
     failures: dict[str, _QuotedFailure] = {}
     for line in lines:
-        signature, is_whole_message = _signature_in(line)
+        looks_like_log = line is not lines[0] and re.match(r"(\S{1,40}: ?)?[\w.]{1,200}(:|$)", line.text)
+        is_in_sentence = not (line.is_code or looks_like_log)
+        signature, is_whole_message = _signature_in(line, is_in_sentence)
         if signature:
-            looks_like_log = line is not lines[0] and re.match(r"(\S{1,40}: ?)?[\w.]{1,200}(:|$)", line.text)
-            is_from_peer, is_in_sentence = bool(_PEER_ERROR.search(line.text)), not (line.is_code or looks_like_log)
+            is_from_peer = bool(_PEER_ERROR.search(line.text))
             failure = _QuotedFailure(is_from_peer, is_in_sentence, line.number, is_whole_message)
             failures[signature] = min(failure, failures.get(signature, failure))
     if not failures:
@@ -172,7 +173,7 @@ def choose_signature(lines: list[Line], questions: Questions) -> str | None:
     return chosen
 
 
-def _signature_in(line: Line) -> tuple[str | None, bool]:
+def _signature_in(line: Line, is_in_sentence: bool) -> tuple[str | None, bool]:
     """Return the signature of the failure on a line, if there is one, and whether it is the whole message."""
     if re.search(r"OutOfMemoryError|CUDA out of memory", line.text):
         return OUT_OF_MEMORY, True
@@ -184,6 +185,8 @@ def _signature_in(line: Line) -> tuple[str | None, bool]:
     name, message = exception.groups(default="")
     if not line.is_code:  # In prose, the message ends with its code span.
         message = message.partition("`")[0]
+    if is_in_sentence and (quote := re.search(r""" ["']""", message)) and quote.start() >= _MIN_SIGNATURE_LENGTH:
+        message = message[: quote.start()]  # A title or a sentence often shortens the values that a message quotes.
     start, *later_parts = (one_line(part, 400)[:120].strip(" .,:") for part in _RUN_SPECIFIC.split(f" {message}"))
     longest = max(later_parts, key=len, default="")
     if len(start) < _MIN_SIGNATURE_LENGTH and len(longest) > max(len(start), _MIN_SIGNATURE_LENGTH / 2):

@@ -80,6 +80,7 @@ def _quoted_error(lines: list[Line], questions: Questions) -> str | None:
     """Return the signature of the error that ended the script, unless it is only the name of a type or a signal."""
     last_link = {line.block: line.number for line in lines if _CHAINED.search(line.text)}
     signature = choose_signature([line for line in lines if line.number > last_link.get(line.block, 0)], questions)
+    signature = signature or choose_signature(lines, questions)  # A traceback may be cut short after its cause.
     if signature and re.fullmatch(r"\w+", signature) and not signature.startswith("SIG"):
         questions.ask(f"what is the message of the {signature}? The type alone does not tell one failure from another")
         return None

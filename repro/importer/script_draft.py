@@ -9,7 +9,7 @@ from repro.importer.environment import find_gpu_memory
 from repro.importer.questions import Questions
 from repro.importer.report import Line
 from repro.importer.script_claims import script_bug
-from repro.importer.script_runs import ScriptRun, find_script_runs, visible_gpus
+from repro.importer.script_runs import ACCELERATE_CALLS, ScriptRun, find_script_runs, visible_gpus
 from repro.importer.script_source import ReportedScript
 from repro.protocol.virtual_gpu import DEFAULT_GPU
 from repro.registry.checks import COMPLETES, GRADIENTS, LOSS, OUTPUT, WEIGHTS
@@ -42,7 +42,7 @@ def script_keys(script: ReportedScript, lines: list[Line], questions: Questions)
         matrix = {variant: {"variants": [variant]} for variant in names}
     return {
         "sandbox": True,
-        "gpu": DEFAULT_GPU if ASKS_FOR_CUDA.search(script.text) or "torch.accelerator" in script.text else None,
+        "gpu": DEFAULT_GPU if _uses_gpu(script) else None,
         "gpu_memory": find_gpu_memory(lines, questions) if bug.get("error") == OUT_OF_MEMORY else None,
         "timeout": _TIMEOUT_SECONDS,
         "variants": variants,
@@ -51,6 +51,11 @@ def script_keys(script: ReportedScript, lines: list[Line], questions: Questions)
         "bug": bug,
         "texts": {name: script.text},
     }
+
+
+def _uses_gpu(script: ReportedScript) -> bool:
+    takes_any_gpu = script.calls(*ACCELERATE_CALLS) and "cpu=True" not in script.text
+    return bool(takes_any_gpu or ASKS_FOR_CUDA.search(script.text) or "torch.accelerator" in script.text)
 
 
 def _variant_keys(file: str, run: ScriptRun, gpus: int) -> dict[str, Any]:

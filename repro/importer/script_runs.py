@@ -14,12 +14,16 @@ from repro.importer.runs import assigned_variables, prose_of, safe_variables
 from repro.importer.script_source import ReportedScript, argument
 from repro.importer.shell import ShellCommand, find_commands
 from repro.importer.topology import hints_in_options, hints_in_prose
+from repro.utils.text import listing
 
+ACCELERATE_CALLS = ("Accelerator", "PartialState")
+"""The calls with which Accelerate joins the launcher's ranks, and takes a GPU if there is one."""
 _MAX_COMMANDS = 8
 _MAX_RANKS = 16
 _DEFAULT_NAME = "script.py"
 _OTHER_FILES = ("collect_env.py", "setup.py")
-_LAUNCHERS = re.compile(r"torchrun|torch\.distributed\.(run|launch)|srun|mpirun|mpiexec")
+_LAUNCHERS = re.compile(r"torchrun|torch\.distributed\.(run|launch)|srun|mpirun|mpiexec|accelerate")
+_PLAIN_ACCELERATE_OPTIONS = re.compile(r"--(num.processes|num.machines|multi.gpu|main.process.\w+|mixed.precision)")
 _SPAWNING_CALLS = ("spawn", "start_processes", "Process", "Trainer", "Fabric")
 
 
@@ -46,7 +50,7 @@ def find_script_runs(script: ReportedScript, lines: list[Line], questions: Quest
                 runs.append(run)
             elif run.outcome:
                 runs[runs.index(run)] = run
-    return name, runs or [ScriptRun([], _unstated_ranks(script, lines, questions), {})]
+    return name, runs or [ScriptRun([], _unstated_ranks(script, lines, questions, has_launcher=False), {})]
 
 
 def visible_gpus(script: ReportedScript, lines: list[Line]) -> int:
@@ -90,22 +94,35 @@ def _run_of(
     ranks = hints.get("ranks") or hints.get("gpus_per_node", 0) * hints.get("nodes", 1)
     if not ranks:
         has_launcher = any(_LAUNCHERS.fullmatch(PurePosixPath(word).name) for word in launch_words)
-        ranks = _unstated_ranks(script, lines, questions) if has_launcher else 1
+        ranks = _unstated_ranks(script, lines, questions, has_launcher) if has_launcher else 1
     if hints.get("nodes", 1) > 1:
         questions.ask("does the bug need several nodes? The draft runs all the ranks on one", number)
     if ranks > _MAX_RANKS:
         questions.ask(f"does the bug need {ranks} ranks? The draft has {_MAX_RANKS}", number)
     env = safe_variables(command.env | assigned_variables(launch_words), number, questions)
+    if "accelerate" in launch_words:
+        env |= _accelerate_variables(launch_words[launch_words.index("accelerate") :], number, questions)
     outcome = None if number in script.line_numbers else stated_outcome(number, lines)
     return ScriptRun(command.words[index + 1 :], min(ranks, _MAX_RANKS), env, outcome)
 
 
-def _unstated_ranks(script: ReportedScript, lines: list[Line], questions: Questions) -> int:
+def _accelerate_variables(words: list[str], line: int, questions: Questions) -> dict[str, str]:
+    """Return the variables by which `accelerate launch` passes its options on, and ask about the other options."""
+    options = [word.partition("=")[0] for word in words if word.startswith("--")]
+    if others := [option for option in options if not _PLAIN_ACCELERATE_OPTIONS.fullmatch(option)]:
+        questions.ask(f"does the bug need {listing(others[:5])} of accelerate launch? The draft runs without", line)
+    precision = re.search(r"--mixed.precision[ =](bf16|fp16|fp8)\b", " ".join(words))
+    return {"ACCELERATE_MIXED_PRECISION": precision[1]} if precision else {}
+
+
+def _unstated_ranks(script: ReportedScript, lines: list[Line], questions: Questions, has_launcher: bool) -> int:
     """Return the number of ranks to start for a script that no command gives one for."""
     starts = script.calls("init_process_group")
     sets_own_rank = any(script.integer(argument(call, 4, "rank")) is not None for call in starts)
     sets_own_rank |= bool(re.search(r"""environ\[["']RANK["']\] *=[^=]""", script.text))
-    is_distributed = starts or script.calls("init_device_mesh", "DeviceMesh")
+    is_distributed = starts or script.calls(
+        "init_device_mesh", "DeviceMesh", *(ACCELERATE_CALLS if has_launcher else ())
+    )
     if sets_own_rank or not is_distributed or script.calls("spawn", "start_processes", "Process"):
         return 1
     if stated := _stated_ranks(script, lines):

@@ -81,14 +81,18 @@ def script_stack(
         if not is_usable:
             replaced.append(f"{name} {stated[name]}" if name in stated else f"the report's unstated {name}")
             questions.ask(f"will {name} {versions[name]} do in place of {replaced[-1]}? It is the nearest for {day}")
-    as_of = max(day, *(index.releases[name].get(version, day) for name, version in versions.items()))
+    # A torch from after the report is a pin, which leaves the other packages as they were, without any later fix.
+    torch_days = index.releases["torch"]
+    is_torch_later = min(torch_days.values()) <= day < torch_days.get(versions["torch"], day)
+    pins = [f"torch=={versions.pop('torch')}"] if is_torch_later and len(packages) > len(versions) == 1 else []
+    as_of = max([day, *(index.releases[name].get(version, day) for name, version in versions.items())])
     stack = {
         "as_of": as_of,
         "packages": [f"{name}=={versions[name]}" if name in versions else name for name in packages],
     }
     stack |= python_range(as_of) | {"wheels_only": True} | ({"stands_in_for": listing(replaced)} if replaced else {})
-    others = {name: version for name, version in packages.items() if version and name not in versions}
-    pins = [f"{name}=={version}" for name, version in others.items() if name not in _BUILT_FOR_ONE_TORCH]
+    others = {name: version for name, version in packages.items() if version and name not in index.releases}
+    pins += [f"{name}=={version}" for name, version in others.items() if name not in _BUILT_FOR_ONE_TORCH]
     return {"date": day, "stack": stack, "pins": pins}
 
 

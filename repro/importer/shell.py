@@ -17,7 +17,8 @@ from repro.importer.questions import Questions
 from repro.importer.report import MAX_LINE_LENGTH, Line
 
 LAUNCH_PROGRAM = re.compile(
-    r"(?<![\w.-])(?:torchrun|srun|sbatch|mpirun|mpiexec|docker|python[\d.]{0,5})(?=\s|$)|benchmark_litgpt\.py(?=\s+[-\\])"
+    r"(?<![\w.-])(?:torchrun|srun|sbatch|mpirun|mpiexec|docker|accelerate launch|python[\d.]{0,5})(?=\s|$)"
+    r"|benchmark_litgpt\.py(?=\s+[-\\])"
 )
 """Matches the name of a program with which a training command can begin."""
 _PROMPT = re.compile(

@@ -25,10 +25,12 @@ _SLURM: dict[str, Quantity] = {
     **dict.fromkeys(("-n", "--ntasks", "-G", "--gpus"), "ranks"),
 }
 _MPI: dict[str, Quantity] = {"-np": "ranks", "-n": "ranks", "-N": "gpus_per_node", "-npernode": "gpus_per_node"}
+_ACCELERATE: dict[str, Quantity] = {"--num-processes": "ranks", "--num-machines": "nodes"}
 _OPTIONS_BY_PROGRAM = {
     **dict.fromkeys(("torchrun", "torch.distributed.run", "torch.distributed.launch"), _TORCHRUN),
     **dict.fromkeys(("srun", "sbatch", "#SBATCH"), _SLURM),
     **dict.fromkeys(("mpirun", "mpiexec"), _MPI),
+    "accelerate": _ACCELERATE,
 }
 
 _NUMBER_WORDS = {"single": 1, "one": 1, "two": 2, "three": 3, "four": 4, "six": 6, "eight": 8, "sixteen": 16}
@@ -85,7 +87,7 @@ def hints_in_options(words: list[str], line: int, questions: Questions) -> list[
             questions.ask(f"{program} {key} {value} does not give a single usable number", line)
         if number and is_usable:
             quantity = options[matches[0]]
-            counts_tasks = options is not _TORCHRUN and quantity != "nodes" and not key.startswith(("-G", "--g"))
+            counts_tasks = options in (_SLURM, _MPI) and quantity != "nodes" and not key.startswith(("-G", "--g"))
             hints.append(TopologyHint(quantity, int(number[1]), f"{program} {key}", line, counts_tasks))
     return hints[::-1]
 

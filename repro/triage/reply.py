@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
+from repro.importer.script_output import is_generated_code
 from repro.protocol.io import to_jsonable
 from repro.report.comment import fit_comment
 from repro.report.markdown import escape, fenced, folded, render_run
@@ -38,6 +39,8 @@ def answer(triage: Triage) -> list[str]:
             sentences.append(f"It is still there {on_newest}.")
         elif statuses == ["reproduced", "not_reproduced"]:
             sentences.append(f"It has gone since: it does not show {on_newest}.")
+        elif statuses == ["reproduced", "inconclusive"] and _prints_another_listing(triage, triage.newest):
+            sentences.append(f"The script prints other code {on_newest}; read it to tell whether the bug has gone.")
         else:
             sentences.append(_sentence(triage, triage.newest, "the newest versions"))
     if triage.newest_obstacle:
@@ -46,9 +49,17 @@ def answer(triage: Triage) -> list[str]:
         sentences.append(assessment.summary)
     elif "reproduced" in statuses:
         sentences.append("Whether that is a defect or a misuse is for a maintainer to judge.")
+    elif triage.draft.case.get("bug", {}).get("unknown") and triage.versions(triage.reported):
+        sentences.append("The report quotes no error and no output to check, so read what the script printed.")
     elif "gpu" in triage.draft.case and triage.versions(triage.reported):
         sentences.append(_ONLY_ON_REAL_GPUS)
     return sentences
+
+
+def _prints_another_listing(triage: Triage, result: RunResult) -> bool:
+    """Return whether the report quotes generated code, and a run finished without printing that code."""
+    quoted = triage.draft.case.get("bug", {}).get("prints", [])
+    return is_generated_code(quoted) and all(finding.result == "held" for finding in result.verdict.findings)
 
 
 def bisect_command(triage: Triage) -> str | None:

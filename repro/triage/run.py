@@ -7,6 +7,7 @@ from typing import Any
 
 from repro.importer.draft import NO_COMMAND, WORKLOAD_TEMPLATE, Draft, format_draft
 from repro.importer.environment import ReleaseIndex, pinned_versions_of
+from repro.importer.script_output import is_generated_code
 from repro.importer.script_stack import python_range
 from repro.launch.machine import this_machine
 from repro.launch.sandbox import missing_sandbox
@@ -60,7 +61,8 @@ def triage(draft: Draft, name: str, index: ReleaseIndex, stack: str | None, trus
     for file, text in (case.pop("texts", {}) if draft.runnable else {case["workload"]: WORKLOAD_TEMPLATE}).items():
         write_text(case_file.with_name(file), text)
     reported = _run(replace(draft, case=case), case_file, folder)
-    if reported.verdict.status == "reproduced":  # Having seen the bug at this scale is what lets a pass count.
+    # Having seen the bug at this scale is what lets a pass count. A listing that changes says nothing about the bug.
+    if reported.verdict.status == "reproduced" and not is_generated_code(case["bug"].get("prints", [])):
         case["bug"] = case["bug"] | {"shows_at": [reported.verdict.scale]}
         write_text(case_file, format_draft(replace(draft, case=case)))
     newest, obstacle = None, None

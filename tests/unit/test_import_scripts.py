@@ -206,3 +206,72 @@ def test_two_commands_whose_losses_differ_are_compared_on_values():
     case = imported(report(commands, "The loss differs between these two.", STEPS)).case
     assert (case["invariants"], case["bug"]) == (["loss", "gradients", "weights"], {"violates": ["loss"]})
     assert ([variant["gpus_per_node"] for variant in case["variants"].values()], "matrix" in case) == ([1, 2], False)
+
+
+TWO_PRINTS = 'import torch\n\nx = torch.ones(1).to("meta")\nprint("got:", x.layout)\nprint("want:", x.dim())\n'
+BARE_PRINTS = 'import torch\n\nx = torch.ones(1)\nprint(x.to("meta").is_meta)\nprint(x.is_leaf)\n'
+TRACE = "# Constructed by a pass (took 4 ms)\nimport torch\ndef forward(a):\n  b = a * 2\n    # b = prims.mul(a, 2)"
+
+
+@pytest.mark.parametrize(
+    ("script", "after", "prints"),
+    [
+        (TWO_PRINTS, block("loading\ngot: sparse\nwant: 1"), ["got: sparse", "want: 1"]),
+        (TWO_PRINTS, block("got: 1\ngot: 1"), ["got: 1", "got: 1"]),
+        (TWO_PRINTS, f"{block('got: 1')}\n\nOnce more:\n\n{block('got: 1')}", ["got: 1"]),
+        (f"{TWO_PRINTS}print(x.shape[0], x.dtype)\n", block("want: 1\n1 torch.int8"), ["want: 1", "1 torch.int8"]),
+        (BARE_PRINTS, block("x is on meta since line 3"), None),
+        (BARE_PRINTS, "Output:\n\n" + block("$ python a.py\nFalse\nTrue"), ["False True"]),
+        (BARE_PRINTS, "Output:\n\n" + block("False"), None),
+        (BARE_PRINTS, "Output:\n\n" + block('  File "a.py", line 2, in <module>\nAssertionError'), None),
+        (BARE_PRINTS, "Output:\n\n" + block(TRACE), ["def forward(a):", "b = a * 2"]),
+        (BARE_PRINTS, f"A subsymbol is wrong.\n\nOutput:\n\n{block(TRACE)}", ["import torch", "def forward(a):", "b = a * 2", "# b = prims.mul(a, 2)"]),
+    ],
+)  # fmt: skip
+def test_quoted_output_is_claimed_whole_since_any_line_may_be_the_wrong_one(script, after, prints):
+    assert imported(report(after=after, script=script)).case["bug"].get("prints") == prints
+
+
+@pytest.mark.parametrize(
+    ("code", "after", "prints"),
+    [
+        ("print(1)  # prints 4\nprint(2)  # output: 4\n", "They should differ.", ["4 4"]),
+        ("print(1)  # prints 4\nprint(2)  # prints 4, which is wrong\n", "", ["4 4"]),
+        ("print(1)  # prints 4\nprint(2)  # prints 4\n", "", None),
+        ("print(1)  # prints 4\nprint(2)\n", "That is wrong.", None),
+        ("print(1)  # should print 4 or 5\n", "", None),
+    ],
+)
+def test_output_may_be_given_beside_the_calls_that_print_it(code, after, prints):
+    assert imported(report(after=after, script=f"import torch\n{code}")).case["bug"].get("prints") == prints
+
+
+def test_a_traceback_that_is_cut_short_after_its_cause_is_claimed_by_that_cause():
+    cut = block("KeyError: 'momentum'\n\nThe above exception was the direct cause of the following exception:\n\n...")
+    assert imported(report(after=cut)).case["bug"] == {"error": "KeyError: 'momentum'"}
+
+
+def test_the_values_that_an_error_quotes_are_trusted_in_a_log_but_not_in_a_title():
+    start = "ValueError: the two meshes must have one name, not"
+    assert imported(report().replace("A title", f"{start} 'a' and 'b'")).case["bug"] == {"error": start}
+    assert imported(report(after=block(f"{start} 'a'"))).case["bug"] == {"error": f"{start} 'a'"}
+
+
+ACCELERATED = "from accelerate import Accelerator\n\nprint(Accelerator().device)\n"
+
+
+@pytest.mark.parametrize(
+    ("options", "ranks", "env"),
+    [("", 2, None), ("--num_processes 3 --mixed_precision=bf16", 3, {"ACCELERATE_MIXED_PRECISION": "bf16"})],
+)
+def test_accelerate_is_a_launcher_whose_ranks_take_gpus(options, ranks, env):
+    draft = imported(report(f"`accelerate launch {options} --use_fsdp run.py`", script=ACCELERATED))
+    (variant,) = draft.case["variants"].values()
+    assert (variant["gpus_per_node"], variant.get("env"), draft.case["gpu"]) == (ranks, env, "H100")
+    assert asks(draft, "does the bug need --use_fsdp")
+
+
+def test_a_torch_from_after_the_report_does_not_bring_later_libraries_with_it():
+    case = imported(report("Tried on 2024-03-01.", script=ACCELERATED)).case
+    assert (case["stack"]["as_of"], case["stack"]["packages"]) == (date(2024, 3, 1), ["torch", "accelerate"])
+    assert case["pins"] == ["torch==2.4.0"]

@@ -62,3 +62,21 @@ def test_the_first_verdict_is_kept_if_the_newest_versions_lack_the_model(monkeyp
     assert first.startswith("Undecided on torch 2.4.0")
     assert second.startswith("The newest versions could not be tried: bug-newest.yaml:")
     assert "unknown model 'Nous-Hermes-13b'" in second
+
+
+def test_generated_code_that_has_changed_is_not_taken_for_a_fix(monkeypatch):
+    script, listing = "import torch\nprint(torch.fx.symbolic_trace(abs).code)", "def forward(x):\n    return x + 1"
+    report = f"With torch 2.5.1:\n\n```\n{script}\n```\n\nOutput:\n\n```\n{listing}\n```\n"
+    results = iter([result("2.5.1"), result("2.9.0", "inconclusive")])
+    monkeypatch.setattr(run, "run_case", lambda plan, folder: next(results))
+
+    outcome = run.triage(imported(report), "bug", load_release_index(), None, True, Path("out"))
+
+    assert "shows_at" not in outcome.case_file.read_text()
+    assert answer(outcome)[1].startswith("The script prints other code on the newest versions")
+
+
+def test_a_report_that_quotes_nothing_is_not_left_to_a_real_gpu():
+    draft = Draft({"gpu": "H100", "bug": {"unknown": True}}, [], runnable=True)
+    unclaimed = Triage(draft, Path("bug.yaml"), result("2.5.1", "inconclusive"), None, ["torch"])
+    assert answer(unclaimed)[-1].endswith("so read what the script printed.")
