@@ -24,6 +24,14 @@ from repro.utils.paths import PACKAGE
 
 _WORKER_PACKAGES = ("registry", "protocol", "worker")
 _PYTHON_SETTINGS = ("PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV")
+COMPILER_CACHES = (
+    "TRITON_CACHE_DIR",
+    "TORCHINDUCTOR_CACHE_DIR",
+    "TORCH_EXTENSIONS_DIR",
+    "PYTORCH_KERNEL_CACHE_PATH",
+    "CUDA_CACHE_PATH",
+)
+"""The variables that name the compilers' caches. Most default to the home folder, which may be shared or read-only."""
 
 
 def source_files(folder: Path) -> list[Path]:
@@ -70,9 +78,23 @@ class Interpreter:
             hidden = ("PYTHONSAFEPATH", *(_PYTHON_SETTINGS if self.isolated else ()))
             environment = {key: value for key, value in os.environ.items() if key not in hidden}
             environment["PATH"] = os.pathsep.join([str(self.path.parent), os.environ.get("PATH", os.defpath)])
-            # Compiler caches go under TMPDIR, so they are removed with the folder.
-            environment.update(self.environment, TMPDIR=scratch, PYTHONUNBUFFERED="1")
+            for name in COMPILER_CACHES:
+                (cache := folder / "compiler-caches" / name.lower()).mkdir(parents=True)
+                environment[name] = str(cache)
+            environment.update(self._stack_variables(), TMPDIR=scratch, PYTHONUNBUFFERED="1")
             yield WorkerCommand([str(self.path), "-m", "repro.worker", *arguments], folder, environment)
+
+    def _stack_variables(self) -> dict[str, str]:
+        """Return the variables that the stack needs, without losing a GPU driver that the library path has gained.
+
+        A stack's library path is fixed when its image is built. An NGC image adds a newer driver when it starts.
+        """
+        if "LD_LIBRARY_PATH" not in self.environment:
+            return self.environment
+        own = self.environment["LD_LIBRARY_PATH"].split(os.pathsep)
+        gained = [entry for entry in os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep) if entry not in own]
+        drivers = [entry for entry in gained if entry and os.access(Path(entry, "libcuda.so.1"), os.R_OK)]
+        return self.environment | {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, [*drivers, *own]))}
 
 
 def installed_versions() -> dict[str, str]:
