@@ -5,12 +5,15 @@ is slow to import and is not installed inside our images.
 """
 
 import os
+import re
+import subprocess
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
 
 import psutil
 
@@ -51,6 +54,23 @@ class DockerDaemon:
                 return context.Host
         return "unix:///var/run/docker.sock"
 
+    @cached_property
+    def _address_for_sdk(self) -> str:
+        """Return the address with the port that ssh would use. Given none, the SDK overrides ssh's own with 22."""
+        if not self.address.startswith("ssh://") or re.search(r":\d+$", self.address):
+            return self.address
+        with suppress(OSError, subprocess.TimeoutExpired):
+            command = [
+                "ssh",
+                "-G",
+                "--",
+                urlsplit(self.address).netloc,
+            ]  # This prints the settings and does not log in.
+            result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=SSH_SECONDS)
+            if port := re.search(rb"^port (\d+)$", result.stdout, re.MULTILINE):
+                return f"{self.address}:{int(port[1])}"
+        return self.address
+
     @contextmanager
     def asked_to(self, doing: str, patient: bool = False) -> Iterator["APIClient"]:
         """Connect to the daemon and yield the SDK's client, turning its errors into `CannotRun`.
@@ -68,7 +88,7 @@ class DockerDaemon:
             raise CannotRun("the Docker SDK is not installed here, so containers cannot be used") from None
         failures = (docker.errors.DockerException, requests.RequestException, urllib3.exceptions.HTTPError)
         try:
-            settings = kwargs_from_env(environment={**os.environ, "DOCKER_HOST": self.address})
+            settings = kwargs_from_env(environment={**os.environ, "DOCKER_HOST": self._address_for_sdk})
             over_ssh = self.address.startswith("ssh://")
             with (
                 _ssh_deadline(over_ssh) as deadline,
@@ -161,10 +181,11 @@ def follow(messages: Iterable[dict[str, Any]], doing: str) -> None:
     """
     printed = ""
     for message in messages:
-        if "error" in message:
+        if "error" in message or "errorDetail" in message:  # Docker has deprecated the first of these.
+            error = message.get("error") or message["errorDetail"].get("message") or message["errorDetail"]
             lines = printed.replace("\x1b[91m", "").replace("\x1b[0m", "").splitlines()
             output = [line for line in lines if line.strip() and not line.startswith(_BUILDER_NOISE)]
-            raise CannotRun("\n".join([f"could not {doing}: {message['error']}", *output[-8:]]))
+            raise CannotRun("\n".join([f"could not {doing}: {error}", *output[-8:]]))
         printed += message.get("stream", "")
 
 
