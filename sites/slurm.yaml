@@ -4,9 +4,9 @@ runtime: pyxis              # Or use docker, if the nodes have Docker daemons, o
 launcher: slurm
 gpus_per_node: 8
 # Images are built by this machine's Docker and pushed to `registry`. If the login node has no Docker, run
-# `repro image CASE --push NAME:TAG` elsewhere and pass `--image NAME:TAG`. Use a tag, since an older enroot
-# does not accept a digest.
+# `repro image CASE --push NAME` elsewhere and pass the name that it prints as `--image`.
 registry: registry.example/team/repro
+# squashfs_folder: /shared/repro-images   # Import each image once, and not for every launch.
 options:
   sbatch: [--partition=gpu, --time=01:00:00, --exclusive, --mem=0, --cpus-per-task=64]
 # env: {NCCL_SOCKET_IFNAME: ib0}

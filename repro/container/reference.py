@@ -34,5 +34,11 @@ def is_ours(reference: str) -> bool:
     return reference.startswith(f"{NAMESPACE}/")
 
 
+def is_fixed(reference: str) -> bool:
+    """Return whether a name always means the same image, because it has a digest or the hash that our builds give."""
+    parts = _REFERENCE.fullmatch(reference)
+    return parts is not None and ("@" in reference or re.fullmatch(r"[0-9a-f]{16}", parts["tag"] or "") is not None)
+
+
 Reference = Annotated[str, AfterValidator(check_reference)]
 """The type of a field that holds an image name, in a file that people write."""

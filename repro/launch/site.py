@@ -32,6 +32,12 @@ def _check_repository(text: str) -> str:
     return text
 
 
+def _check_folder(text: str) -> str:
+    if not re.fullmatch(r"/[^\x00\n]+", text):
+        raise ValueError("give the absolute path of a folder that all nodes share")
+    return text
+
+
 class Host(Schema):
     """One entry of `hosts`: a machine whose Docker daemon runs one node."""
 
@@ -75,6 +81,7 @@ class Site(Schema):
     base_image: Reference | None = None
     image: str | None = None
     registry: Annotated[Reference, AfterValidator(_check_repository)] | None = None
+    squashfs_folder: Annotated[str, AfterValidator(_check_folder)] | None = None
     hosts: list[Host] = []
     gpus_per_node: Annotated[int, Field(ge=0, le=4096)] | None = None
     gpu_memory: PositiveSize | None = None
@@ -108,6 +115,7 @@ class Site(Schema):
         """The keys that the file sets, and that are allowed but have no effect on a run with this runtime."""
         runtime = self.runtime_spec
         used = {"base_image": runtime.in_containers, "registry": runtime.in_containers, "ulimits": runtime.uses_docker}
+        used["squashfs_folder"] = runtime.takes_image_file
         return [key for key, is_used in used.items() if getattr(self, key) and not is_used]
 
     @model_validator(mode="after")

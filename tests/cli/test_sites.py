@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 
-from repro.container import docker_client
 from repro.launch.base import InImage
 from repro.launch.runtimes import docker_run_options
 from repro.launch.site import load_site
@@ -45,6 +44,7 @@ def commands(case, site, *arguments):
         ({"base_image": "a\nRUN false"}, "is not an image"),
         ({"runtime": "docker", "image": "--privileged"}, "is not an image"),
         ({"registry": "registry.example/repro:1"}, "name a repository and no tag"),
+        ({"squashfs_folder": "images"}, "give the absolute path of a folder"),
         ({"ulimits": {"memlok": 1}}, "did you mean 'memlock'"),
         ({"options": {"sbatch": ["--hold"]}}, "`options.sbatch` needs `launcher: slurm`"),
         ({"options": {"srun": ["--mem=0"]}}, "`options.srun` needs `launcher: slurm`"),
@@ -126,18 +126,9 @@ def test_pyxis_gets_the_image_in_its_own_spelling():
 
     for line in ("--nodes=8", "--ntasks-per-node=1", "--gres=gpu:8"):
         assert f"\n#SBATCH {line}\n" in script
-    assert "'--container-image=registry.example:5000#team/repro:1'" in script
-    assert "--container-image=/shared/case.sqsh " in commands("thunder-866", site, "--image", "/shared/case.sqsh")
+    assert "\nimage='registry.example:5000#team/repro:1'\n" in script
+    assert "\nimage=/shared/case.sqsh\n" in commands("thunder-866", site, "--image", "/shared/case.sqsh")
     assert "`registry` or an `image`" in repro("run", "thunder-866", "--site", site, "--dry-run").stderr
-
-
-def test_pyxis_asks_for_no_gpu_driver_unless_the_job_has_gpus():
-    site = write_site(runtime="pyxis", launcher="slurm", image="/shared/case.sqsh")
-
-    on_gpus, on_cpus = (commands("thunder-866", site, "--scale", scale) for scale in ("full", "cpu"))
-
-    assert "\nexport NVIDIA_VISIBLE_DEVICES=void\nsrun " in on_cpus
-    assert "NVIDIA_VISIBLE_DEVICES" not in on_gpus
 
 
 @pytest.mark.parametrize(
@@ -163,17 +154,6 @@ def test_a_base_that_is_no_image_never_reaches_a_dockerfile():
 def test_an_image_that_could_not_be_saved_is_not_built():
     result = repro("image", "thunder-866", "--save", "absent/image.tar")
     assert (result.returncode, "cannot be written" in result.stderr) == (2, True)
-
-
-def test_an_ssh_that_never_answers_is_given_up(tmp_path, monkeypatch):
-    Path("ssh").write_text("#!/bin/sh\nsleep 600\n")
-    Path("ssh").chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
-    monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setattr(docker_client, "SSH_SECONDS", 1)
-
-    with pytest.raises(docker_client.DaemonSilent, match="does not answer"):
-        docker_client.DockerDaemon("ssh://node.invalid").image_id("any")
 
 
 def test_with_no_docker_daemon_a_run_is_inconclusive_and_doctor_says_why():

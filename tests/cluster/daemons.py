@@ -142,8 +142,8 @@ class Slurm:
             for command, ready in (
                 (munged, (folder / "munge.sock").exists),
                 (["slurmctld", "-D"], lambda: "is UP" in self("scontrol", "ping")),
-                (["slurmd", "-D", "-N", "n1"], lambda: self("sinfo", "-h", "-n", "n1", "-o", "%T") == "idle"),
-                (["slurmd", "-D", "-N", "n2"], lambda: self("sinfo", "-h", "-n", "n2", "-o", "%T") == "idle"),
+                (["slurmd", "-D", "-N", "n1"], lambda: self.is_idle("n1")),
+                (["slurmd", "-D", "-N", "n2"], lambda: self.is_idle("n2")),
             ):
                 self.daemons.append(Daemon(command, folder / "log", ready, self.env))
         except BaseException:
@@ -152,6 +152,10 @@ class Slurm:
 
     def __call__(self, *command):
         return subprocess.run(command, env=self.env, capture_output=True, text=True, timeout=120).stdout.strip()
+
+    def is_idle(self, node):
+        """Return whether a node is up and free. The sinfo of Slurm 24.11 can call such a node mixed."""
+        return "State=IDLE" in self("scontrol", "show", "node", node).split()
 
     def jobs(self):
         """Return the ids of the jobs that are waiting or running."""

@@ -1,10 +1,13 @@
 """Runs on a real Slurm cluster: jobs that are refused, wait or are cancelled, and nodes that fail."""
 
 import json
+import re
 import signal
+import subprocess
 from pathlib import Path
 
 from tests.cluster import MARKS
+from tests.cluster.daemons import need_programs
 from tests.cluster.faults import LAUNCH, docker_site, endless, failure, training
 from tests.support import repro, run, wait_for, write_case, write_site
 
@@ -15,22 +18,52 @@ def test_a_venv_on_two_nodes_takes_case_text_as_text(slurm):
     text = "$(touch pwned) `touch pwned` '; touch pwned; ' \"\n#SBATCH --hold"
     case = write_case(variants={"only": {}}, invariants=[], nodes=2, title=text, env={"NCCL_NOTE": text, "OTHER": "1"})
     out = Path("a b'$(touch pwned);\"")
+    site = write_site(launcher="slurm", gpus_per_node=0, options={"sbatch": ["--export=NONE"]})
 
-    result = repro("run", case, "--site", write_site(launcher="slurm", gpus_per_node=0), "--out", out)
+    result = repro("run", case, "--site", site, "--out", out, NCCL_OF_THE_SHELL="1")
 
     assert result.returncode == 0, result.stdout
     variables = json.loads((out / "records/only/values/rank-2/environment.json").read_text())["variables"]
     assert (variables["NCCL_NOTE"], "OTHER" in variables) == (text, False)
+    assert "NCCL_OF_THE_SHELL" not in variables
     assert list(Path().rglob("pwned")) == []
 
 
-def test_a_job_that_can_never_be_scheduled(slurm):
+def test_a_job_for_more_nodes_than_there_are(slurm):
     run(endless(nodes=3), "--site", write_site(launcher="slurm"), "--scale", "cpu")
 
     kind, _, message = failure(trained=False)
     assert kind == "not_run"
-    assert "can never schedule" in message
-    assert "for 3 nodes: Partition" in message
+    # Slurm 22.05 queues such a job, and 24.11 refuses it.
+    assert re.search("can never schedule .* for 3 nodes: Partition|refused a job for 3 nodes", message)
+
+
+def test_a_job_beyond_the_partitions_limit_is_given_up(slurm):
+    slurm("scontrol", "create", "partitionname=small", "nodes=n1,n2", "maxnodes=1")
+    site = write_site(launcher="slurm", options={"sbatch": ["--partition=small"]}, deadlines={"queue": 60})
+    try:
+        run(endless(), "--site", site, "--scale", "cpu")
+    finally:
+        slurm("scontrol", "delete", "partitionname=small")
+
+    assert re.search("can never schedule .* for 2 nodes: Partition", failure(trained=False)[2])
+
+
+def test_a_plugin_that_fails_on_one_node_is_reported_at_once_with_its_reason(slurm):
+    need_programs("cc")
+    major, minor, patch = map(int, re.findall(r"\d+", slurm("srun", "--version"))[:3])
+    plugin, source = Path("failing.so").resolve(), Path(__file__).with_name("failing_plugin.c")
+    version = f"-DSLURM_VERSION={major << 16 | minor << 8 | patch}"
+    subprocess.run(["cc", "-shared", "-fPIC", version, "-o", plugin, source], check=True)
+    (plugins := slurm.conf.with_name("plugstack.conf")).write_text(f"required {plugin}\n")
+    try:
+        run(endless(), "--site", write_site(launcher="slurm", deadlines={"start": 60}), "--scale", "cpu")
+    finally:
+        plugins.unlink()
+
+    kind, node, message = failure(trained=False)
+    assert (kind, node) == ("node_failed", "node 1 (n2)")
+    assert re.fullmatch("it could not start: pyxis: failed to import docker image: URL .* `docker login`", message)
 
 
 def test_a_job_that_slurm_refuses(slurm):
@@ -64,7 +97,7 @@ def test_a_node_that_slurm_takes_down(slurm):
             slurm("scontrol", "update", "nodename=n2", "state=down", "reason=test")
     finally:
         slurm("scontrol", "update", "nodename=n2", "state=resume")
-        wait_for(lambda: slurm("sinfo", "-h", "-n", "n2", "-o", "%T") == "idle")
+        wait_for(lambda: slurm.is_idle("n2"), 60)
 
     assert failure() == ("node_failed", "node 1 (n2)", "Slurm says that it is down")
 

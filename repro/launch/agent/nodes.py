@@ -62,6 +62,10 @@ class NodeGroup(ABC):
     def exit_of(self, node: int) -> messages.AgentExited | None:
         """Return how a node's agent exited, or None if it is not known to have."""
 
+    def failed_start(self, node: int) -> messages.AgentExited | None:
+        """Return how a node failed before its agent could run, if `exit_of` would not tell. It has not said `Hello`."""
+        return None
+
     def diagnose(self, node: int) -> tuple[str, str] | None:
         """Return what failed and why, if Docker or the scheduler can explain the symptom that a node has shown."""
         return None

@@ -10,6 +10,7 @@ import time
 from dataclasses import replace
 
 from repro.launch.agent import messages
+from repro.launch.agent.causes import last_error, with_remedy
 from repro.launch.agent.nodes import NodeGroup, NodeState
 from repro.launch.base import InImage, LaunchObserver, LaunchRequest
 from repro.launch.ranks import POLL_SECONDS, HangDetector
@@ -193,6 +194,8 @@ class _NodeWatcher:
             self._send(messages.KeepAlive(2 * self.deadlines.silence))
         for node in self.nodes:
             exited = node.exited or self.group.exit_of(node.number)  # Ask first, so as not to miss its last messages.
+            if not node.hello:
+                exited = exited or self.group.failed_start(node.number)
             node.read()
             node.exited = node.exited or exited
             if node.installed:
@@ -219,21 +222,14 @@ class _NodeWatcher:
         return None
 
     def _last_error(self, node: NodeState) -> str:
-        """Return the line of a node's log that best explains its exit: Docker's last error, or else the last line."""
-        path, prefix = self.group.log(node.number), "Error response from daemon"
-        lines = path.read_text(encoding="utf-8", errors="replace").splitlines() if path.exists() else []
-        lines = [line.strip() for line in lines if line.strip() and "--help'" not in line and "WARNING" not in line]
-        docker_errors = [line for line in lines if prefix in line]
-        return (docker_errors or lines or [""])[-1].rpartition(f"{prefix}: ")[2]
+        path = self.group.log(node.number)
+        return last_error(path.read_text(encoding="utf-8", errors="replace")) if path.exists() else ""
 
     def _explain_loss(self, node: NodeState, symptom: str) -> records.LaunchRecord:
         """Return the record of a launch that lost a node, with the best cause that the launcher can give."""
         diagnosis = None if node.ran_out_of_memory else self.group.diagnose(node.number)
         failed, cause = diagnosis or (self.group.name(node.number), symptom)
-        if "could not select device driver" in cause:
-            cause = "its Docker daemon has no GPU runtime; install the NVIDIA Container Toolkit, or use --scale cpu"
-        elif "error setting rlimit" in cause:
-            cause += "; leave that limit alone, as in `ulimits: {memlock: null}`"
+        cause = with_remedy(cause)
         return records.LaunchRecord("node_failed", cause, oom_kills=int(node.ran_out_of_memory), failed_node=failed)
 
 

@@ -2,7 +2,7 @@
 
 The job's `srun` starts an agent on every node. The host talks to the agents through files in the run folder, which
 the nodes must therefore share: it appends its messages to one file that `srun` passes to every agent's standard input,
-and `srun` writes each agent's output to a file of its own. No text from the case is ever part of the batch script.
+and `srun` writes each agent's output to a file of its own.
 """
 
 import os
@@ -15,29 +15,29 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from repro.launch.agent.messages import MARK, AgentExited
+from repro.launch.agent.messages import AgentExited
 from repro.launch.agent.nodes import NodeGroup
 from repro.launch.agent.watch import watch_nodes
 from repro.launch.base import Launcher, LaunchRequest
-from repro.launch.runtimes import WrappedCommand
+from repro.launch.batch_script import AGENT_INPUT, batch_script
 from repro.launch.site import Site
 from repro.protocol import records
 from repro.protocol.io import write_text
-from repro.registry import load
 from repro.utils.errors import CannotRun
 from repro.utils.text import count
 
 _SCRIPT = "job.sbatch"
-_AGENT_INPUT = "orders.stream"
-"""The host appends its messages to this file, and srun passes them on to every node."""
 _PROGRAMS = ("sbatch", "squeue", "scancel", "scontrol", "sinfo", "srun")
 _ANSWER_SECONDS = 20
 _END_SECONDS = 60
 _WAITING_STATES = re.compile(r"PENDING|CONFIGURING|REQUEUE\w*|RESV_DEL_HOLD|COMPLETING")
 """In these states, a job's list of nodes is empty or partial."""
 _FINAL_STATES = re.compile(r"BOOT_FAIL|CANCELLED|COMPLETED|DEADLINE|FAILED|NODE_FAIL|OUT_OF_MEMORY|PREEMPTED|TIMEOUT")
-_HOPELESS = re.compile(r"Partition(Config|(Node|Time)Limit)|BadConstraints|Invalid\w+|\w+NotAllowed|\w+PerJob(Limit)?")
-"""A job that waits for one of these reasons will still be waiting when every other job has ended."""
+_HOPELESS = re.compile(r"Partition(Config|TimeLimit)|BadConstraints|InvalidQOS|\w+NotAllowed|\w+PerJob(Limit)?")
+"""A job that waits for one of these reasons will still be waiting when every other job has ended.
+
+`InvalidAccount` is not among them. Slurm 23.11 shows it for healthy jobs, and sbatch itself refuses a wrong account.
+"""
 _FAULTS = {
     "CANCELLED": "was cancelled",
     "TIMEOUT": "reached its time limit",
@@ -71,6 +71,8 @@ class _JobState:
     reason: str = ""
     nodes: str = ""
     """The job's nodes in Slurm's compressed form, such as `n[1-2]`."""
+    partitions: str = ""
+    """The partitions in which it may run, with commas between them."""
 
     @property
     def is_final(self) -> bool:
@@ -87,14 +89,16 @@ class SlurmNodes(NodeGroup):
         self._cluster_options: list[str] = []
         self._hostnames: list[str] = []
         self._last_state = _JobState("PENDING", "None")
+        self._last_hopeful: _JobState | None = None
+        """The last state in which the job was found able to run. Checking that can take a request to Slurm."""
         self._asked_at, self._created_at = 0.0, time.monotonic()
 
     def start(self) -> None:
         """Write the batch script and submit it."""
         if re.search(r"[%\\]", str(self.request.folder.resolve())):
             raise CannotRun("Slurm reads % and \\ in a path as a pattern; choose a run folder without them")
-        write_text(self.request.folder / _SCRIPT, _batch_script(self.request))
-        (self.request.folder / _AGENT_INPUT).touch(0o600)
+        write_text(self.request.folder / _SCRIPT, batch_script(self.request))
+        (self.request.folder / AGENT_INPUT).touch(0o600)
         try:
             self._job_id, _, cluster = _run_slurm(*_submit_command(self.request)).rpartition("\n")[2].partition(";")
         except CannotRun as error:
@@ -105,8 +109,9 @@ class SlurmNodes(NodeGroup):
         """Return why the job is still waiting. Once it runs, look up the names of its nodes and return None."""
         state, job = self._state(), f"Slurm job {self._job_id}"
         if _WAITING_STATES.fullmatch(state.name):
-            if _HOPELESS.fullmatch(state.reason):
+            if state != self._last_hopeful and self._can_never_run(state):
                 raise CannotRun(f"Slurm can never schedule job {self._job_id}, for {self._requested}: {state.reason}")
+            self._last_hopeful = state
             return f"{job} is waiting" if state.reason == "None" else f"{job} is waiting ({state.reason})"
         if not state.nodes:
             raise CannotRun(f"{job} {_FAULTS.get(state.name, 'ended')} before it had any node")
@@ -128,12 +133,17 @@ class SlurmNodes(NodeGroup):
     def send(self, data: bytes) -> None:
         """Append to the file that srun passes to every agent."""
         if self._job_id:
-            with (self.request.folder / _AGENT_INPUT).open("ab") as file:
+            with (self.request.folder / AGENT_INPUT).open("ab") as file:
                 file.write(data)
 
     def exit_of(self, node: int) -> AgentExited | None:
         """Report a failure once the whole job has ended. The batch script reports each agent's own exit code."""
         return AgentExited(1, 0) if self._state().is_final else None
+
+    def failed_start(self, node: int) -> AgentExited | None:
+        """Report a task that never ran its lines, as when pyxis fails. The other nodes keep the job running."""
+        code = _task_exit_codes(self._job_log()).get(node)
+        return None if code is None else AgentExited(code, 0)
 
     def diagnose(self, node: int) -> tuple[str, str] | None:
         """Ask Slurm whether a node is down, or why the job ended."""
@@ -148,8 +158,7 @@ class SlurmNodes(NodeGroup):
         if state.name in _FAULTS:
             return allocation, f"{job} {_FAULTS[state.name]}"
         if state.is_final and not self.log(node).exists():
-            log = self.request.folder / records.LAUNCH_LOG
-            last_line = log.read_text(errors="replace").strip().rpartition("\n")[2] if log.exists() else None
+            last_line = self._job_log().strip().rpartition("\n")[2]
             return allocation, f"{job} ended at once: {last_line or 'can the nodes write to the run folder?'}"
         return None
 
@@ -165,7 +174,7 @@ class SlurmNodes(NodeGroup):
                 self._ask_cluster("scancel", self._job_id)
             if not (state := self._wait_until(lambda state: state.is_final)).is_final:
                 leftovers = [f"Slurm job {self._job_id} is still {state.name}; end it with `scancel {self._job_id}`"]
-        (self.request.folder / _AGENT_INPUT).unlink(missing_ok=True)
+        (self.request.folder / AGENT_INPUT).unlink(missing_ok=True)
         return leftovers
 
     @property
@@ -173,6 +182,21 @@ class SlurmNodes(NodeGroup):
         """The resources that the job asks for, in words."""
         nodes, gpus = count(self.request.nodes, "node"), self.request.gpus_per_node
         return f"{nodes} with {count(gpus, 'GPU')} each" if gpus else nodes
+
+    def _can_never_run(self, state: _JobState) -> bool:
+        """Return whether the job waits for a reason that no wait can remove."""
+        if "," in state.partitions:  # The reason is that of only one of them.
+            return False
+        if state.reason == "PartitionNodeLimit":  # Slurm also says this while some of the nodes are down or drained.
+            with suppress(CannotRun):
+                partition = self._ask_cluster("scontrol", "--all", "show", "partition", state.partitions)
+                return not _is_within_limits(partition, self.request.nodes)
+        return _HOPELESS.fullmatch(state.reason) is not None
+
+    def _job_log(self) -> str:
+        """Return what the batch script and srun have printed."""
+        log = self.request.folder / records.LAUNCH_LOG
+        return log.read_text(errors="replace") if log.exists() else ""
 
     def _ask_cluster(self, program: str, *arguments: str) -> str:
         """Run one of Slurm's commands against the cluster that took the job, and return its output."""
@@ -185,9 +209,9 @@ class SlurmNodes(NodeGroup):
         """
         now = time.monotonic()
         if self._job_id and (refresh or now - self._asked_at > min(10, 0.5 + (now - self._created_at) / 30)):
-            options = ["-h", "--all", "--states=all", f"--jobs={self._job_id}", "--format=%T|%r|%N"]
+            options = ["-h", "--all", "--states=all", f"--jobs={self._job_id}", "--format=%T|%r|%N|%P"]
             try:
-                self._last_state = _JobState(*(self._ask_cluster("squeue", *options) or "COMPLETED").split("|", 2))
+                self._last_state = _JobState(*(self._ask_cluster("squeue", *options) or "COMPLETED").split("|", 3))
             except CannotRun as error:
                 # The controller may be away for a while, but a job that it has forgotten is over.
                 if "Invalid job id" in str(error):
@@ -203,39 +227,19 @@ class SlurmNodes(NodeGroup):
         return state
 
 
-def _batch_script(request: LaunchRequest) -> str:
-    """Return the script that runs an agent on every node, in the way that the site's runtime wraps it."""
-    agent: WrappedCommand = load(request.site.runtime_spec.wrapper)(request, "$SLURM_NODEID", "$SLURM_STEP_GPUS")
-    directives = [
-        f"--job-name={request.name}",
-        f"--nodes={request.nodes}",
-        "--ntasks-per-node=1",
-        f"--cpus-per-task={request.ranks_per_node}",
-        *([f"--gres=gpu:{request.gpus_per_node}"] if request.gpus_per_node else []),
-        "--no-requeue",
-        f"--output={records.LAUNCH_LOG}",
-        "--open-mode=append",
-    ]
-    # The other nodes live on when one fails, so that the host can tell which failed first.
-    options = ["--kill-on-bad-exit=0", "--wait=0", "--input=all", "--output=node-%t.stream", "--error=node-%t.log"]
-    if agent.srun_variables:  # After `sbatch --export=NONE`, srun would not pass on the script's own variables either.
-        options.append("--export=ALL")
-    options += agent.srun_options + request.site.options.srun
-    # Slurm does not keep each task's exit code, so the task prints it as an `AgentExited` message.
-    report = f"""printf '\\n{MARK}{{"kind": "gone", "code": %d, "oom_kills": %d}}\\n' "$code" "${{kills:-0}}\""""
-    lines = [
-        "#!/bin/bash",
-        *(f"#SBATCH {directive}" for directive in directives),
-        "",
-        "node() {",
-        *(f"  {line}" for line in [*agent.lines, report]),
-        "}",
-        "",
-        *(f"export {name}={shlex.quote(value)}" for name, value in agent.srun_variables.items()),
-        f'srun --cpus-per-task="$SLURM_CPUS_PER_TASK" {shlex.join(options)} \\',
-        f'  bash -c "$(declare -f node); node" < <(exec tail -c +1 -f -s 0.2 --pid=$$ {_AGENT_INPUT})',
-    ]
-    return "\n".join(lines) + "\n"
+def _is_within_limits(partition: str, nodes: int) -> bool:
+    """Return whether a partition, as `scontrol show partition` describes it, could ever give a job that many nodes."""
+    limits = {name: int(number) for name, number in re.findall(r"\b(Min|Max|Total)Nodes=(\d+)", partition)}
+    return limits.get("Min", 0) <= nodes <= min(limits.get("Max", nodes), limits.get("Total", nodes))
+
+
+def _task_exit_codes(log: str) -> dict[int, int]:
+    """Return the exit code of each task that srun has reported as failed, in lines such as `tasks 0,2-3: Exited`."""
+    codes: dict[int, int] = {}
+    for tasks, code in re.findall(r"^srun: error: \S+: tasks? ([\d,-]+): Exited with exit code (\d+)", log, re.M):
+        for first, last in re.findall(r"(\d+)(?:-(\d+))?", tasks):
+            codes |= dict.fromkeys(range(int(first), int(last or first) + 1), int(code))
+    return codes
 
 
 def _submit_command(request: LaunchRequest) -> list[str]:
@@ -245,7 +249,7 @@ def _submit_command(request: LaunchRequest) -> list[str]:
 
 def _commands(request: LaunchRequest) -> str:
     script = shlex.quote(str(request.folder.resolve() / _SCRIPT))
-    return f"cat > {script} <<'END'\n{_batch_script(request)}END\n{shlex.join(_submit_command(request))}\n"
+    return f"cat > {script} <<'END'\n{batch_script(request)}END\n{shlex.join(_submit_command(request))}\n"
 
 
 def _unavailable(site: Site) -> str | None:
