@@ -47,7 +47,9 @@ def list_cases(as_json: JsonFlag = False) -> None:
     print(json_text(rows) if as_json else "\n".join(lines))
 
 
-@with_run_options("case", "scale", "gpu", "site", "nodes", "ranks_per_node", "pins", "fixed", "cells", "image")
+@with_run_options(
+    "case", "scale", "gpu", "site", "nodes", "ranks_per_node", "pins", "fixed", "cells", "image", "rehearse"
+)
 def show(options: RunOptions, as_json: JsonFlag = False) -> None:
     """Print what `run` would do, with every choice resolved. Installs nothing."""
     from repro.run.describe import plan_data, plan_text

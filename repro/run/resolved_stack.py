@@ -29,7 +29,7 @@ from repro.utils.text import count
 
 _SHOWN_PACKAGES = ("torch", "lightning-thunder", "litgpt", "transformers")
 _LISTED_CHANGES = 5
-_FIRST_THUNDERFX = Version("0.2.0.dev20240819")
+_FIRST_THUNDERFX = Version("0.2.0.dev20240818")
 _FIRST_CPU_FSDP2 = Version("2.6.0.dev0")
 """Earlier releases of torch are known to refuse FSDP2 on the CPU. For later ones, the worker finds out by trying."""
 

@@ -52,7 +52,8 @@ class RehearsalResult:
 
 def judge_rehearsal(run: RunSpec, variants: list[VariantRecords]) -> RehearsalResult:
     """Return what the launches of a rehearsal show of the site and the case."""
-    findings, failures, problems, worked = [], {}, [], []
+    findings, failures, problems = [], {}, []
+    worked: list[str] = []
     for variant in variants:
         ref, is_problem = variant.ref, True
         try:

@@ -21,6 +21,8 @@ _SAME_SIZE = 0.98
 _FREE_SHARE = 0.9
 _BFLOAT16_CAPABILITY = (8, 0)
 _LONGEST_ERROR = 300
+_CONNECTION_REMEDY = "open all TCP ports between the nodes, or choose their interface with GLOO_SOCKET_IFNAME in `env`"
+_NCCL_REMEDY = f"read {records.NCCL_LOG}, and try NCCL_SOCKET_IFNAME or NCCL_IB_DISABLE=1 in the site's `env`"
 
 
 @dataclass(frozen=True)
@@ -100,20 +102,24 @@ def check_nodes(launch: LaunchRecords, stated_gpu_bytes: int | None) -> list[Sit
 
 def _failure_of_job(failure: Failure, launch: LaunchRecords) -> SiteFinding:
     """Return the finding for a job that did not run to its end, under the check that it was making."""
-    node, detail = failure.node or "the site", _first_line(failure.message)
+    node, detail = failure.node or "the site", failure.summary.removeprefix(f"{failure.node} failed: ")
     if failure.kind == "not_run":
-        remedy = "mend the site's `options`, or ask for fewer nodes with --nodes"
-        return SiteFinding("start", node, "failed", detail, remedy)
+        return SiteFinding("start", node, "failed", detail, "mend the site's `options`, or try fewer --nodes")
+
+    def all_wrote(name: str) -> bool:
+        return all((folder / name).exists() for folder in launch.rank_folders)
+
     if any(words in failure.message for words in ("cannot reach", "cannot find node")):
         remedy = "open TCP between the nodes in the firewall, and under `hosts` give each the `address` to use"
         return SiteFinding("network", node, "failed", detail, remedy)
-    if all((folder / site_probe.CONNECTION).exists() for folder in launch.rank_folders):
-        remedy = f"read {records.NCCL_LOG}, and try NCCL_SOCKET_IFNAME or NCCL_IB_DISABLE=1 under the site's `env`"
-        return SiteFinding("all-reduce", node, "failed", f"it did not finish: {detail}", remedy)
+    if all_wrote(site_probe.CONNECTION):
+        return SiteFinding("all-reduce", node, "failed", detail, _NCCL_REMEDY)
+    if all_wrote(site_probe.GPU_FACTS):
+        return SiteFinding("network", node, "failed", detail, _CONNECTION_REMEDY)
     remedy = "check that the node can get the image, and that the site's `options` and `ulimits` suit it"
     if launch.launch.images or any((folder / records.EVENTS).exists() for folder in launch.rank_folders):
         remedy = "read the logs in the job's folder"
-    return SiteFinding("start", node, "failed", failure.summary.removeprefix(f"{node} failed: "), remedy)
+    return SiteFinding("start", node, "failed", detail, remedy)
 
 
 def _start(node: _ProbedNode) -> _Outcome:
@@ -212,8 +218,7 @@ def _network(node: _ProbedNode) -> _Outcome:
             detail = f"{variable} is {value}, and the node has only {listing(node.facts.interfaces)}"
             return _Outcome("failed", detail, f"correct {variable} in the site's `env`, or remove it")
     if errors := [record.error for record in node.read(site_probe.Connection, site_probe.CONNECTION) if record.error]:
-        remedy = "open all TCP ports between the nodes, or choose their interface with GLOO_SOCKET_IFNAME in `env`"
-        return _Outcome("failed", f"its ranks could not connect to the others: {_first_line(errors[0])}", remedy)
+        return _Outcome("failed", f"its ranks could not connect: {_first_line(errors[0])}", _CONNECTION_REMEDY)
     if node.launch.job.ranks == 1:
         raise _NotChecked("there is only one rank")
     return _Outcome("ok", f"each of its ranks connected to the other {count(node.launch.job.ranks - 1, 'rank')}")
@@ -232,8 +237,7 @@ def _matches_an_interface(variable: str, value: str, interfaces: list[str]) -> b
 def _all_reduce(node: _ProbedNode) -> _Outcome:
     job, sums = node.launch.job, node.read(site_probe.AllReduce, site_probe.ALL_REDUCE)
     if errors := [record.error for record in sums if record.error]:
-        remedy = f"read {records.NCCL_LOG}, and try NCCL_SOCKET_IFNAME or NCCL_IB_DISABLE=1 under the site's `env`"
-        return _Outcome("failed", " ".join(errors[0].split())[: 2 * _LONGEST_ERROR], remedy)
+        return _Outcome("failed", " ".join(errors[0].split())[: 2 * _LONGEST_ERROR], _NCCL_REMEDY)
     for rank, record in zip(node.ranks, sums, strict=True):
         if record.wrong_elements:
             detail = f"{record.wrong_elements} of {record.elements} sums are wrong on rank {rank}"

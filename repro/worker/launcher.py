@@ -93,7 +93,7 @@ def _import_stack(job: Job) -> None:
     importlib.import_module("repro.worker.rank")
     load(str(job.model.family.adapter))
     if job.uses_thunder:
-        importlib.import_module("thunder")
+        importlib.import_module("repro.worker.compat").import_thunder()
 
 
 def _supervise(folder: Path, job: Job, address: str) -> None:

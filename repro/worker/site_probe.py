@@ -69,7 +69,7 @@ def probe_rank(job: Job, log: RankLog) -> None:
     # The ranks meet in the launcher's store first, so that a slow start is not taken for a broken connection.
     store, rank, ranks = next(dist.rendezvous("env://", timeout=timedelta(seconds=job.collective_timeout)))
     store.set(f"site-probe/{rank}", gpu.error or "")
-    all_have_gpus = not any([store.get(f"site-probe/{peer}") for peer in range(ranks)])
+    all_have_gpus = set(store.multi_get([f"site-probe/{peer}" for peer in range(ranks)])) == {b""}
     log.enter("connect")
     try:
         dist.init_process_group("gloo", None, _CONNECT_TIMEOUT, ranks, rank, dist.PrefixStore("gloo", store))

@@ -11,7 +11,7 @@ import pytest
 
 from tests.cluster import MARKS
 from tests.cluster.faults import docker_site, endless, training
-from tests.support import repro, run, write_site
+from tests.support import NEWEST, repro, run, write_site
 
 pytestmark = MARKS
 RANKS = int(os.environ.get("REPRO_TEST_RANKS", 2))
@@ -56,3 +56,28 @@ def test_thunder_1176_reproduces_from_its_image_with_no_network_and_no_gpu(docke
 
     assert (verdict["status"], verdict["scale"]) == ("reproduced", "virtual-gpu")
     assert verdict["memory"][1]["peak"]["allocated"] == pytest.approx(56.69e9, rel=0.005)
+
+
+def test_a_rank_that_sleeps_while_the_other_node_spins_is_named_from_the_flight_recorder(slurm):
+    Path("script.py").write_text("""
+import os, time, torch, torch.distributed as dist
+dist.init_process_group("nccl")
+values = torch.ones(4, device="cuda")
+dist.all_reduce(values)
+time.sleep(3600 * dist.get_rank())
+work = dist.all_reduce(values, async_op=True)
+while not work.is_completed():
+    pass
+""")
+    keys = {"model": None, "flags": None, "script": {"file": "script.py"}, "stack": NEWEST, "timeout": 90}
+    case = endless(**keys, bug={"hangs": True})
+
+    code, verdict = run(case, "--site", write_site(launcher="slurm"), "--rehearse")
+
+    failure = verdict["failures"]["only"]
+    assert (code, verdict["status"], failure["kind"], failure["node"]) == (0, "inconclusive", "hang", "node 1 (n2)")
+    assert failure["flight_recorder"] == (
+        "rank 0 began all_reduce of 4 Float at script.py:7, number 2 of the group of ranks 0 and 1, "
+        "but rank 1 did not join and slept at script.py:6"
+    )
+    assert Path("out/records/only/values/rank-1/nccl_trace_rank_1").exists()

@@ -26,7 +26,9 @@ def change(hidden):
 
 
 def test_thunderfx_notes_what_the_worker_replaced_and_that_dynamo_gave_up():
-    variant = {"flags": RECOMPUTED}
+    Path("site/transformer_engine").mkdir(parents=True)
+    Path("site/transformer_engine/__init__.py").write_text("raise ImportError('undefined symbol: _ZN3c10')")
+    variant = {"flags": RECOMPUTED, "env": {"PYTHONPATH": str(Path("site").resolve())}}
     keys = {"stack": NEWEST, "date": "2024-10-15", "gpus_per_node": 1, "invariants": ["completes"]}
     case = write_workload_case(RECOMPILING_WORKLOAD, flags={"max_iters": 9}, variants={"fx": variant}, **keys)
 
@@ -35,6 +37,7 @@ def test_thunderfx_notes_what_the_worker_replaced_and_that_dynamo_gave_up():
     notes = "\n".join(verdict["notes"])
     assert not_held(verdict) == []
     assert "so PyTorch's checkpoint wrapper was used" in notes
+    assert "so the worker hid it (ImportError: undefined symbol" in notes
     assert "Dynamo reached its limit" in notes
 
 

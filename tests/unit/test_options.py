@@ -45,7 +45,7 @@ def interrupt(*arguments):
 @pytest.mark.parametrize(
     ("command", "flags"),
     [
-        ("show", "--scale --gpu --site --nodes --ranks-per-node --pin --fixed --cell --image --json"),
+        ("show", "--scale --gpu --site --nodes --ranks-per-node --pin --fixed --cell --image --rehearse --json"),
         ("run", f"{OF_A_SEARCH} --fixed --out --image --inside --rehearse --dry-run --json"),
         ("all", "--scale --site --fixed --out --jobs --json"),
         ("image", "--site --nodes --ranks-per-node --pin --fixed --cell --push --save --json"),
