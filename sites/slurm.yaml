@@ -9,4 +9,5 @@ registry: registry.example/team/repro
 # squashfs_folder: /shared/repro-images   # Import each image once, and not for every launch.
 options:
   sbatch: [--partition=gpu, --time=01:00:00, --exclusive, --mem=0, --cpus-per-task=64]
+  rehearsal: [--partition=cpu]   # With --rehearse, this follows and so overrides the partition above.
 # env: {NCCL_SOCKET_IFNAME: ib0}

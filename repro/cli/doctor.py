@@ -17,15 +17,14 @@ if TYPE_CHECKING:
     from repro.run.doctor import Availability
     from repro.run.site_job import SiteReport
 
-_DEFAULT_CASE = "thunder-866"
 _WIDTH, _INDENT = 110, 30
 
-_Case = Annotated[
+_CaseOption = Annotated[
     str | None,
     typer.Option(
         "--case",
         metavar="CASE",
-        help=f"Check with this case's stack, not {_DEFAULT_CASE}'s.",
+        help="Check with this case's stack and image.",
         autocompletion=case_names,
     ),
 ]
@@ -35,7 +34,7 @@ _Out = Annotated[Path | None, typer.Option(metavar="DIR", help="Keep the job's l
 
 @with_run_options("site", "rehearse", "nodes", "ranks_per_node", "image")
 def doctor(
-    options: RunOptions, case: _Case = None, no_job: _NoJob = False, out: _Out = None, as_json: JsonFlag = False
+    options: RunOptions, case: _CaseOption = None, no_job: _NoJob = False, out: _Out = None, as_json: JsonFlag = False
 ) -> None:
     """Say which scales, runtimes and launchers this machine offers. With --site, check that site's nodes too."""
     from repro.launch.machine import this_machine
@@ -53,7 +52,7 @@ def doctor(
         if runs_job and (reason := why_no_job(site)):
             report = SiteReport(False, f"no job was run, since {reason}")
         elif runs_job:
-            report = probe_site(replace(options, case=case or _DEFAULT_CASE), machine, out, display.say)
+            report = probe_site(replace(options, case=case or ""), machine, out, display.say)
     if as_json:
         print(json_text(topics | ({"site": report} if report else {})))
     else:
@@ -87,4 +86,4 @@ def _site_lines(report: "SiteReport") -> Iterator[str]:
 
 def _wrapped(lead: str, text: str) -> str:
     lines = textwrap.wrap(printable(text), _WIDTH - _INDENT, break_long_words=False, break_on_hyphens=False)
-    return lead.ljust(_INDENT) + ("\n" + " " * _INDENT).join(lines)
+    return lead.ljust(_INDENT) + "\n".ljust(_INDENT + 1).join(lines)

@@ -59,6 +59,8 @@ class CommandOptions(Schema):
     docker: _ExtraArguments = []
     sbatch: _ExtraArguments = []
     srun: _ExtraArguments = []
+    rehearsal: _ExtraArguments = []
+    """Arguments for `sbatch` that only a rehearsal gets, after the others, such as a partition without GPUs."""
 
 
 class Deadlines(Schema):

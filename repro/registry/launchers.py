@@ -101,7 +101,7 @@ _ROWS = [
         code="repro.launch.launchers.slurm:LAUNCHER",
         when_available="the Slurm controller answers",
         runtimes=(VENV_RUNTIME, CURRENT_RUNTIME, DOCKER_RUNTIME, PYXIS_RUNTIME),
-        site_keys=("options.sbatch", "options.srun"),
+        site_keys=("options.sbatch", "options.srun", "options.rehearsal"),
         is_remote=True,
         is_scheduler=True,
     ),

@@ -42,20 +42,27 @@ def ensure_image(plan: Plan, stack: ResolvedStack, progress: Progress) -> Resolv
     site = plan.site
     if stack.image:
         return stack
-    builder, *other_daemons = daemons_of(site, plan.most_nodes)
+    builder = daemons_of(site)[0]
     local = reference = site.image or build(builder, _base_image(stack), _stages(plan, stack, progress), progress).tag
     if site.registry and not site.image and site.launcher_spec.is_remote:
         reference = _in_registry(site.registry, local)
         docker_client.push(builder, local, reference, progress)
-    if not site.launcher_spec.is_scheduler:
-        for daemon in (builder, *other_daemons):
-            if is_ours(reference) and daemon is not builder:
-                docker_client.copy(builder, reference, daemon, progress)
-            daemon.ensure_image(reference, progress)
+    distribute(plan, reference, progress)
     # A cluster's login node may have no Docker daemon with which to pull a ready-made image and look inside it.
     if not (site.launcher_spec.is_scheduler and site.image):
         stack = stack.as_installed(_read_installed_stack(builder, local, stack.key))
     return replace(stack, image=InImage(reference, stack.key))
+
+
+def distribute(plan: Plan, reference: str, progress: Progress) -> None:
+    """Put an image on the Docker daemon of every node. A scheduler's nodes fetch it themselves."""
+    if plan.site.launcher_spec.is_scheduler:
+        return
+    builder, *other_daemons = daemons_of(plan.site, plan.most_nodes)
+    for daemon in (builder, *other_daemons):
+        if is_ours(reference) and daemon is not builder:
+            docker_client.copy(builder, reference, daemon, progress)
+        daemon.ensure_image(reference, progress)
 
 
 def ask_worker_in_image(plan: Plan, stack: ResolvedStack) -> Callable[[str], str]:

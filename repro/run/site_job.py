@@ -15,18 +15,19 @@ from repro.registry.models import WORKLOAD
 from repro.registry.scales import CPU_SCALE, FULL_SCALE
 from repro.results.reader import LaunchRecords
 from repro.run.folder import RECORDS, claim_folder
-from repro.run.images import ensure_image, require_reachable_image
+from repro.run.images import distribute, ensure_image, require_reachable_image
 from repro.run.jobs import Launch
 from repro.run.options import RunOptions
 from repro.run.plan import Plan
 from repro.run.planner import make_plan
 from repro.run.scale import node_of
-from repro.stack.interpreter import InstalledStack, Interpreter
+from repro.stack.interpreter import ANY_STACK, InstalledStack, Interpreter
 from repro.stack.uv import Progress
 from repro.utils.errors import BadInput, CannotRun
 from repro.utils.text import count
 from repro.verdict.site_checks import SiteFinding, check_nodes
 
+_DEFAULT_CASE = "thunder-866"
 _TIMEOUT_SECONDS = 180
 """How long the ranks may take over one part of the probe. NCCL can need a minute to connect a large group."""
 _RANKS_WITHOUT_GPUS = 2
@@ -48,12 +49,13 @@ class SiteReport:
 def probe_site(options: RunOptions, machine: Machine, out: Path | None, progress: Progress) -> SiteReport:
     """Check the site's nodes with the stack of the case that `options` names.
 
-    The job's folder is removed if all is well, unless it is `out`.
+    With no case, any stack in the site's image will do, or else that of the default case. The job's folder is removed
+    if all is well, unless it is `out`.
     """
-    plan = _plan(options, machine)
+    plan = _plan(replace(options, case=options.case or _DEFAULT_CASE), machine)
     (planned,) = plan.variants
     try:
-        stack = _prepared_stack(plan, progress)
+        stack = _prepared_stack(plan, bool(options.case), progress)
     except (BadInput, CannotRun) as error:
         remedy = "mend the site's `base_image`, `image` or `registry`" if plan.site.in_containers else None
         return SiteReport(False, "no job was run", [SiteFinding("start", "this machine", "failed", str(error), remedy)])
@@ -114,8 +116,11 @@ def _probe_job(case_job: Job, ranks: int, ranks_per_node: int) -> Job:
     )
 
 
-def _prepared_stack(plan: Plan, progress: Progress) -> Interpreter | InImage:
+def _prepared_stack(plan: Plan, names_case: bool, progress: Progress) -> Interpreter | InImage:
     require_reachable_image(plan.site)
+    if plan.site.image and not names_case:
+        distribute(plan, plan.site.image, progress)
+        return InImage(plan.site.image, ANY_STACK)
     stack = plan.variants[0].resolved_stack.resolved(progress)
     stack = ensure_image(plan, stack, progress) if plan.site.in_containers else stack.installed_in_venv(progress)
     prepared = stack.image or stack.interpreter

@@ -118,6 +118,8 @@ ROOT = PurePosixPath("/opt/repro")
 """The folder inside an image that holds all that we add. It is laid out like a checkout."""
 IMAGE = "image.json"
 """The file under `ROOT` with the image's tag and base."""
+ANY_STACK = "*"
+"""A key that stands for the first stack of an image, whichever that is."""
 ARGUMENTS = "arguments.json"
 """The file under `ROOT` with the arguments with which the image runs its case."""
 
@@ -163,5 +165,5 @@ def this_image() -> Image | None:
 
 def installed_stack(key: str) -> InstalledStack | None:
     """Return the stack with this key in the image that this process runs in, or None if there is none."""
-    path = Path(stack_folder(key), "stack.json")
-    return InstalledStack(**json.loads(path.read_bytes())) if this_image() and path.exists() else None
+    paths = sorted(Path(ROOT).glob(f"stacks/{key}/stack.json")) if this_image() else []
+    return InstalledStack(**json.loads(paths[0].read_bytes())) if paths else None

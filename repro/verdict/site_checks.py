@@ -37,7 +37,7 @@ class SiteFinding:
 
 
 @dataclass(frozen=True)
-class _Outcome:
+class _NodeResult:
     result: SiteResult
     detail: str
     remedy: str | None = None
@@ -93,10 +93,10 @@ def check_nodes(launch: LaunchRecords, stated_gpu_bytes: int | None) -> list[Sit
     for name, check in _CHECKS.items():
         for node in (node for node in nodes if (name, node.name) not in failed):
             try:
-                outcome = check(_ProbedNode(launch, node.name, node.ranks, stated_gpu_bytes))
+                checked = check(_ProbedNode(launch, node.name, node.ranks, stated_gpu_bytes))
             except _NotChecked as reason:
-                outcome = _Outcome("not checked", str(reason))
-            findings.append(SiteFinding(name, node.name, outcome.result, outcome.detail, outcome.remedy))
+                checked = _NodeResult("not checked", str(reason))
+            findings.append(SiteFinding(name, node.name, checked.result, checked.detail, checked.remedy))
     return findings
 
 
@@ -122,106 +122,108 @@ def _failure_of_job(failure: Failure, launch: LaunchRecords) -> SiteFinding:
     return SiteFinding("start", node, "failed", detail, remedy)
 
 
-def _start(node: _ProbedNode) -> _Outcome:
+def _start(node: _ProbedNode) -> _NodeResult:
     torch, images = node.read(site_probe.GpuFacts, site_probe.GPU_FACTS)[0].torch, node.launch.launch.images
     where = f" in {images[0].reference or images[0].tag}" if images else ""
-    return _Outcome("ok", f"{count(len(node.ranks), 'rank')} imported torch {torch}{where}")
+    return _NodeResult("ok", f"{count(len(node.ranks), 'rank')} imported torch {torch}{where}")
 
 
-def _driver(node: _ProbedNode) -> _Outcome:
+def _driver(node: _ProbedNode) -> _NodeResult:
     gpu = node.gpus[0]
     if gpu.built_for_cuda is None:
-        return _Outcome("failed", f"torch {gpu.torch} is built without CUDA", "use a stack or a base image that has it")
+        return _NodeResult(
+            "failed", f"torch {gpu.torch} is built without CUDA", "use a stack or a base image that has it"
+        )
     if gpu.driver_cuda is None:
         remedy = "install it or, for a container, the NVIDIA Container Toolkit; with no GPUs, add --rehearse"
-        return _Outcome("failed", "the ranks see no NVIDIA driver", remedy)
+        return _NodeResult("failed", "the ranks see no NVIDIA driver", remedy)
     driver, built = (f"{major}.{minor}" for major, minor in (gpu.driver_cuda, gpu.built_for_cuda))
     detail = f"the driver supports CUDA {driver}, and torch is built for {built}"
     if gpu.driver_cuda >= gpu.built_for_cuda:
-        return _Outcome("ok", detail)
+        return _NodeResult("ok", detail)
     remedy = f"install a driver that supports CUDA {built}, or use an older stack"
     if gpu.driver_cuda[0] < gpu.built_for_cuda[0] or not gpu.count:
-        return _Outcome("failed", detail, remedy)
-    return _Outcome("warning", f"{detail}, so the driver may refuse what nvFuser and Triton compile", remedy)
+        return _NodeResult("failed", detail, remedy)
+    return _NodeResult("warning", f"{detail}, so the driver may refuse what nvFuser and Triton compile", remedy)
 
 
-def _gpus(node: _ProbedNode) -> _Outcome:
+def _gpus(node: _ProbedNode) -> _NodeResult:
     gpus, smallest = node.gpus, min(gpu.total_bytes for gpu in node.gpus)
     if _driver(node).result == "failed":
         raise _NotChecked("the driver cannot be used")
     if gpus[0].count < len(gpus) and gpus[0].count:
         remedy = "correct the site's `gpus_per_node`, or have the missing GPUs repaired"
-        return _Outcome(
+        return _NodeResult(
             "failed", f"the ranks see {count(gpus[0].count, 'GPU')}, and the site states {len(gpus)}", remedy
         )
     for number, gpu in enumerate(gpus):
         if gpu.error:
             remedy = "check it with nvidia-smi, and check CUDA_VISIBLE_DEVICES in the site's `env`"
-            return _Outcome("failed", f"GPU {number} cannot be used: {_first_line(gpu.error)}", remedy)
+            return _NodeResult("failed", f"GPU {number} cannot be used: {_first_line(gpu.error)}", remedy)
     kinds = Counter(f"{gpu.name} of {gigabytes(gpu.total_bytes)}" for gpu in gpus)
     detail = listing(f"{number} x {kind}" for kind, number in kinds.items())
     elsewhere = node.launch.read_optional(site_probe.GpuFacts, node.launch.rank_folders[0] / site_probe.GPU_FACTS)
     if any((gpu.capability or (0, 0)) < _BFLOAT16_CAPABILITY for gpu in gpus):
-        return _Outcome("failed", f"{detail}, without bfloat16", "choose nodes with an A100 or a later GPU")
+        return _NodeResult("failed", f"{detail}, without bfloat16", "choose nodes with an A100 or a later GPU")
     if node.stated_gpu_bytes and smallest < _SAME_SIZE * node.stated_gpu_bytes:
         stated = f"and the site states {gigabytes(node.stated_gpu_bytes)}"
-        return _Outcome("failed", f"{detail}, {stated}", "correct the site's `gpu_memory`, or choose other nodes")
+        return _NodeResult("failed", f"{detail}, {stated}", "correct the site's `gpu_memory`, or choose other nodes")
     if elsewhere and elsewhere.name and any(gpu.name != elsewhere.name for gpu in gpus):
-        return _Outcome("failed", f"{detail}, and rank 0 has {elsewhere.name}", "choose nodes with one kind of GPU")
+        return _NodeResult("failed", f"{detail}, and rank 0 has {elsewhere.name}", "choose nodes with one kind of GPU")
     if taken := [str(number) for number, gpu in enumerate(gpus) if gpu.free_bytes < _FREE_SHARE * gpu.total_bytes]:
         remedy = "end the other programs, or ask for the whole node, as with `--exclusive`"
-        return _Outcome("warning", f"{detail}; other programs hold memory on GPU {listing(taken)}", remedy)
-    return _Outcome("ok", detail)
+        return _NodeResult("warning", f"{detail}; other programs hold memory on GPU {listing(taken)}", remedy)
+    return _NodeResult("ok", detail)
 
 
-def _shared_memory(node: _ProbedNode) -> _Outcome:
+def _shared_memory(node: _ProbedNode) -> _NodeResult:
     node.require_gpu_job()
     detail = f"/dev/shm has {size(node.facts.shared_memory_bytes)} free"
     if node.facts.shared_memory_bytes >= _SHARED_MEMORY_BYTES:
-        return _Outcome("ok", detail)
+        return _NodeResult("ok", detail)
     remedy = "empty or enlarge it; if the site's `options` change Docker's `--ipc`, add `--shm-size=8g`"
-    return _Outcome("failed", f"{detail}, and NCCL needs about {size(_SHARED_MEMORY_BYTES)}", remedy)
+    return _NodeResult("failed", f"{detail}, and NCCL needs about {size(_SHARED_MEMORY_BYTES)}", remedy)
 
 
-def _locked_memory(node: _ProbedNode) -> _Outcome:
+def _locked_memory(node: _ProbedNode) -> _NodeResult:
     node.require_gpu_job()
     if node.facts.locked_memory_bytes is None:
-        return _Outcome("ok", "it is unlimited")
+        return _NodeResult("ok", "it is unlimited")
     detail = f"it is limited to {size(node.facts.locked_memory_bytes)}"
     remedy = "lift the limit: `ulimits: {memlock: -1}` for Docker, or `LimitMEMLOCK=infinity` for slurmd"
     if node.facts.has_rdma_devices:
-        return _Outcome("failed", f"{detail}, so NCCL cannot register its buffers for InfiniBand", remedy)
-    return _Outcome("warning", f"{detail}, which is too little for InfiniBand, though the node shows none", remedy)
+        return _NodeResult("failed", f"{detail}, so NCCL cannot register its buffers for InfiniBand", remedy)
+    return _NodeResult("warning", f"{detail}, which is too little for InfiniBand, though the node shows none", remedy)
 
 
-def _caches(node: _ProbedNode) -> _Outcome:
+def _caches(node: _ProbedNode) -> _NodeResult:
     if unusable := node.facts.unusable_folders:
         detail = "; ".join(f"{name}: {reason}" for name, reason in unusable.items())
-        return _Outcome(
+        return _NodeResult(
             "failed", detail, f"name a writable folder of the node as {listing(unusable)} in the site's `env`"
         )
-    return _Outcome("ok", "the compilers' caches and the temporary folder can be written and run from")
+    return _NodeResult("ok", "the compilers' caches and the temporary folder can be written and run from")
 
 
-def _compiler(node: _ProbedNode) -> _Outcome:
+def _compiler(node: _ProbedNode) -> _NodeResult:
     node.require_gpu_job()
     if missing := node.facts.missing_build_tools:
         detail = f"the node lacks {listing(missing)}, so Triton and torch.compile cannot run"
-        return _Outcome("warning", detail, "install gcc and Python's headers on the node or in the base image")
-    return _Outcome("ok", "Triton has a C compiler and Python's headers")
+        return _NodeResult("warning", detail, "install gcc and Python's headers on the node or in the base image")
+    return _NodeResult("ok", "Triton has a C compiler and Python's headers")
 
 
-def _network(node: _ProbedNode) -> _Outcome:
+def _network(node: _ProbedNode) -> _NodeResult:
     for variable, value in node.facts.interface_variables.items():
         is_used = variable.startswith("GLOO") or (variable.startswith("NCCL") and node.launch.job.backend == "nccl")
         if is_used and not _matches_an_interface(variable, value, node.facts.interfaces):
             detail = f"{variable} is {value}, and the node has only {listing(node.facts.interfaces)}"
-            return _Outcome("failed", detail, f"correct {variable} in the site's `env`, or remove it")
+            return _NodeResult("failed", detail, f"correct {variable} in the site's `env`, or remove it")
     if errors := [record.error for record in node.read(site_probe.Connection, site_probe.CONNECTION) if record.error]:
-        return _Outcome("failed", f"its ranks could not connect: {_first_line(errors[0])}", _CONNECTION_REMEDY)
+        return _NodeResult("failed", f"its ranks could not connect: {_first_line(errors[0])}", _CONNECTION_REMEDY)
     if node.launch.job.ranks == 1:
         raise _NotChecked("there is only one rank")
-    return _Outcome("ok", f"each of its ranks connected to the other {count(node.launch.job.ranks - 1, 'rank')}")
+    return _NodeResult("ok", f"each of its ranks connected to the other {count(node.launch.job.ranks - 1, 'rank')}")
 
 
 def _matches_an_interface(variable: str, value: str, interfaces: list[str]) -> bool:
@@ -234,32 +236,34 @@ def _matches_an_interface(variable: str, value: str, interfaces: list[str]) -> b
     return not all(matches) if value.startswith("^") else any(matches)
 
 
-def _all_reduce(node: _ProbedNode) -> _Outcome:
+def _all_reduce(node: _ProbedNode) -> _NodeResult:
     job, sums = node.launch.job, node.read(site_probe.AllReduce, site_probe.ALL_REDUCE)
     if errors := [record.error for record in sums if record.error]:
-        return _Outcome("failed", " ".join(errors[0].split())[: 2 * _LONGEST_ERROR], _NCCL_REMEDY)
+        return _NodeResult("failed", " ".join(errors[0].split())[: 2 * _LONGEST_ERROR], _NCCL_REMEDY)
     for rank, record in zip(node.ranks, sums, strict=True):
         if record.wrong_elements:
             detail = f"{record.wrong_elements} of {record.elements} sums are wrong on rank {rank}"
-            return _Outcome("failed", detail, "trust no result from these nodes until their GPUs and links are tested")
+            return _NodeResult(
+                "failed", detail, "trust no result from these nodes until their GPUs and links are tested"
+            )
     backend = "gloo in place of NCCL" if job.rehearses else "NCCL" if job.uses_real_gpu else "gloo"
     rate = (
         f", at {4 * sums[0].elements / sums[0].seconds / 1e9:.1f} GB/s" if job.uses_real_gpu and job.ranks > 1 else ""
     )
-    return _Outcome("ok", f"the sum over {count(job.ranks, 'rank')} is right with {backend}{rate}")
+    return _NodeResult("ok", f"the sum over {count(job.ranks, 'rank')} is right with {backend}{rate}")
 
 
-def _transport(node: _ProbedNode) -> _Outcome:
+def _transport(node: _ProbedNode) -> _NodeResult:
     node.require_real_gpus()
     network = network_of(records.rank_folder(node.launch.folder, node.ranks[0]))
     if network is None:
         raise _NotChecked("NCCL did not get as far as choosing a network")
     if not (network.is_tcp and node.facts.rdma_adapters and len(node.launch.launch.nodes) > 1):
-        return _Outcome("ok", f"NCCL chose {network}")
+        return _NodeResult("ok", f"NCCL chose {network}")
     remedy = "check NCCL_IB_HCA and NCCL_IB_DISABLE, and that the image has libibverbs"
     if not node.facts.has_rdma_devices:
         remedy = "give the container the adapters, as with `options: {docker: [--device=/dev/infiniband]}`"
-    return _Outcome(
+    return _NodeResult(
         "warning", f"NCCL chose {network}, although the node has {listing(node.facts.rdma_adapters)}", remedy
     )
 
@@ -268,7 +272,7 @@ def _first_line(message: str) -> str:
     return message.strip().partition("\n")[0][:_LONGEST_ERROR]
 
 
-_CHECKS: dict[str, Callable[[_ProbedNode], _Outcome]] = {
+_CHECKS: dict[str, Callable[[_ProbedNode], _NodeResult]] = {
     "start": _start,
     "driver": _driver,
     "GPUs": _gpus,

@@ -43,6 +43,16 @@ def test_a_sound_site_passes(in_docker, slurm, launcher):
     assert [findings[check, "node 1"]["result"] for check in ("driver", "GPUs", "transport")] == 3 * ["not checked"]
 
 
+def test_an_image_is_checked_with_whichever_stack_it_has_unless_a_case_is_named(in_docker):
+    built = repro("image", "thunder-866", "--site", write_site(**in_docker))
+    site = {"runtime": "docker", "image": built.stdout.strip()}
+    assert doctor(**site)[0] == 0
+
+    result = repro("doctor", "--site", write_site(**site), "--case=thunder-1176")
+
+    assert (result.returncode, "was built for another stack" in " ".join(result.stdout.split())) == (3, True)
+
+
 def test_one_job_names_little_shared_memory_little_locked_memory_and_a_cache_that_cannot_be_written(in_docker):
     options = ["--ipc=private", "--device=/dev/null:/dev/infiniband/uverbs0", "--tmpfs=/scratch:noexec"]
     env = {"TRITON_CACHE_DIR": "/proc/cache", "TORCHINDUCTOR_CACHE_DIR": "/scratch"}

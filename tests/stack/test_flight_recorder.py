@@ -85,9 +85,9 @@ def test_a_rank_with_no_dump_is_absent_only_if_it_has_ended(dumps, code, kind, s
 
 @pytest.mark.parametrize(("synchronizing", "kind"), [([0, 1, 2], "hang"), ([0, 2], "timeout")])
 def test_ranks_in_two_groups_are_in_a_deadlock_only_if_none_of_them_can_go_on(dumps, synchronizing, kind):
-    found, absent, summary = diagnosis(stalled(dumps, "crossed", synchronizing=synchronizing))
+    diagnosed, absent, summary = diagnosis(stalled(dumps, "crossed", synchronizing=synchronizing))
 
-    assert (found, absent) == (kind, [0, 1])
+    assert (diagnosed, absent) == (kind, [0, 1])
     assert "ranks 0 and 2 began all_reduce" in summary
     assert "rank 1 began broadcast" in summary
 

@@ -244,7 +244,8 @@ def _task_exit_codes(log: str) -> dict[int, int]:
 
 def _submit_command(request: LaunchRequest) -> list[str]:
     folder = request.folder.resolve()
-    return ["sbatch", "--parsable", f"--chdir={folder}", *request.site.options.sbatch, str(folder / _SCRIPT)]
+    options = request.site.options.sbatch + (request.site.options.rehearsal if request.job.rehearses else [])
+    return ["sbatch", "--parsable", f"--chdir={folder}", *options, str(folder / _SCRIPT)]
 
 
 def _commands(request: LaunchRequest) -> str:
