@@ -19,6 +19,7 @@ import psutil
 
 from repro.launch.sandbox import Sandbox
 from repro.protocol import records
+from repro.protocol.flight_record import DUMP_MARKER
 from repro.protocol.io import write_json
 from repro.protocol.job import Job
 from repro.stack.interpreter import Interpreter
@@ -34,8 +35,10 @@ _IDLE_SHARE = 0.1
 _BUSY_SHARE = 0.15
 """A process that uses more than this share of one core is working. A rank that waits in gloo uses far less."""
 _ACTIVE_STATES = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
-_DUMP_SECONDS = 2
-"""How long stalled ranks get to write their stacks and their flight records."""
+_STACK_SECONDS = 2
+"""How long stalled ranks get to write their stacks, and to begin their flight records."""
+_FLIGHT_RECORD_SECONDS = 30
+"""How long they get to finish those records."""
 _FULL_BYTES, _FULL_FILES = 1 << 20, 8
 """A disk with less room than this is full. The limits are not 0, because a failed write may have been undone."""
 
@@ -172,8 +175,8 @@ class RankProcesses:
         self._worked_at.update(dict.fromkeys(working, now))
         return bool(working)
 
-    def dump_stacks(self, events: EventFollower) -> list[int]:
-        """Make every rank write its Python stack, and return the ranks that had been paused, as by SIGSTOP.
+    def dump_stacks(self, events: EventFollower, while_waiting: Callable[[], None] = lambda: None) -> list[int]:
+        """Make every rank write its Python stack and any flight record. Return the ranks that SIGSTOP had paused.
 
         A rank answers the signal even from inside a collective.
         """
@@ -188,8 +191,14 @@ class RankProcesses:
             with suppress(psutil.NoSuchProcess):
                 process.send_signal(records.STACK_SIGNAL)
                 process.resume()
-        time.sleep(_DUMP_SECONDS)
+        asked_at = time.monotonic()
+        while time.monotonic() - asked_at < (_FLIGHT_RECORD_SECONDS if self._is_dumping() else _STACK_SECONDS):
+            time.sleep(POLL_SECONDS)
+            while_waiting()
         return paused
+
+    def _is_dumping(self) -> bool:
+        return any(self._folder.glob(f"rank-*/{DUMP_MARKER.format('*')}"))
 
     def _seconds_asleep(self, rank: psutil.Process) -> float:
         """Return how long ago the rank, or any process that it has started, was last seen to work."""
@@ -237,7 +246,7 @@ def _is_full(folder: Path) -> bool:
 def job_variables(job: Job, stated: dict[str, str]) -> dict[str, str]:
     """Return the environment variables of a job's ranks, given those that the site and the case state."""
     defaults = {"OMP_NUM_THREADS": "1"}
-    if job.device == "cuda" and job.ranks > 1:
+    if job.device == "cuda" and job.ranks > 1 and not job.model.family.trains_itself:
         defaults["TORCH_NCCL_AVOID_RECORD_STREAMS"] = "1"  # Thunder's benchmark sets it, and it changes peak memory.
     return defaults | stated | ({"CUDA_VISIBLE_DEVICES": ""} if job.device == "cpu" else {})
 

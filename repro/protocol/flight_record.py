@@ -16,6 +16,8 @@ DUMP_PREFIX = "nccl_trace_rank_"
 """The start of the name of torch's own dump, which ends in the rank."""
 FLIGHT_RECORD = "flight-record-{}.json"
 """Holds the `FlightRecord` of one rank. A process that spawns ranks has a file for each in its folder."""
+DUMP_MARKER = ".dumping-{}"
+"""Exists in a rank's folder while the process with that id writes its flight record."""
 
 _EQUAL_SIZES = ("all_reduce", "broadcast", "reduce", "_all_gather_base", "_reduce_scatter_base")
 """The collectives whose input must have one size and dtype on all ranks."""

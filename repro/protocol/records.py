@@ -110,6 +110,9 @@ CONTEXT_BYTES = 1_500_000_000
 STACK_SIGNAL = signal.SIGURG
 """The signal that makes a rank write its Python stack. SIGUSR1 cannot be used, because Triton's LLVM takes it over."""
 
+UNNAMED_GPU = "GPU"
+"""The device of a script's rank on a real GPU. To ask for its name would start CUDA before the script does."""
+
 LINGER_SECONDS = 2.0
 """How long a rank that raised keeps its connections open, so that its peers cannot fail because of it."""
 

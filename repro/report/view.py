@@ -86,10 +86,11 @@ class ReportView:
 def view_of(result: RunResult) -> ReportView:
     """Return what the report of a judged run says."""
     verdict, description = result.verdict, result.description
+    named_gpus = [device for device in verdict.devices if device != records.UNNAMED_GPU]
     evidence = {
         "Worked": verdict.rehearsal.worked if verdict.rehearsal else [],
         "Scale": [description.scale],
-        "GPU": verdict.devices if SCALES[verdict.scale].measures_gpu_memory else [],
+        "GPU": named_gpus if SCALES[verdict.scale].measures_gpu_memory else [],
         "Model": description.models,
         "Stack": description.stacks,
         "Image": [_image_text(image) for image in verdict.images],

@@ -150,8 +150,10 @@ def _name(collective: RecordedCollective) -> str:
 
 
 def _has_ended(launch: LaunchRecords, rank_folder: Path) -> bool:
+    """Return whether the rank had ended before the launch stalled. One that ended later may have joined after all."""
     ending = launch.read_optional(records.Exit, rank_folder / records.EXIT)
-    return ending is not None and ending.code == 0
+    asked_at = launch.read_optional(float, rank_folder / records.STACK_ASKED)
+    return ending is not None and ending.code == 0 and (asked_at is None or ending.time < asked_at)
 
 
 def _is_asleep(launch: LaunchRecords, rank_folder: Path) -> bool:

@@ -19,7 +19,7 @@ from tests.support import NEWEST, OLDEST, ROOT, finding, repro, run, write_case
 from tests.synthetic import GPUS, LAPTOP, keep_run, prepare, verdict_of
 
 pytestmark = [pytest.mark.stack, pytest.mark.xdist_group("flight")]
-SCENARIOS = ["healthy", "absent", "crossed", "different", "sizes"]
+SCENARIOS = ["slow-import", "healthy", "absent", "crossed", "different", "sizes"]
 EVERYONE = "number 2 of the group of ranks 0-2"
 
 
@@ -69,16 +69,28 @@ def test_a_rank_that_sleeps_while_the_others_spin_is_a_hang(dumps):
     assert f"{EVERYONE}, but rank 2 did not join and slept at stalling_ranks.py:" in summary
 
 
+def test_only_the_lines_of_the_collectives_are_lost_if_torch_takes_too_long_to_look_them_up(dumps):
+    kind, absent, summary = diagnosis(stalled(dumps, "slow-import", asleep=[2]))
+    assert (kind, absent, summary.startswith(f"ranks 0 and 1 began all_reduce of 4 Float, {EVERYONE}")) == (
+        "hang",
+        [2],
+        True,
+    )
+
+
 def test_a_rank_that_still_works_is_named_and_decides_nothing(dumps):
     kind, absent, summary = diagnosis(stalled(dumps, "absent", synchronizing=[0, 1, 2]))
     assert (kind, absent, "rank 2 did not join and kept working" in summary) == ("timeout", [2], True)
 
 
-@pytest.mark.parametrize(("code", "kind", "says"), [(0, "hang", "had ended"), (None, "timeout", "left no record")])
-def test_a_rank_with_no_dump_is_absent_only_if_it_has_ended(dumps, code, kind, says):
+@pytest.mark.parametrize(
+    ("ended_at", "kind", "says"),
+    [(1, "hang", "had ended"), (1e12, "timeout", "left no record"), (None, "timeout", "left no record")],
+)
+def test_a_rank_with_no_dump_is_absent_only_if_it_ended_before_the_stall(dumps, ended_at, kind, says):
     plan = stalled(dumps, "absent", without=[2])
-    if code is not None:
-        write_json(Path("records/only/values/rank-2", records.EXIT), records.Exit(1, code))
+    if ended_at:
+        write_json(Path("records/only/values/rank-2", records.EXIT), records.Exit(ended_at, 0))
         write_json(Path("records/only/values/rank-2", records.OUTCOME), records.Outcome(1))
     assert (diagnosis(plan)[0], says in diagnosis(plan)[2]) == (kind, True)
 

@@ -89,6 +89,15 @@ def test_a_run_on_several_nodes_notes_the_network_that_nccl_chose(file, log):
     assert f"NCCL used {network} between the nodes" in verdict_of(plan)["notes"]
 
 
+@pytest.mark.parametrize(("torch", "needs_old_name"), [("2.4.0a0+f70bd71a48.nv24.6", True), ("2.11.0+cu130", False)])
+def test_the_recorders_old_variable_is_not_set_for_a_torch_that_warns_of_it(monkeypatch, torch, needs_old_name):
+    write_text(Path("torch-0.dist-info/METADATA"), f"Name: torch\nVersion: {torch}\n")
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    variables = recorder_variables(Path(), needs_log=False)
+    assert ("TORCH_FR_BUFFER_SIZE" in variables, "TORCH_NCCL_TRACE_BUFFER_SIZE" in variables) == (True, needs_old_name)
+
+
 def test_the_users_own_settings_of_the_recorder_and_the_log_stay(monkeypatch):
     monkeypatch.setenv("LOCAL_RANK", "0")
     assert {"TORCH_NCCL_TRACE_BUFFER_SIZE", "NCCL_DEBUG_FILE"} <= set(recorder_variables(Path(), needs_log=False))

@@ -118,13 +118,19 @@ def _run_ranks(
     variables = {"GLOO_SOCKET_IFNAME": _gloo_interface(addresses, node)} | start.variables[node]
     with start_ranks(_interpreter(start, host), folder, variables, *rendezvous, source=start.worker) as ranks:
         instruction = host.next_instruction(ranks)
-        host.send(messages.Heartbeat(time.time(), False, ranks.worker.poll()))
+        code = ranks.worker.poll()
+
+        def send_heartbeat() -> None:
+            host.send(messages.Heartbeat(time.time(), False, code))
+
+        send_heartbeat()
         if (fault := ranks.infrastructure_fault()) or instruction != messages.StopRanks(stalled=True):
             return instruction, [], fault
         events = EventFollower(folder, nodes * start.ranks_per_node)
         events.poll()
-        fault = _network_fault(ranks, addresses, node, start.port) if addresses else None
-        return instruction, ranks.dump_stacks(events), fault
+        if addresses and (fault := _network_fault(ranks, addresses, node, start.port)):
+            return instruction, ranks.dump_stacks(events), fault
+        return instruction, ranks.dump_stacks(events, while_waiting=send_heartbeat), None
 
 
 def _interpreter(start: messages.StartJob, host: _HostConnection) -> Interpreter:

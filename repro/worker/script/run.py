@@ -20,7 +20,7 @@ def run_script(folder: Path) -> None:
     job, log = read_job(folder), RankLog(folder, int(os.environ["RANK"]))
     log.enable_stack_dumps()
     log.write_environment(
-        f"{job.virtual_gpu.name} (virtual)" if job.virtual_gpu else "GPU" if job.uses_real_gpu else None
+        f"{job.virtual_gpu.name} (virtual)" if job.virtual_gpu else records.UNNAMED_GPU if job.uses_real_gpu else None
     )
     log.enter("script")
     if job.processes == 1:
