@@ -82,7 +82,11 @@ def diagnose(flights: list[FlightRecord], ended: Collection[int], asleep: Collec
     nobody_can_come = all(wait.absent and wait.is_numbered_alike for wait in waits) and all(
         is_final for _, is_final in states.values()
     )
-    clauses = [_describe(wait, {rank: states[rank][0] for rank in wait.absent}) for wait in waits[:_MOST_GROUPS]]
+    clauses = []
+    for place, wait in enumerate(waits[:_MOST_GROUPS]):
+        article = "another" if any(earlier.members == wait.members for earlier in waits[:place]) else "the"
+        group = f"{article} group of {rank_list(wait.members)}"
+        clauses.append(_describe(wait, group, {rank: states[rank][0] for rank in wait.absent}))
     all_joined = all(wait.joined == wait.members and not wait.difference for wait in waits)
     return StallDiagnosis("; ".join(clauses), differ or nobody_can_come, sorted(states), all_joined)
 
@@ -130,8 +134,7 @@ def _first_difference(begun: dict[int, dict[int, RecordedCollective]], up_to: in
     return None
 
 
-def _describe(wait: _Wait, states: dict[int, str]) -> str:
-    group = f"the group of {rank_list(wait.members)}"
+def _describe(wait: _Wait, group: str, states: dict[int, str]) -> str:
     if wait.difference:
         return f"the collectives of {group} differ: {wait.difference}"
     text = f"{rank_list(wait.joined)} began {_name(wait.collective)}, number {wait.collective.number} of {group}"

@@ -33,7 +33,8 @@ def recorder_variables(rank_folder: Path, needs_log: bool) -> dict[str, str]:
         ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"): _KEPT_COLLECTIVES,
         ("TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE"): str(rank_folder / DUMP_PREFIX),
     }
-    is_renamed, variables = _torch_release() >= _RENAMED_IN, {}
+    is_renamed = _torch_release() >= _RENAMED_IN
+    variables: dict[str, str] = {}
     for names, value in settings.items():
         if os.environ.keys().isdisjoint(names):
             variables |= dict.fromkeys(names[:1] if is_renamed else names, value)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import NEWEST, OLDEST, finding, run, write_case
+from tests.support import NEWEST, OLDEST, ROOT, finding, run, write_case
 
 pytestmark = pytest.mark.stack
 
@@ -119,17 +119,18 @@ def script_case(source, arguments=((),), stack=NEWEST, gpus=None, **keys):
     return write_case(**{"model": None, "flags": None, "invariants": [], "variants": variants, "stack": stack} | keys)
 
 
-def test_every_wrapper_and_autocast_train_as_the_cpu_does():
+def test_every_wrapper_and_autocast_train_as_on_a_real_gpu():
     code, verdict = run(script_case(Path(__file__).with_name("parallel_script.py").read_text()))
 
     assert (code, verdict["scale"]) == (0, "virtual-gpu")
     rows = [json.loads(line) for line in verdict["output"]["only"]["0"].splitlines() if line.startswith("{")]
     losses = {name: values for row in rows for name, values in row.items()}
-    expected = losses.pop("cpu")
-    assert len(losses) == 7
-    for name, actual in losses.items():
-        assert actual == pytest.approx(expected, rel=0.01 if name.endswith("16") else 1e-5), name
-    assert expected != pytest.approx(losses["bfloat16"], rel=1e-5)
+    on_h200 = json.loads((ROOT / "tests" / "data" / "parallel_script_losses.json").read_text())
+    assert losses.keys() == {"cpu", *on_h200}
+    for name, expected in on_h200.items():
+        rounding = {"bfloat16": 2**-7, "float16": 2**-10}.get(name, 1e-5)
+        assert losses[name] == pytest.approx(expected, rel=rounding), name
+    assert losses["cpu"] != pytest.approx(losses["bfloat16"], rel=1e-5)
     assert "gloo stood in for NCCL" in verdict["notes"]
 
 
@@ -201,12 +202,13 @@ except Exception:
 
 def test_its_memory_is_measured_at_full_size_as_rank_0():
     source = """
-import sys, torch, torch.distributed as dist
+import os, sys, torch, torch.distributed as dist
 dist.init_process_group("nccl")
 shard = torch.zeros(int(sys.argv[1]) * 10**9 // dist.get_world_size(), dtype=torch.uint8, device="cuda")
 whole = shard.new_empty(len(shard) * dist.get_world_size())
 dist.all_gather_into_tensor(whole, shard)
 print("first:", whole[0].item())
+assert "TORCH_NCCL_AVOID_RECORD_STREAMS" not in os.environ, "the benchmark's variable would change its memory"
 del whole
 torch.cuda.reset_peak_memory_stats()
 """
