@@ -39,7 +39,7 @@ def judge_folder_or_bundle(path: Path, detailed: bool = False) -> RunResult:
     with _unpacked(path) as folder:
         result = judge_folder_or_bundle(folder, detailed)
     # The reader will paste the rerun line into a shell, so it must not be the sender's.
-    options = RerunOptions(str(path), result.verdict.scale)
+    options = RerunOptions(str(path), result.verdict.scale, rehearse=result.verdict.rehearsal is not None)
     description = replace(result.description, rerun=options.arguments(result.verdict.scale))
     return replace(result, folder=path, description=description, options=options)
 

@@ -37,6 +37,7 @@ def doctor(
     options: RunOptions, case: _CaseOption = None, no_job: _NoJob = False, out: _Out = None, as_json: JsonFlag = False
 ) -> None:
     """Say which scales, runtimes and launchers this machine offers. With --site, check that site's nodes too."""
+    from repro.bundle.read import apply_bundle
     from repro.launch.machine import this_machine
     from repro.launch.site import load_site
     from repro.run.doctor import examine, why_no_job
@@ -52,7 +53,10 @@ def doctor(
         if runs_job and (reason := why_no_job(site)):
             report = SiteReport(False, f"no job was run, since {reason}")
         elif runs_job:
-            report = probe_site(replace(options, case=case or ""), machine, out, display.say)
+            with_case = apply_bundle(replace(options, case=case)) if case else options
+            # A bundle's numbers of nodes and ranks are those of its case, and not those of this check.
+            with_case = replace(with_case, nodes=options.nodes, ranks_per_node=options.ranks_per_node)
+            report = probe_site(with_case, machine, out, display.say)
     if as_json:
         print(json_text(topics | ({"site": report} if report else {})))
     else:

@@ -39,6 +39,8 @@ class RecordedCollective:
     """The innermost line outside torch that led to it, as `FILE:LINE`, or empty if autograd's own thread began it."""
     is_finished: bool
     is_point_to_point: bool
+    earlier_sends: int = 0
+    """How many sends and receives the group had had by then, including those that the recorder no longer has."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,8 @@ class FlightRecord:
     """The innermost line outside torch that the main thread was at, as `FILE:LINE`."""
     source: str = ""
     """The text of the innermost line that it was at, whether in torch or not."""
+    backend: str = ""
+    """Whose recorder it is from, `nccl` or `gloo`. The two number a group's collectives separately."""
 
     @classmethod
     def from_dump(cls, rank: int, dump: dict[str, Any]) -> FlightRecord:
@@ -62,7 +66,8 @@ class FlightRecord:
         entries = dump.get("entries", [])
         groups = {name: json.loads(group["ranks"]) for name, group in dump.get("pg_config", {}).items()}
         is_whole = not entries or entries[0]["record_id"] == 0
-        return cls(rank, groups, list(map(_collective_of, entries)), is_whole)
+        backend = entries[0]["profiling_name"].partition(":")[0] if entries else ""
+        return cls(rank, groups, list(map(_collective_of, entries)), is_whole, backend=backend)
 
 
 def line_outside_torch(frames: list[tuple[str, int]]) -> str:
@@ -83,4 +88,5 @@ def _collective_of(entry: dict[str, Any]) -> RecordedCollective:
         line=line_outside_torch([(frame["filename"], frame["line"]) for frame in entry.get("frames", [])]),
         is_finished=entry["retired"] or entry["state"] == "completed",
         is_point_to_point=entry["is_p2p"],
+        earlier_sends=entry["p2p_seq_id"],
     )

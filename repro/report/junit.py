@@ -33,6 +33,7 @@ def _testsuite_of_run(report: RedactedReport) -> Element:
         "as_expected": str(verdict.as_expected).lower(),
         "scale": verdict.scale,
         "stack_match": verdict.stack_match,
+        "rehearsal": verdict.rehearsal and ("worked" if verdict.rehearsal.ok else "failed"),
         "cause": report.view.cause,
         "rerun": report.rerun,
     }
@@ -53,6 +54,8 @@ def _testcase(report: RedactedReport, finding: Finding) -> Element:
         SubElement(test, "failure", type="violated", message=summary).text = f"{summary}\n{traceback}".strip()
     elif finding.result == "inconclusive":
         SubElement(test, "skipped", message=summary)
+    elif verdict.rehearsal:
+        SubElement(test, "skipped", message=report.line(verdict.reason))
     elif _passes_misleadingly(report, finding):
         if report.view.warning:
             SubElement(test, "failure", type="unexpected_pass", message=report.view.warning).text = summary

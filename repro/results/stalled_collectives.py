@@ -1,13 +1,13 @@
 """Reads the ranks' flight records, and names the collective that a launch stalled in and the ranks that did not join.
 
 A rank that waits for NCCL keeps its CPU busy, so being busy does not tell a hang from slow work. It is a hang only if
-the ranks began different collectives, or if none of the ranks that are waited for can still arrive.
+the ranks began different collectives, or if every rank waits, sleeps or has ended, so that none can arrive.
 """
 
 import re
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from repro.protocol import records
@@ -16,7 +16,8 @@ from repro.results.reader import LaunchRecords
 from repro.utils.text import listing, rank_list
 
 _ASLEEP_SECONDS = 60
-"""A rank that has slept for this long, or for half of its present phase, is not expected to go on."""
+"""A rank that has slept for this long, or for half of its present phase, is not expected to go on. A script has
+only one phase and may have good reasons to sleep, so for it only the half counts."""
 _WAITS_FOR_GPU = re.compile(r"[._]synchronize\(|\.(item|tolist|cpu|wait)\(\)")
 """Matches a line at which the host waits for the GPU, and so for any collective that it has begun."""
 _MOST_GROUPS = 3
@@ -47,6 +48,8 @@ class _Wait:
     """How the ranks' collectives differ, at this one or before it."""
     is_numbered_alike: bool
     """Some releases count sends and receives as collectives, so a group that has any may be numbered unevenly."""
+    has_finished_elsewhere: bool
+    """Whether some rank has finished it, as happens when ranks that are at work dump at different moments."""
 
 
 def diagnose_stall(launch: LaunchRecords) -> StallDiagnosis | None:
@@ -55,11 +58,16 @@ def diagnose_stall(launch: LaunchRecords) -> StallDiagnosis | None:
     by_path = {path: launch.read(FlightRecord, path) for path in paths}
     ended = [rank for rank, folder in enumerate(launch.rank_folders) if _has_ended(launch, folder)]
     asleep = [record.rank for path, record in by_path.items() if _is_asleep(launch, path.parent)]
-    return diagnose(list(by_path.values()), ended, asleep)
+    diagnosis = diagnose(list(by_path.values()), ended, asleep)
+    if diagnosis and any(_has_moved_on(launch, folder) for folder in launch.rank_folders):
+        return replace(diagnosis, is_hang=False, all_joined=False)
+    return diagnosis
 
 
 def diagnose(flights: list[FlightRecord], ended: Collection[int], asleep: Collection[int]) -> StallDiagnosis | None:
     """Do the same for the records themselves, given the ranks that have ended and those that have long been asleep."""
+    if any(record.backend == "nccl" for record in flights):
+        flights = [record for record in flights if record.backend == "nccl"]
     by_rank = {record.rank: record for record in sorted(flights, key=lambda record: record.rank)}
     groups = {name: members for record in by_rank.values() for name, members in record.groups.items()}
     waits = [wait for name, members in groups.items() if (wait := _first_wait(name, members, by_rank, ended))]
@@ -79,15 +87,21 @@ def diagnose(flights: list[FlightRecord], ended: Collection[int], asleep: Collec
 
     states = {rank: state_of(rank) for wait in waits for rank in wait.absent}
     differ = any(wait.difference and wait.is_numbered_alike for wait in waits)
-    nobody_can_come = all(wait.absent and wait.is_numbered_alike for wait in waits) and all(
-        is_final for _, is_final in states.values()
+    # A rank that is at work, in whichever group, may be about to wake one that sleeps.
+    everyone = {rank for members in groups.values() for rank in members}
+    nobody_can_come = (
+        all(wait.absent and wait.is_numbered_alike for wait in waits)
+        and all(is_final for _, is_final in states.values())
+        and everyone <= {*waiting, *asleep, *ended}
     )
     clauses = []
     for place, wait in enumerate(waits[:_MOST_GROUPS]):
         article = "another" if any(earlier.members == wait.members for earlier in waits[:place]) else "the"
         group = f"{article} group of {rank_list(wait.members)}"
         clauses.append(_describe(wait, group, {rank: states[rank][0] for rank in wait.absent}))
-    all_joined = all(wait.joined == wait.members and not wait.difference for wait in waits)
+    all_joined = all(
+        wait.joined == wait.members and not (wait.difference or wait.has_finished_elsewhere) for wait in waits
+    )
     return StallDiagnosis("; ".join(clauses), differ or nobody_can_come, sorted(states), all_joined)
 
 
@@ -112,8 +126,16 @@ def _first_wait(
     joined = [rank for rank, by_number in begun.items() if max(by_number, default=0) >= first.number]
     known = [rank for rank in begun if begun[rank] or flights[rank].is_whole]
     absent = [rank for rank in members if rank not in joined and (rank in known or rank in ended)]
-    has_sends = any(entry.is_point_to_point for listed in entries.values() for entry in listed)
-    return _Wait(first, sorted(members), joined, absent, _first_difference(begun, first.number), not has_sends)
+    every_entry = [entry for listed in entries.values() for entry in listed]
+    return _Wait(
+        first,
+        sorted(members),
+        joined,
+        absent,
+        _first_difference(begun, first.number),
+        is_numbered_alike=not any(entry.is_point_to_point or entry.earlier_sends for entry in every_entry),
+        has_finished_elsewhere=any(entry.is_finished and entry.number >= first.number for entry in every_entry),
+    )
 
 
 def _after_last_finished(by_number: dict[int, RecordedCollective]) -> list[RecordedCollective]:
@@ -144,7 +166,11 @@ def _describe(wait: _Wait, group: str, states: dict[int, str]) -> str:
     others = [f"{rank_list(ranks)} did not join and {state}" for state, ranks in ranks_by_state.items()]
     if unknown := [rank for rank in wait.members if rank not in (*wait.joined, *wait.absent)]:
         others.append(f"{rank_list(unknown)} left no record of that group")
-    return f"{text}, but {listing(others)}" if others else f"{text}, and it did not finish although every rank joined"
+    if others:
+        return f"{text}, but {listing(others)}"
+    if wait.has_finished_elsewhere:
+        return f"{text}, and only some of them had finished it"
+    return f"{text}, and it did not finish although every rank joined"
 
 
 def _name(collective: RecordedCollective) -> str:
@@ -159,11 +185,19 @@ def _has_ended(launch: LaunchRecords, rank_folder: Path) -> bool:
     return ending is not None and ending.code == 0 and (asked_at is None or ending.time < asked_at)
 
 
+def _has_moved_on(launch: LaunchRecords, rank_folder: Path) -> bool:
+    """Return whether the rank entered a new phase while the ranks were dumping, which shows that it was only slow."""
+    asked_at = launch.read_optional(float, rank_folder / records.STACK_ASKED)
+    events = launch.read_lines(records.Event, rank_folder / records.EVENTS)
+    return bool(asked_at and events and events[-1].time > asked_at)
+
+
 def _is_asleep(launch: LaunchRecords, rank_folder: Path) -> bool:
     """Return whether the rank, with every process that it started, had long been idle when the launch stalled."""
     seconds = launch.read_optional(float, rank_folder / records.ASLEEP)
     asked_at = launch.read_optional(float, rank_folder / records.STACK_ASKED)
     events = launch.read_lines(records.Event, rank_folder / records.EVENTS)
-    if not (seconds and asked_at and events):
+    if not (seconds and asked_at and events) or events[-1].time > asked_at:
         return False
-    return seconds >= min(_ASLEEP_SECONDS, (asked_at - events[-1].time) / 2)
+    half_of_phase = (asked_at - events[-1].time) / 2
+    return seconds >= (half_of_phase if launch.job.model.family.trains_itself else min(_ASLEEP_SECONDS, half_of_phase))

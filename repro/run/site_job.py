@@ -25,7 +25,7 @@ from repro.stack.interpreter import ANY_STACK, InstalledStack, Interpreter
 from repro.stack.uv import Progress
 from repro.utils.errors import BadInput, CannotRun
 from repro.utils.text import count
-from repro.verdict.site_checks import SiteFinding, check_nodes
+from repro.verdict.site_checks import ExpectedGpus, SiteFinding, check_nodes
 
 _DEFAULT_CASE = "thunder-866"
 _TIMEOUT_SECONDS = 180
@@ -54,19 +54,21 @@ def probe_site(options: RunOptions, machine: Machine, out: Path | None, progress
     """
     plan = _plan(replace(options, case=options.case or _DEFAULT_CASE), machine)
     (planned,) = plan.variants
+    claimed = claim_folder(out, "doctor") if out else None  # A folder that is in use is refused before any build.
     try:
         stack = _prepared_stack(plan, bool(options.case), progress)
     except (BadInput, CannotRun) as error:
+        if claimed:
+            (claimed / RECORDS).rmdir()
         remedy = "mend the site's `base_image`, `image` or `registry`" if plan.site.in_containers else None
         return SiteReport(False, "no job was run", [SiteFinding("start", "this machine", "failed", str(error), remedy)])
-    folder, job, nodes = claim_folder(out, "doctor"), planned.launches[0].job, planned.variant.nodes
-    request = LaunchRequest(
-        job, folder / RECORDS, nodes, stack, plan.site.env, _TIMEOUT_SECONDS, plan.site, plan.machine.gpu_ids
-    )
+    folder, job, nodes = claimed or claim_folder(None, "doctor"), planned.launches[0].job, planned.variant.nodes
+    env = plan.site.env | planned.variant.env
+    request = LaunchRequest(job, folder / RECORDS, nodes, stack, env, _TIMEOUT_SECONDS, plan.site, plan.machine.gpu_ids)
     size = f"{count(nodes, 'node')} with {count(request.ranks_per_node, 'rank')} each"
     progress(f"Checking {size}, into {folder}")
     launcher_of(plan.site).launch(request, _QuietObserver(progress))
-    findings = check_nodes(LaunchRecords("the job", request.folder), plan.site.gpu_memory)
+    findings = check_nodes(LaunchRecords("the job", request.folder), _expected_gpus(plan.site, machine, nodes))
     failed = sum(finding.result == "failed" for finding in findings)
     if not (failed or out):
         shutil.rmtree(folder)
@@ -77,21 +79,29 @@ def probe_site(options: RunOptions, machine: Machine, out: Path | None, progress
 def _plan(options: RunOptions, machine: Machine) -> Plan:
     """Return a plan with the case's first stack, and with the probe as its one launch."""
     site = load_site(options.site)
-    gpus = node_of(site, machine).gpus
-    scale = FULL_SCALE if gpus or options.rehearse else CPU_SCALE
     nodes = options.nodes or _default_nodes(site)
+    gpus = _expected_gpus(site, machine, nodes).count
+    scale = FULL_SCALE if gpus or options.rehearse else CPU_SCALE
     if nodes > 1 and not site.has_nodes:
         raise BadInput("--nodes needs a site with containers, or with the launcher hosts or slurm")
     if site.hosts and nodes > len(site.hosts):
         raise BadInput(f"--nodes is {nodes}, and the site lists {count(len(site.hosts), 'host')}")
-    if not site.launcher_spec.is_remote and gpus:  # The containers of one machine share its GPUs out.
-        gpus = max(1, gpus // nodes)
     ranks_per_node = options.ranks_per_node or gpus or _RANKS_WITHOUT_GPUS
+    if 0 < gpus < ranks_per_node:
+        raise BadInput(f"--ranks-per-node is {ranks_per_node}, and a node of the site has {count(gpus, 'GPU')}")
     plan = make_plan(replace(options, scale=scale.name, nodes=None, ranks_per_node=None), machine)
     planned = plan.variants[0]
     job = _probe_job(planned.launches[0].job, nodes * ranks_per_node, ranks_per_node)
     variant = replace(planned.variant, nodes=nodes)
     return replace(plan, variants=[replace(planned, variant=variant, launches=[Launch("probe", job, None)])])
+
+
+def _expected_gpus(site: Site, machine: Machine, nodes: int) -> ExpectedGpus:
+    node = node_of(site, machine)
+    if site.launcher_spec.is_remote:
+        return ExpectedGpus(node.gpus, node.gpu_bytes)
+    # The containers of one machine share its GPUs out.
+    return ExpectedGpus(max(1, node.gpus // nodes) if node.gpus else 0, site.gpu_memory)
 
 
 def _default_nodes(site: Site) -> int:

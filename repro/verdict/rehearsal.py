@@ -89,7 +89,7 @@ def _failure_of(variant: VariantRecords) -> Failure | None:
 
 def _may_be_the_bug(failure: Failure, run: RunSpec) -> bool:
     """Return whether training failed as the report says it does, which is no fault of the site or the case."""
-    return failure.is_in_training and not failure.lacks_gpu_memory and matches_signature(failure, run.bug)
+    return failure.is_defect and matches_signature(failure, run.bug)
 
 
 def _describe_finished(launch: LaunchRecords) -> str:

@@ -37,6 +37,15 @@ class SiteFinding:
 
 
 @dataclass(frozen=True)
+class ExpectedGpus:
+    """The GPUs of one node, as a run on the site would assume them."""
+
+    count: int
+    total_bytes: int | None
+    """The memory of each, or None if a run would ask the GPUs themselves."""
+
+
+@dataclass(frozen=True)
 class _NodeResult:
     result: SiteResult
     detail: str
@@ -54,7 +63,7 @@ class _ProbedNode:
     launch: LaunchRecords
     name: str
     ranks: list[int]
-    stated_gpu_bytes: int | None
+    expected: ExpectedGpus
 
     def read(self, kind: type[T], name: str, ranks: list[int] | None = None) -> list[T]:
         """Return one record of each of the node's ranks, or of the given ones."""
@@ -85,7 +94,7 @@ class _ProbedNode:
             raise _NotChecked("the GPUs were virtual" if self.launch.job.rehearses else "the site has no GPUs")
 
 
-def check_nodes(launch: LaunchRecords, stated_gpu_bytes: int | None) -> list[SiteFinding]:
+def check_nodes(launch: LaunchRecords, expected: ExpectedGpus) -> list[SiteFinding]:
     """Return every check's result on every node. If the job itself failed, that comes first."""
     nodes = launch.launch.nodes or [records.Node("this machine", list(range(launch.job.processes)))]
     findings = [] if launch.exited_cleanly else [_failure_of_job(first_failure(launch), launch)]
@@ -93,7 +102,7 @@ def check_nodes(launch: LaunchRecords, stated_gpu_bytes: int | None) -> list[Sit
     for name, check in _CHECKS.items():
         for node in (node for node in nodes if (name, node.name) not in failed):
             try:
-                checked = check(_ProbedNode(launch, node.name, node.ranks, stated_gpu_bytes))
+                checked = check(_ProbedNode(launch, node.name, node.ranks, expected))
             except _NotChecked as reason:
                 checked = _NodeResult("not checked", str(reason))
             findings.append(SiteFinding(name, node.name, checked.result, checked.detail, checked.remedy))
@@ -123,9 +132,12 @@ def _failure_of_job(failure: Failure, launch: LaunchRecords) -> SiteFinding:
 
 
 def _start(node: _ProbedNode) -> _NodeResult:
-    torch, images = node.read(site_probe.GpuFacts, site_probe.GPU_FACTS)[0].torch, node.launch.launch.images
+    gpus, images = node.read(site_probe.GpuFacts, site_probe.GPU_FACTS), node.launch.launch.images
+    if node.launch.job.rehearses and (errors := [gpu.error for gpu in gpus if gpu.error]):
+        detail = f"a virtual GPU cannot be used: {_first_line(errors[0])}"
+        return _NodeResult("failed", detail, "read the logs in the job's folder")
     where = f" in {images[0].reference or images[0].tag}" if images else ""
-    return _NodeResult("ok", f"{count(len(node.ranks), 'rank')} imported torch {torch}{where}")
+    return _NodeResult("ok", f"{count(len(node.ranks), 'rank')} imported torch {gpus[0].torch}{where}")
 
 
 def _driver(node: _ProbedNode) -> _NodeResult:
@@ -151,10 +163,10 @@ def _gpus(node: _ProbedNode) -> _NodeResult:
     gpus, smallest = node.gpus, min(gpu.total_bytes for gpu in node.gpus)
     if _driver(node).result == "failed":
         raise _NotChecked("the driver cannot be used")
-    if gpus[0].count < len(gpus) and gpus[0].count:
+    if gpus[0].count < node.expected.count and gpus[0].count:
         remedy = "correct the site's `gpus_per_node`, or have the missing GPUs repaired"
         return _NodeResult(
-            "failed", f"the ranks see {count(gpus[0].count, 'GPU')}, and the site states {len(gpus)}", remedy
+            "failed", f"the ranks see {count(gpus[0].count, 'GPU')}, and the site states {node.expected.count}", remedy
         )
     for number, gpu in enumerate(gpus):
         if gpu.error:
@@ -165,9 +177,9 @@ def _gpus(node: _ProbedNode) -> _NodeResult:
     elsewhere = node.launch.read_optional(site_probe.GpuFacts, node.launch.rank_folders[0] / site_probe.GPU_FACTS)
     if any((gpu.capability or (0, 0)) < _BFLOAT16_CAPABILITY for gpu in gpus):
         return _NodeResult("failed", f"{detail}, without bfloat16", "choose nodes with an A100 or a later GPU")
-    if node.stated_gpu_bytes and smallest < _SAME_SIZE * node.stated_gpu_bytes:
-        stated = f"and the site states {gigabytes(node.stated_gpu_bytes)}"
-        return _NodeResult("failed", f"{detail}, {stated}", "correct the site's `gpu_memory`, or choose other nodes")
+    if node.expected.total_bytes and smallest < _SAME_SIZE * node.expected.total_bytes:
+        assumed = f"and a run on this site assumes {gigabytes(node.expected.total_bytes)}"
+        return _NodeResult("failed", f"{detail}, {assumed}", "set the site's `gpu_memory`, or choose other nodes")
     if elsewhere and elsewhere.name and any(gpu.name != elsewhere.name for gpu in gpus):
         return _NodeResult("failed", f"{detail}, and rank 0 has {elsewhere.name}", "choose nodes with one kind of GPU")
     if taken := [str(number) for number, gpu in enumerate(gpus) if gpu.free_bytes < _FREE_SHARE * gpu.total_bytes]:

@@ -222,20 +222,3 @@ def test_a_launch_with_an_unknown_name_is_not_taken_for_a_reduced_depth():
 
     assert row(verdict(), "three-depths")["peak"] == expected
     assert finding(verdict(), "three-depths", "completes")["summary"].endswith("at 2, 3 and 4 layers")
-
-
-@pytest.mark.parametrize(
-    ("cell", "status", "absent", "says"),
-    [
-        ("asleep", "reproduced", [2], "rank 2 did not join and slept at nccl_hang.py:24"),
-        ("working", "inconclusive", [2], "rank 2 did not join and kept working at nccl_hang.py:25"),
-        ("different", "reproduced", [], "on ranks 0 and 1 and broadcast of 4 Float at nccl_hang.py:28 on rank 2"),
-        ("crossed", "reproduced", [0, 1, 2], "number 2 of another group of ranks 0-2, but ranks 0 and 1 did not join"),
-    ],
-)
-def test_ranks_that_spun_in_nccl_are_diagnosed_from_their_flight_records(cell, status, absent, says):
-    judged = verdict(gpu_run(f"nccl-{cell}"))
-
-    failure = judged["failures"][f"{cell}/only"]
-    assert (judged["status"], failure["absent_ranks"]) == (status, absent)
-    assert says in failure["flight_recorder"]

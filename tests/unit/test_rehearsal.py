@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
@@ -13,8 +14,8 @@ from repro.run.planner import make_plan
 from repro.run.scheduler import request_for
 from repro.utils.errors import BadInput
 from repro.verdict.judge import judge
-from tests.support import ROOT, write_site
-from tests.synthetic import GPUS, LAPTOP, Training, prepare, verdict_of, write_pass
+from tests.support import ROOT, repro, write_site
+from tests.synthetic import GPUS, LAPTOP, Training, keep_run, prepare, verdict_of, write_pass
 
 SLURM = ROOT / "sites" / "slurm.yaml"
 
@@ -95,6 +96,18 @@ def test_values_that_differ_give_no_verdict():
     assert (verdict["rehearsal"]["ok"], judge(plan.run_spec(), Path("records")).exit_code) == (True, 0)
 
 
+def test_no_test_of_its_junit_passes_and_its_bundle_is_rerun_as_a_rehearsal():
+    folder = keep_run(rehearsed(devices=(0, 1)))
+    (folder / "records/first/values/rank-1/main/steps.jsonl").write_text("")
+    repro("bundle", folder)
+
+    suite = ElementTree.fromstring(repro("report", "run.tar.gz", "--format=junit").stdout)[0]
+
+    properties = {entry.get("name"): entry.get("value") for entry in suite.iter("property")}
+    assert (suite.get("tests"), suite.get("skipped"), properties["rehearsal"]) == ("2", "2", "failed")
+    assert properties["rerun"].endswith("--rehearse")
+
+
 def test_two_ranks_on_one_device_fail_it():
     rehearsal = verdict_of(rehearsed(devices=(0, 0)))["rehearsal"]
     assert (rehearsal["ok"], "took the devices [0, 0]" in rehearsal["problems"][0]) == (False, True)
@@ -107,7 +120,13 @@ def test_a_damaged_record_fails_it():
 
 
 @pytest.mark.parametrize(
-    ("error", "phase", "code"), [("KeyError: 'w'", "forward", 0), ("OSError", "forward", 3), ("KeyError", "import", 3)]
+    ("error", "phase", "code"),
+    [
+        ("KeyError: 'w'", "forward", 0),
+        ("OSError", "forward", 3),
+        ("KeyError", "import", 3),
+        ("KeyError: DefaultCPUAllocator: can't allocate memory", "forward", 3),
+    ],
 )
 def test_only_the_reported_failure_in_training_is_no_problem(error, phase, code):
     plan, launch = rehearsed(bug={"error": "KeyError"}), Path("records/second/values")

@@ -8,7 +8,7 @@ import pytest
 from repro.protocol import records, site_probe
 from repro.protocol.io import write_json, write_text
 from repro.results.reader import LaunchRecords
-from repro.verdict.site_checks import check_nodes
+from repro.verdict.site_checks import ExpectedGpus, check_nodes
 from repro.worker.flight_recorder import recorder_variables
 from tests.support import repro, write_site
 from tests.synthetic import GPUS, Training, prepare, verdict_of, write_pass
@@ -24,9 +24,9 @@ TCP = "a:1:1 [0] NCCL INFO NET/IB : No device found.\na:1:1 [0] NCCL INFO NET/So
 TCP += "a:1:2 [0] NCCL INFO Using network Socket\n"
 
 
-def checked(node=None, gpu=None, total=None, log=IB, stated=None):
+def checked(node=None, gpu=None, total=None, log=IB, stated=None, gpus=2, options=None):
     """Return the findings that are not ok, after the given changes to the records of node 1."""
-    prepare({"scale": "full"}, GPUS, gpus_per_node=4)
+    prepare(options or {"scale": "full"}, GPUS, gpus_per_node=4)
     write_json(LAUNCH / records.LAUNCH, records.LaunchRecord("exited", code=0, nodes=NODES))
     for rank in range(4):
         files = {
@@ -37,7 +37,7 @@ def checked(node=None, gpu=None, total=None, log=IB, stated=None):
         for name, (record, changes) in (files | {site_probe.CONNECTION: (site_probe.Connection(None), None)}).items():
             write_json(LAUNCH / f"rank-{rank}" / name, replace(record, **changes) if changes and rank > 1 else record)
         write_text(LAUNCH / f"rank-{rank}" / records.NCCL_LOG, log if rank > 1 else IB)
-    findings = check_nodes(LaunchRecords("the job", LAUNCH), stated)
+    findings = check_nodes(LaunchRecords("the job", LAUNCH), ExpectedGpus(gpus, stated))
     assert len(findings) == 20
     return [finding for finding in findings if finding.result in ("warning", "failed")]
 
@@ -56,7 +56,8 @@ def test_sound_nodes_have_no_fault():
         ({"gpu": {"error": "uncorrectable ECC error"}}, "GPUs", "failed", "GPU 0 cannot be used: uncorrectable"),
         ({"gpu": {"name": "A100"}}, "GPUs", "failed", "and rank 0 has H100"),
         ({"gpu": {"capability": (7, 0)}}, "GPUs", "failed", "without bfloat16"),
-        ({"gpu": {"total_bytes": 42e9}, "stated": 80e9}, "GPUs", "failed", "the site states 80.00 GB"),
+        ({"gpu": {"total_bytes": 42e9}, "stated": 80e9}, "GPUs", "failed", "this site assumes 80.00 GB"),
+        ({"gpu": {"error": "no stand-in"}, "options": {"rehearse": True}}, "start", "failed", "virtual GPU cannot be"),
         ({"gpu": {"free_bytes": 10**9}}, "GPUs", "warning", "other programs hold memory on GPU 0 and 1"),
         ({"node": {"missing_build_tools": ["Python.h"]}}, "compiler", "warning", "lacks Python.h"),
         ({"node": {"locked_memory_bytes": 8e6, "has_rdma_devices": False}}, "locked memory", "warning", "8.0 MB"),
@@ -68,6 +69,18 @@ def test_a_fault_is_named_with_its_node_and_a_remedy(changes, check, result, say
     (finding,) = checked(**changes)
     assert (finding.check, finding.node, finding.result, bool(finding.remedy)) == (check, "node 1", result, True)
     assert says in finding.detail
+
+
+def test_the_gpus_are_counted_against_the_site_and_not_against_the_ranks():
+    assert {finding.detail for finding in checked(gpus=8)} == {"the ranks see 2 GPUs, and the site states 8"}
+
+
+@pytest.mark.parametrize(
+    ("options", "says"), [(["--ranks-per-node=3"], "a node of the site has 2 GPUs"), (["--out=."], "is in use")]
+)
+def test_bad_options_are_refused_before_anything_is_installed(options, says):
+    result = repro("doctor", "--site", write_site(gpus_per_node=2), *options)
+    assert (result.returncode, says in result.stderr) == (2, True)
 
 
 @pytest.mark.parametrize(
