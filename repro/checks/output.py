@@ -14,6 +14,8 @@ _MOST_BYTES = 1 << 24
 _NUMBER = r"(?<![\w.])-?(?:\d{1,40}\.\d{0,40}|\.?\d{1,40})(?:[eE][-+]?\d{1,3})?(?!\w|\.\d)"
 _ANY_NUMBERS = r"\[[-+.,e\d\s\[\]]{1,20000}\]"
 """What `[...]` in a quoted line matches."""
+_FIRST_WORD = r"(?i:(?<!\bnot )(?<!\bno )(?<!n't ))\b"
+"""A quoted line may follow a prefix, but "equal" must match in neither "unequal" nor "not equal"."""
 
 
 def output(context: CheckContext) -> CheckResult:
@@ -51,8 +53,7 @@ def _pattern(line: str) -> re.Pattern[str]:
     parts = (r"\s*".join(map(re.escape, part.split())) for part in re.split(f"({_NUMBER})", line)[::2])
     parts = (part.replace(re.escape("[...]"), _ANY_NUMBERS) for part in parts)
     pattern = rf"\s*({_NUMBER})\s*".join(parts).removeprefix(r"\s*")
-    # A word must not match as a part of a longer one, as "equal" would in "unequal".
-    return re.compile((r"\b" if line[0].isalpha() else "") + pattern + (r"\b" if line[-1].isalpha() else ""))
+    return re.compile((_FIRST_WORD if line[0].isalpha() else "") + pattern + (r"\b" if line[-1].isalpha() else ""))
 
 
 def _rounds_to(printed: str, quoted: str) -> bool:

@@ -26,7 +26,7 @@ from repro.utils.text import listing
 _PACKAGE_ALIASES = {"pytorch": "torch", "thunder": "lightning-thunder"}
 _PACKAGE_VERSION = re.compile(
     r"(?<!to build )(?:(?<![\w./-])|(?<=pip\.)|(?<=pytorch/))(lightning[-_]thunder|thunder|litgpt|(?:py)?torch)"
-    r"(?:\.__version__| version(?: \([^)]{0,30}\))?)?"
+    r"(?: \(?(?:nightly|stable|release)\)?(?: build)?)?(?:\.__version__| version(?: \([^)]{0,30}\))?)?"
     r"[\s=:|`*\"']{0,80}(?:>= ?)?v?(\d{1,3}\.\d{1,3}(?:\.?\w{1,14}){0,3}(?:\+[\w.]{0,60}\w)?)",
     re.IGNORECASE,
 )

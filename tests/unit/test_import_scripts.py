@@ -102,6 +102,8 @@ def test_only_a_symptom_that_tells_one_failure_from_another_is_claimed(after, bu
         ("CUDA used to build PyTorch: 12.6\nPyTorch version: 2.7.1", date(2025, 6, 4), "2.7.1"),
         ("Seen on torch2.6", date(2025, 1, 29), "2.6.0"),
         ("torch 2.8.0.dev20250501", date(2025, 5, 1), "2.7.0"),
+        ("torch nightly 2.8.0.dev20250501+cu128", date(2025, 5, 1), "2.7.0"),
+        ("PyTorch (stable) version: 2.7.1", date(2025, 6, 4), "2.7.1"),
         ("In the container pjnl_20241112", date(2024, 11, 12), "2.5.1"),
         ("On main, tried on 2025-09-01", date(2025, 9, 1), "2.8.0"),
         ("It worked with torch 2.5.1, but breaks with torch 2.6.0", date(2025, 1, 29), "2.6.0"),
