@@ -8,7 +8,9 @@ from pathlib import Path
 
 import psutil
 import pytest
+from typer.testing import CliRunner
 
+from repro.cli.commands import app
 from repro.launch.sandbox import missing_sandbox
 from tests.support import NEWEST, OLDEST, ROOT, finding, need, repro, run, write_case
 
@@ -125,3 +127,12 @@ def test_only_the_sandbox_keeps_a_script_from_the_users_files_variables_and_netw
 def test_a_script_that_passes_a_limit_is_stopped_and_decides_nothing(source, words):
     code, verdict = run(script_case(source, sandbox=True, bug={"violates": ["completes"]}))
     assert (code, words in finding(verdict, "only", "completes")["summary"]) == (3, True)
+
+
+def test_a_script_that_holds_too_much_memory_is_stopped(monkeypatch):
+    monkeypatch.setattr("repro.launch.sandbox.MOST_MEMORY_SHARE", 10**9 / psutil.virtual_memory().available)
+    case = script_case("import time\nheld = b'x' * 1_500_000_000\ntime.sleep(99)", sandbox=True)
+
+    result = CliRunner().invoke(app, ["run", str(case), "--json"])
+
+    assert (result.exit_code, "it held more than" in result.stdout) == (3, True)
