@@ -23,7 +23,8 @@ def run_case(plan: Plan, folder: Path) -> RunResult:
     """Prepare, launch, judge and report a planned run, in a new run folder."""
     try:
         with ProgressDisplay() as display:
-            display.say(f"Running {plan.loaded.name} at scale {plan.scale}, into {folder}")
+            verb = "Rehearsing" if plan.options.rehearse else "Running"
+            display.say(f"{verb} {plan.loaded.name} at scale {plan.scale}, into {folder}")
             plan = prepare(plan, folder, display)
             Scheduler(plan, folder, display).run()
     except KeyboardInterrupt:

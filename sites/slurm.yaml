@@ -7,7 +7,7 @@ gpus_per_node: 8
 # `repro image CASE --push NAME` elsewhere and pass the name that it prints as `--image`.
 registry: registry.example/team/repro
 # squashfs_folder: /shared/repro-images   # Import each image once, and not for every launch.
-options:
+options:   # Put in your own partitions, and the number of CPUs that one of your nodes has.
   sbatch: [--partition=gpu, --time=01:00:00, --exclusive, --mem=0, --cpus-per-task=64]
   rehearsal: [--partition=cpu]   # With --rehearse, this follows and so overrides the partition above.
 # env: {NCCL_SOCKET_IFNAME: ib0}

@@ -267,7 +267,7 @@ def guess_day(
         if ngc_tag
         else None,
         "the date of the newest release that the report names": max(release_days.values(), default=None),
-        "the date of the newest shipped stack that has the model": list(index.stacks.values())[-1].as_of,
+        "the date of the newest shipped stack that can run it": list(index.stacks.values())[-1].as_of,
     }
     basis, day = next((basis, day) for basis, day in guesses.items() if day)
     questions.ask(

@@ -63,9 +63,9 @@ def script_stack(
         name: public for name in stated if (public := environment.public_version(stated[name], index.releases[name]))
     }
     _, image_day, ngc_image = environment.find_images(lines, questions)
-    day = user_day or image_day or environment.day_in_prose(lines)
-    day = day or environment.guess_day(stated | exact, ngc_image, filed, index, questions)
-    is_dated = day != list(index.stacks.values())[-1].as_of
+    known_day = user_day or image_day or environment.day_in_prose(lines)
+    day = known_day or environment.guess_day(stated | exact, ngc_image, filed, index, questions)
+    is_dated = day in (known_day, filed) or day != list(index.stacks.values())[-1].as_of
     newest_shipped = environment.pinned_versions_of(list(index.stacks.values())[-1])
     versions, replaced = {}, []
     for name in (name for name in index.releases if name in packages):
@@ -79,8 +79,12 @@ def script_stack(
             exact[name] if is_usable else environment.nearest_version(releases, stated.get(name), day, oldest, newest)
         )
         if not is_usable:
-            replaced.append(f"{name} {stated[name]}" if name in stated else f"the report's unstated {name}")
-            questions.ask(f"will {name} {versions[name]} do in place of {replaced[-1]}? It is the nearest for {day}")
+            replaced.append(
+                f"{name} {stated[name]}" if name in stated else f"the reporter's unstated version of {name}"
+            )
+            is_capped = versions[name] == newest_shipped[name] == newest
+            basis = "that of the newest shipped stack" if is_capped else f"the nearest for {day}"
+            questions.ask(f"will {name} {versions[name]} do in place of {replaced[-1]}? It is {basis}")
     # A torch from after the report is a pin, which leaves the other packages as they were, without any later fix.
     torch_days = index.releases["torch"]
     is_torch_later = min(torch_days.values()) <= day < torch_days.get(versions["torch"], day)

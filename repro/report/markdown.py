@@ -68,9 +68,7 @@ def _paragraphs(report: RedactedReport) -> Iterator[str]:
         yield folded("Traceback", f"{safe(heading)}:\n\n{fenced(traceback, 'text')}")
 
     if view.output:
-        yield "### Output"
-    for heading, text in view.output:
-        yield from (f"{safe(heading)}:", fenced(report.block(text), "text"))
+        yield from ("### Output", *output_blocks(report))
 
     yield "### What this rests on"
     yield "\n".join(f"- **{label}:** {safe(text)}" for label, text in view.evidence)
@@ -82,6 +80,12 @@ def _paragraphs(report: RedactedReport) -> Iterator[str]:
     if report.needs:
         yield safe(report.needs)
     yield fenced(report.line(report.rerun), "sh") + "\n"
+
+
+def output_blocks(report: RedactedReport) -> Iterator[str]:
+    """Yield what a script printed, as a heading and a block for each set of ranks that printed the same."""
+    for heading, text in report.view.output:
+        yield from (f"{escape(report.line(heading))}:", fenced(report.block(text), "text"))
 
 
 def bisected_text(bisected: "Bisected", command: str, redact: Redactor) -> str:
@@ -139,9 +143,9 @@ def escape(text: str) -> str:
 def _escape_word(word: str) -> str:
     """Set a word as code unless it is inert. The punctuation around it stays outside the code."""
     rest = word.lstrip("(\"'")
-    core = rest.rstrip(")\"'.,;:")
-    if core.count("(") > core.count(")") and rest[len(core) :].startswith(")"):
-        core += ")"
+    core = rest.rstrip(")\"'.,;:?!")
+    while core.count("(") > core.count(")") and ")" in rest[len(core) :]:
+        core = rest[: rest.index(")", len(core)) + 1]
     return word if _INERT_WORD.fullmatch(core) else f"{word[: -len(rest)]}{code(core)}{rest[len(core) :]}"
 
 

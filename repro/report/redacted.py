@@ -70,7 +70,11 @@ class RedactedReport:
             files += sorted(file.name for file in copies_folder(self.result.folder / CASE).glob("*"))
             if self.case is None:
                 files.append(options.case)
-        return f"It needs {listing(files)}. A bundle of this run holds the case and its files." if files else None
+        return (
+            f"It needs {listing(files)}. For someone else, repro bundle packs the run with the case and its files."
+            if files
+            else None
+        )
 
     @property
     def versions(self) -> list[str]:

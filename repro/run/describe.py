@@ -58,7 +58,7 @@ def _describe_ranks(job: Job) -> str:
     if job.virtual_gpu and job.computes_on_virtual_gpu:
         gpus = count(job.virtual_gpu.computing_devices, f"virtual {job.virtual_gpu.name}")
         gpus += " to a node" if job.ranks > job.virtual_gpu.computing_devices else ""
-        return f"{count(job.ranks, 'rank')} with {gpus}, whose values the CPU computes"
+        return f"{count(job.ranks, 'rank')} with {gpus} (the CPU computes their values)"
     if gpu := job.virtual_gpu:
         return f"rank 0 of {job.ranks} on a virtual {gpu.name} of {gigabytes(gpu.memory_bytes)}"
     if job.rank_0_only:

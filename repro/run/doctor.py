@@ -63,7 +63,7 @@ def _scale(scale: ScaleSpec, node: Machine, site: Site) -> Availability:
         no_local_gpu = "needs an NVIDIA GPU with bfloat16, and nvidia-smi lists none"
         return Availability(False, "the site's nodes have no GPU" if is_remote else no_local_gpu)
     if scale.shares_one_gpu:
-        return Availability(True, f"{gigabytes(node.gpu_bytes)} free")
+        return Availability(True, gigabytes(node.gpu_bytes) + (", according to the site" if is_remote else " free"))
     if is_remote:
         return Availability(True, f"{count(node.gpus, 'GPU')} on each node, according to the site")
     too_few = f"needs a GPU for each rank: {_USUAL_GPUS} for most reports, and there are {node.gpus}"

@@ -39,9 +39,11 @@ class RerunOptions:
     """The name of a shipped case, or the path of a case or a bundle."""
     scale: Annotated[str | None, CliFlag("--scale", "By default the largest here that the case needs.")] = None
     site: Annotated[Path | None, CliFlag("--site", "A site file: where things run.", "FILE")] = None
-    nodes: Annotated[int | None, CliFlag("--nodes", "Replace the case's node count.", max=MAX_COUNT)] = None
+    nodes: Annotated[int | None, CliFlag("--nodes", "The number of nodes, in place of the default.", max=MAX_COUNT)] = (
+        None
+    )
     ranks_per_node: Annotated[
-        int | None, CliFlag("--ranks-per-node", "Replace the case's gpus_per_node.", max=MAX_COUNT)
+        int | None, CliFlag("--ranks-per-node", "The ranks on each node, in place of the default.", max=MAX_COUNT)
     ] = None
     gpu: Annotated[GpuName | None, CliFlag("--gpu", f"Replace the case's GPU: {', '.join(GPUS)}.", "NAME")] = None
     pins: Annotated[
@@ -53,7 +55,7 @@ class RerunOptions:
     fixed: Annotated[bool, CliFlag("--fixed", "Apply the case's fixed_in, and expect not_reproduced.")] = False
     image: Annotated[str | None, CliFlag("--image", "Run in this image from `repro image`; build none.", "REF")] = None
     inside: Annotated[str | None, CliFlag("--inside", "Run on this image's packages, not the stack.", "REF")] = None
-    rehearse: Annotated[bool, CliFlag("--rehearse", "Try scale full with virtual GPUs; give no verdict.")] = False
+    rehearse: Annotated[bool, CliFlag("--rehearse", "Try scale full with virtual GPUs for real ones.")] = False
 
     @property
     def names_a_shipped_case(self) -> bool:

@@ -248,10 +248,16 @@ class Scheduler:
 
     def _failure_in(self, recorded: LaunchRecords, job: Job) -> str | None:
         """Return the kind of a launch's failure if it has one, and note a failure of the site."""
-        if recorded.launch.ended in ("node_failed", "not_started"):
-            self._site_failure = f"not run, since the site failed {recorded.name}: {first_failure(recorded).summary}"
         finished = recorded.passes["main"].finished and (job.measuring or recorded.launch.code == 0)
-        return None if finished else first_failure(recorded).kind
+        is_site_lost = recorded.launch.ended in ("node_failed", "not_started")
+        if finished and not is_site_lost:
+            return None
+        failure = first_failure(recorded)
+        # A further job would wait in the queue only to find the same GPUs unusable.
+        is_queued_in_vain = self.plan.site.launcher_spec.is_scheduler and job.uses_real_gpu
+        if is_site_lost or (is_queued_in_vain and (failure.kind, failure.phase) == ("unsupported", "connect")):
+            self._site_failure = f"not run, since the site failed {recorded.name}: {failure.summary}"
+        return None if finished else failure.kind
 
 
 @dataclass(frozen=True)

@@ -69,7 +69,7 @@ def probe_site(options: RunOptions, machine: Machine, out: Path | None, progress
     progress(f"Checking {size}, into {folder}")
     launcher_of(plan.site).launch(request, _QuietObserver(progress))
     findings = check_nodes(LaunchRecords("the job", request.folder), _expected_gpus(plan.site, machine, nodes))
-    failed = sum(finding.result == "failed" for finding in findings)
+    failed = len({finding.check for finding in findings if finding.result == "failed"})
     if not (failed or out):
         shutil.rmtree(folder)
     summary = f"{count(failed, 'check') if failed else 'no check'} failed on {size}"

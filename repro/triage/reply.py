@@ -7,7 +7,7 @@ from typing import Any
 from repro.importer.script_output import is_generated_code
 from repro.protocol.io import to_jsonable
 from repro.report.comment import fit_comment
-from repro.report.markdown import escape, fenced, folded, render_run
+from repro.report.markdown import escape, fenced, folded, output_blocks, render_run
 from repro.report.redacted import RedactedReport
 from repro.run.folder import RunResult
 from repro.triage.run import Triage
@@ -48,7 +48,7 @@ def answer(triage: Triage) -> list[str]:
     if assessment := triage.reported.verdict.assessment:
         sentences.append(assessment.summary)
     elif "reproduced" in statuses:
-        sentences.append("Whether that is a defect or a misuse is for a maintainer to judge.")
+        sentences.append("This does not say whether that is a defect or a misuse.")
     elif triage.draft.case.get("bug", {}).get("unknown") and triage.versions(triage.reported):
         sentences.append("The report quotes no error and no output to check, so read what the script printed.")
     elif "gpu" in triage.draft.case and triage.versions(triage.reported):
@@ -79,22 +79,32 @@ def bisect_command(triage: Triage) -> str | None:
 
 
 def reply_text(triage: Triage) -> str:
-    """Return the Markdown to post: the answer, the script, and then the report of the first run."""
+    """Return the Markdown to post: the answer, the script, the newest versions' result and the first run's report."""
     return fit_comment(_paragraphs(triage, RedactedReport.of(triage.reported)))
 
 
 def _paragraphs(triage: Triage, report: RedactedReport) -> Iterator[str]:
     headline, *rest = (escape(report.line(sentence)) for sentence in answer(triage))
     yield " ".join([f"**{headline}**", *rest])
+    stack = triage.draft.case.get("stack")
+    if isinstance(stack, dict) and "stands_in_for" in stack:
+        yield escape(report.line(f"Only published builds were run. They stand in for {stack['stands_in_for']}."))
     if command := bisect_command(triage):
         yield from ("This finds the release that fixed it:", fenced(report.line(command), "sh"))
     for name, text in triage.draft.case.get("texts", {}).items():
         is_stand_in = name == triage.draft.case.get("workload")
         title, origin = ("The model", "a stand-in for the reporter's") if is_stand_in else ("The script", "unchanged")
         yield folded(title, f"{escape(report.line(name))}, {origin}:\n\n{fenced(report.block(text), 'python')}")
-    if triage.draft.questions:
-        yield folded("Open questions", "\n".join(f"- {escape(report.line(text))}" for text in triage.draft.questions))
+    if triage.newest:
+        yield _newest_run(triage, RedactedReport.of(triage.newest))
     yield render_run(report)
+
+
+def _newest_run(triage: Triage, report: RedactedReport) -> str:
+    """Return the evidence for what the answer says of the newest versions."""
+    sentences = [_sentence(triage, report.result, "the newest versions"), report.view.cause or ""]
+    paragraphs = [escape(report.line(" ".join(sentences))), *output_blocks(report)]
+    return folded("On the newest versions", "\n\n".join(paragraphs))
 
 
 def _sentence(triage: Triage, result: RunResult, whose: str) -> str:

@@ -137,7 +137,7 @@ def _start(node: _ProbedNode) -> _NodeResult:
         detail = f"a virtual GPU cannot be used: {_first_line(errors[0])}"
         return _NodeResult("failed", detail, "read the logs in the job's folder")
     where = f" in {images[0].reference or images[0].tag}" if images else ""
-    return _NodeResult("ok", f"{count(len(node.ranks), 'rank')} imported torch {gpus[0].torch}{where}")
+    return _NodeResult("ok", f"every rank imported torch {gpus[0].torch}{where}")
 
 
 def _driver(node: _ProbedNode) -> _NodeResult:
@@ -235,7 +235,7 @@ def _network(node: _ProbedNode) -> _NodeResult:
         return _NodeResult("failed", f"its ranks could not connect: {_first_line(errors[0])}", _CONNECTION_REMEDY)
     if node.launch.job.ranks == 1:
         raise _NotChecked("there is only one rank")
-    return _NodeResult("ok", f"each of its ranks connected to the other {count(node.launch.job.ranks - 1, 'rank')}")
+    return _NodeResult("ok", f"every rank connected to all others, in a group of {node.launch.job.ranks}")
 
 
 def _matches_an_interface(variable: str, value: str, interfaces: list[str]) -> bool:

@@ -48,7 +48,7 @@ def _claim_device(job: Job) -> torch.device:
         return torch.device("cpu")
     needed = int(os.environ["LOCAL_WORLD_SIZE"]) if job.backend == "nccl" else 1
     if not torch.cuda.is_available():
-        raise Unsupported(f"torch {torch.__version__} cannot use this machine's GPUs: check the driver's version")
+        raise Unsupported(f"torch {torch.__version__} finds no GPU that it can use; `repro doctor --site` says why")
     if torch.cuda.device_count() < needed:
         raise Unsupported(f"this node's ranks need {needed} GPUs, and it has {torch.cuda.device_count()}")
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % needed)

@@ -6,6 +6,8 @@ import signal
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from tests.cluster import MARKS
 from tests.cluster.daemons import need_programs
 from tests.cluster.faults import LAUNCH, docker_site, endless, failure, training
@@ -64,6 +66,26 @@ def test_a_plugin_that_fails_on_one_node_is_reported_at_once_with_its_reason(slu
     kind, node, message = failure(trained=False)
     assert (kind, node) == ("node_failed", "node 1 (n2)")
     assert re.fullmatch("it could not start: pyxis: failed to import docker image: URL .* `docker login`", message)
+
+
+@pytest.mark.parametrize(
+    ("site", "says"),
+    [({"options": {"sbatch": ["--partition=gpuu"], "rehearsal": ["--partition=p"]}}, "gpuu"), ({}, "--gres=gpu:9")],
+)
+def test_a_rehearsal_fails_if_slurm_would_refuse_the_real_job(slurm, site, says):
+    site = write_site(launcher="slurm", gpus_per_node=9, **site)
+
+    result = repro("doctor", "--site", site, "--rehearse", "--json")
+
+    detail = json.loads(result.stdout)["site"]["findings"][0]["detail"]
+    assert (result.returncode, "could not schedule the real job" in detail, says in detail) == (3, True, True)
+
+
+def test_gpus_that_cannot_be_used_cost_only_one_job(slurm):
+    code, verdict = run("thunder-866", "--site", write_site(launcher="slurm"), "--scale=full", "--ranks-per-node=1")
+
+    assert (code, "finds no GPU" in verdict["failures"]["eager"]["message"]) == (3, True)
+    assert verdict["failures"]["thunder"]["kind"] == "not_run"
 
 
 def test_a_job_that_slurm_refuses(slurm):

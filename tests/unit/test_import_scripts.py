@@ -107,6 +107,7 @@ def test_only_a_symptom_that_tells_one_failure_from_another_is_claimed(after, bu
         ("In the container pjnl_20241112", date(2024, 11, 12), "2.5.1"),
         ("On main, tried on 2025-09-01", date(2025, 9, 1), "2.8.0"),
         ("It worked with torch 2.5.1, but breaks with torch 2.6.0", date(2025, 1, 29), "2.6.0"),
+        ("On main, tried on 2026-07-04", date(2026, 7, 4), "2.12.1"),
         ("torch==1.13.1", date(2026, 7, 4), "2.4.0"),
     ],
 )

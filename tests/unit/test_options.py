@@ -30,6 +30,7 @@ EVERY_OPTION = RerunOptions(
     fixed=True,
     image="an/image:1",
     inside="another/image:2",
+    rehearse=True,
 )
 OF_A_SEARCH = "--scale --gpu --site --nodes --ranks-per-node --pin --cell --jobs"
 
@@ -77,13 +78,15 @@ def test_the_rerun_line_gives_back_every_option(monkeypatch):
 
 def test_changes_leave_out_where_a_case_runs():
     flags = {word for word in EVERY_OPTION.changes() if word.startswith("--")}
-    assert {flag.name for flag in FLAGS.values()} - flags == {"--scale", "--site", "--image", "--inside", "--jobs"}
+    where = {"--scale", "--site", "--image", "--inside", "--rehearse", "--jobs"}
+    assert {flag.name for flag in FLAGS.values()} - flags == where
 
 
 def test_run_json_stores_the_options_and_an_old_folder_gives_the_same_from_its_rerun_line():
     folder = make_run()
     run = layout.read_run(folder)
-    description = replace(run.description, rerun=EVERY_OPTION.arguments("cpu"))
+    of_format_1 = replace(EVERY_OPTION, rehearse=False)
+    description = replace(run.description, rerun=of_format_1.arguments("cpu"))
     options = RunOptions(**asdict(EVERY_OPTION) | {"scale": None}, jobs=2, source=Path("unpacked.yaml"))
 
     layout.write_run_file(folder, run.question, description, options)
@@ -92,7 +95,7 @@ def test_run_json_stores_the_options_and_an_old_folder_gives_the_same_from_its_r
     assert layout.read_run(folder).options == EVERY_OPTION
     assert data.pop("options").keys() == asdict(EVERY_OPTION).keys()
     (folder / layout.RUN).write_text(json.dumps(data))
-    assert layout.read_run(folder).options == EVERY_OPTION
+    assert layout.read_run(folder).options == of_format_1
 
 
 def test_an_old_folder_with_an_unreadable_rerun_line_is_still_judged_and_reported():

@@ -125,3 +125,7 @@ def test_a_suite_with_fixed_applies_each_fix_and_skips_a_case_that_has_none(monk
     rows = json.loads(Path("out/summary.json").read_text())["cases"]
     assert ([row["status"] for row in rows], rows[0]["reason"]) == (["skipped", "inconclusive"], "it has no fixed_in")
     assert json.loads(Path("out/b/run.json").read_text())["options"]["fixed"]
+
+
+def test_code_in_markdown_takes_whole_brackets_and_no_question_mark():
+    assert markdown.escape("which date? it prints 'f(g(128.))', too!") == "which date? it prints '`f(g(128.))`', too!"

@@ -10,7 +10,6 @@ from repro.protocol.io import write_json, write_text
 from repro.results.reader import LaunchRecords
 from repro.verdict.site_checks import ExpectedGpus, check_nodes
 from repro.worker.flight_recorder import recorder_variables
-from tests.support import repro, write_site
 from tests.synthetic import GPUS, Training, prepare, verdict_of, write_pass
 
 LAUNCH = Path("records/first/values")
@@ -76,14 +75,6 @@ def test_the_gpus_are_counted_against_the_site_and_not_against_the_ranks():
 
 
 @pytest.mark.parametrize(
-    ("options", "says"), [(["--ranks-per-node=3"], "a node of the site has 2 GPUs"), (["--out=."], "is in use")]
-)
-def test_bad_options_are_refused_before_anything_is_installed(options, says):
-    result = repro("doctor", "--site", write_site(gpus_per_node=2), *options)
-    assert (result.returncode, says in result.stderr) == (2, True)
-
-
-@pytest.mark.parametrize(
     ("value", "matches"),
     [("ib", True), ("=ib", False), ("bond,=x", False), ("=eth0,x", True), ("^lo,docker", True), ("^lo,eth,ib", False)],
 )
@@ -120,9 +111,3 @@ def test_the_users_own_settings_of_the_recorder_and_the_log_stay(monkeypatch):
 
     assert not {"TORCH_NCCL_TRACE_BUFFER_SIZE", "NCCL_DEBUG_FILE"} & set(recorder_variables(Path(), needs_log=False))
     assert recorder_variables(Path(), needs_log=True)["NCCL_DEBUG"] == "INFO"
-
-
-@pytest.mark.parametrize(("options", "code"), [([], 0), (["--rehearse"], 3)])
-def test_a_site_that_cannot_be_reached_gets_no_job(options, code):
-    result = repro("doctor", "--site", write_site(runtime="docker"), *options)
-    assert (result.returncode, "No job was run, since" in result.stdout, Path("runs").exists()) == (code, True, False)

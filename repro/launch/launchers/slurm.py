@@ -99,6 +99,8 @@ class SlurmNodes(NodeGroup):
             raise CannotRun("Slurm reads % and \\ in a path as a pattern; choose a run folder without them")
         write_text(self.request.folder / _SCRIPT, batch_script(self.request))
         (self.request.folder / AGENT_INPUT).touch(0o600)
+        if self.request.job.rehearses and self.request.site.gpus_per_node != 0:
+            _test_real_request(self.request)
         try:
             self._job_id, _, cluster = _run_slurm(*_submit_command(self.request)).rpartition("\n")[2].partition(";")
         except CannotRun as error:
@@ -110,7 +112,10 @@ class SlurmNodes(NodeGroup):
         state, job = self._state(), f"Slurm job {self._job_id}"
         if _WAITING_STATES.fullmatch(state.name):
             if state != self._last_hopeful and self._can_never_run(state):
-                raise CannotRun(f"Slurm can never schedule job {self._job_id}, for {self._requested}: {state.reason}")
+                raise CannotRun(
+                    f"Slurm can never schedule job {self._job_id}, for {self._requested}: {state.reason}; compare "
+                    f"`{shlex.join(['sbatch', *_sbatch_options(self.request)])}` with `sinfo --long --Node`"
+                )
             self._last_hopeful = state
             return f"{job} is waiting" if state.reason == "None" else f"{job} is waiting ({state.reason})"
         if not state.nodes:
@@ -242,10 +247,25 @@ def _task_exit_codes(log: str) -> dict[int, int]:
     return codes
 
 
+def _sbatch_options(request: LaunchRequest) -> list[str]:
+    return request.site.options.sbatch + (request.site.options.rehearsal if request.job.rehearses else [])
+
+
 def _submit_command(request: LaunchRequest) -> list[str]:
     folder = request.folder.resolve()
-    options = request.site.options.sbatch + (request.site.options.rehearsal if request.job.rehearses else [])
-    return ["sbatch", "--parsable", f"--chdir={folder}", *options, str(folder / _SCRIPT)]
+    return ["sbatch", "--parsable", f"--chdir={folder}", *_sbatch_options(request), str(folder / _SCRIPT)]
+
+
+def _test_real_request(request: LaunchRequest) -> None:
+    """Ask Slurm whether it could schedule the job with GPUs that this rehearsal stands in for, and submit nothing."""
+    options = [f"--gres=gpu:{request.ranks_per_node}", *request.site.options.sbatch]
+    try:
+        _run_slurm("sbatch", "--test-only", *options, str(request.folder.resolve() / _SCRIPT))
+    except CannotRun as error:
+        raise CannotRun(
+            f"Slurm could not schedule the real job, `sbatch --nodes={request.nodes} {shlex.join(options)}`: {error}; "
+            "compare that with `sinfo --long --Node`, or set the site's gpus_per_node to 0 if it has no GPUs"
+        ) from None
 
 
 def _commands(request: LaunchRequest) -> str:
@@ -260,7 +280,7 @@ def _unavailable(site: Site) -> str | None:
     try:
         _run_slurm("scontrol", "ping")
         if plugin_option and plugin_option not in _run_slurm("srun", "--help"):
-            return f"this Slurm has no {site.runtime}: srun does not know {plugin_option}"
+            return f"this Slurm has no {site.runtime}: srun does not know {plugin_option}; use runtime docker or venv"
     except CannotRun as error:
         return f"Slurm does not answer: {str(error)[:200]}"
     return None
