@@ -11,11 +11,15 @@ from repro.results.finding import CheckResult, Inconclusive
 from repro.results.output import read_output
 
 _MOST_BYTES = 1 << 24
+_LONGEST_SHOWN = 300
 _NUMBER = r"(?<![\w.])-?(?:\d{1,40}\.\d{0,40}|\.?\d{1,40})(?:[eE][-+]?\d{1,3})?(?!\w|\.\d)"
 _ANY_NUMBERS = r"\[[-+.,e\d\s\[\]]{1,20000}\]"
 """What `[...]` in a quoted line matches."""
 _FIRST_WORD = r"(?i:(?<!\bnot )(?<!\bno )(?<!n't ))\b"
 """A quoted line may follow a prefix, but "equal" must match in neither "unequal" nor "not equal"."""
+_VALUE = rf"{_NUMBER}|\b(?:True|False|None|nan|inf|torch\.(?:b?float|u?int|complex)\d+|torch\.bool)\b"
+_OBJECT = re.compile(r"\b[A-Za-z_][\w.]{0,80}\(")
+"""Matches the start of an object as a library prints it, such as `tensor(` or `DeviceMesh(`."""
 
 
 def output(context: CheckContext) -> CheckResult:
@@ -25,14 +29,18 @@ def output(context: CheckContext) -> CheckResult:
         raise Inconclusive(f"{launch.name} did not run")
     paths = [folder / records.OUTPUT for folder in launch.rank_folders]
     text = "\n".join(read_output(path, _MOST_BYTES) for path in paths)
-    missing = next((line for line in lines if not is_printed(line, text, times=lines.count(line))), None)
-    if missing is None:
+    absent = [line for line in lines if not is_printed(line, text, times=lines.count(line))]
+    if not absent:
         quoted = ", ".join(f"'{line.strip()}'" for line in lines[:3]) + (" and the other lines" if lines[3:] else "")
         return CheckResult.exact(f"the script prints {quoted}, as in the report", len(lines))
+    missing = absent[0]
     if not launch.main.finished:
         raise Inconclusive(f"{launch.name} did not finish, and had not printed '{missing.strip()}'")
     if any(path.is_file() and path.stat().st_size > _MOST_BYTES for path in paths):
         raise Inconclusive(f"a rank printed more than {_MOST_BYTES >> 20} MiB, and only the end of that was read")
+    for line in absent:
+        if other := _in_another_form(line, text):
+            raise Inconclusive(f"'{other}' is printed, which may be the report's '{line.strip()}' in another form")
     if is_printed(missing, text):
         return CheckResult.exact(f"'{missing.strip()}' is printed fewer than {lines.count(missing)} times")
     similar = _pattern(missing).search(text)
@@ -45,6 +53,30 @@ def is_printed(line: str, text: str, times: int = 1) -> bool:
     quoted = re.findall(_NUMBER, line)
     matches = (match for match in _pattern(line).finditer(text) if all(map(_rounds_to, match.groups(), quoted)))
     return len(list(islice(matches, times))) == times
+
+
+def _in_another_form(line: str, text: str) -> str | None:
+    """Return a printed line that shows the quoted line's object in other words, if none differs in its values alone.
+
+    Libraries change how they print their objects, so such a line does not show that the bug has gone.
+    """
+    if _form(line) in _form(text):
+        return None
+    before_object, *objects = _OBJECT.split(line, maxsplit=1)
+    label = "".join(re.findall(r"[A-Za-z]\w*", before_object)[:1])
+    numbers = re.findall(_NUMBER, line)
+    for printed in text.splitlines():
+        if label not in printed or not _OBJECT.search(printed):
+            continue
+        if objects or (numbers and all(is_printed(number, printed) for number in numbers)):
+            return " ".join(printed.split())[:_LONGEST_SHOWN]
+    return None
+
+
+def _form(text: str) -> str:
+    """Return the words and parentheses of a text, with one `#` in place of each run of values."""
+    tokens = re.findall(r"[#()]|\w+", re.sub(_VALUE, "#", text))
+    return re.sub(r"(?:# )+", "# ", f" {' '.join(tokens)} ")
 
 
 def _pattern(line: str) -> re.Pattern[str]:

@@ -71,6 +71,26 @@ def test_all_quoted_lines_must_be_printed_and_a_pass_counts_only_where_the_bug_w
 
 
 @pytest.mark.parametrize(
+    ("quoted", "printed", "status"),
+    [
+        ("sum: tensor(228.)", "sum: tensor(114.)", "not_reproduced"),
+        ("sum: tensor(nan)", "sum: tensor(1.5)", "not_reproduced"),
+        ("tensor([1., 2.], device='cuda:0')", "tensor([[1.],\n  [3.]], device='cuda:0')", "not_reproduced"),
+        ("tensor(1., dtype=torch.float16)", "tensor(1., dtype=torch.bfloat16)", "not_reproduced"),
+        ("grad: None", "grad: tensor([1., 2.])", "not_reproduced"),
+        ("weights differ by tensor(0.5)", "loss tensor(2.5)", "not_reproduced"),
+        ("sum: tensor(228.)", "sum: tensor(228., device='cuda:0')", "inconclusive"),
+        ("norm 1.5", "norm np.float64(1.5)", "inconclusive"),
+        ("(_Partial(sum),)", "(Partial(sum),)", "inconclusive"),
+        ("tensor(9.) on DeviceMesh([0, 1])", "tensor(9.) on DeviceMesh((2,), 'cuda', stride=(1,))", "inconclusive"),
+        ("step 1\nsum: tensor(228.)", "step 2\nsum: DTensor(local_tensor=228.0)", "inconclusive"),
+    ],
+)
+def test_an_object_that_is_printed_in_another_form_is_not_taken_for_a_fix(quoted, printed, status):
+    assert verdict_of(ran({"prints": quoted, "shows_at": ["virtual-gpu"]}, printed))["status"] == status
+
+
+@pytest.mark.parametrize(
     ("bug", "comparison", "status", "is_rounding"),
     [
         ({}, (1e-7, (1, 1), 2e-7, "float32"), "reproduced", True),
