@@ -181,6 +181,19 @@ def test_garbage_that_only_the_first_step_leaves_convicts_nobody(steps, result):
     assert (peak["result"], "1.07 GB of garbage" in peak["summary"]) == (result, steps == 1)
 
 
+@pytest.mark.further_stack
+def test_the_constant_folding_of_an_old_inductor_is_named_as_the_reader_of_a_value():
+    flags = {"compile": "inductor", "max_iters": 2, "n_layers": 1, "block_size": 512}
+    ceiling = [{"check": "peak_memory", "max": "80 GB"}]
+    model = "stablecode-completion-alpha-3b"
+    case = write_case(stack="2024-07", model=model, flags=flags, variants={"only": {}}, invariants=ceiling)
+
+    code, verdict = run(case)
+
+    assert (code, results(verdict, "only")) == (3, {"completes": "inconclusive", "peak_memory": "inconclusive"})
+    assert "Inductor's constant folding in torch 2.4" in finding(verdict, "only", "completes")["summary"]
+
+
 def test_a_model_with_experts_is_inconclusive():
     flags = {"distributed_mode": "fsdp", "max_iters": 2, "n_layers": 1, "block_size": 512}
     ceiling = [{"check": "peak_memory", "max": "1 GB"}]
