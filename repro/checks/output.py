@@ -38,8 +38,10 @@ def output(context: CheckContext) -> CheckResult:
         raise Inconclusive(f"{launch.name} did not finish, and had not printed '{missing.strip()}'")
     if any(path.is_file() and path.stat().st_size > _MOST_BYTES for path in paths):
         raise Inconclusive(f"a rank printed more than {_MOST_BYTES >> 20} MiB, and only the end of that was read")
+    printed_form = _form(text)
     for line in absent:
-        if other := _in_another_form(line, text):
+        # Libraries change how they print their objects, so a change of more than values does not show a fix.
+        if _form(line) not in printed_form and (other := _line_with_same_object(line, text)):
             raise Inconclusive(f"'{other}' is printed, which may be the report's '{line.strip()}' in another form")
     if is_printed(missing, text):
         return CheckResult.exact(f"'{missing.strip()}' is printed fewer than {lines.count(missing)} times")
@@ -55,13 +57,11 @@ def is_printed(line: str, text: str, times: int = 1) -> bool:
     return len(list(islice(matches, times))) == times
 
 
-def _in_another_form(line: str, text: str) -> str | None:
-    """Return a printed line that shows the quoted line's object in other words, if none differs in its values alone.
+def _line_with_same_object(line: str, text: str) -> str | None:
+    """Return the first line of the text that has the quoted line's label and an object such as `tensor(...)`.
 
-    Libraries change how they print their objects, so such a line does not show that the bug has gone.
+    If the quoted line has no object of its own, the line that is returned must also have all of its numbers.
     """
-    if _form(line) in _form(text):
-        return None
     before_object, *objects = _OBJECT.split(line, maxsplit=1)
     label = "".join(re.findall(r"[A-Za-z]\w*", before_object)[:1])
     numbers = re.findall(_NUMBER, line)

@@ -25,7 +25,7 @@ _MOST_ARITHMETIC_ELEMENTS = 16
 _TORCH = str(Path(torch.__file__).parent)
 _WORKER = str(Path(__file__).parent.parent)
 _OUR_WRAPPERS = (_WORKER, f"{_TORCH}/_ops.py", f"{_TORCH}/_dynamo/eval_frame.py")
-_CONSTANT_FOLDER = f"{_TORCH}/_inductor/constant_folding.py"
+_CONSTANT_FOLDING_FILE = f"{_TORCH}/_inductor/constant_folding.py"
 _HARMLESS_READS = re.compile(
     r"""
     # DDP, FSDP and DTensor read what the other ranks sent, only to check that it equals their own.
@@ -83,7 +83,7 @@ class SmallValues:
         reader = next((frame for frame in reversed(frames) if not frame.filename.startswith((_TORCH, "<"))), None)
         if reader and (reader.line or "").startswith("print("):  # The value only goes to the output.
             return
-        if any(frame.filename == _CONSTANT_FOLDER for frame in frames):
+        if any(frame.filename == _CONSTANT_FOLDING_FILE for frame in frames):
             stop_rank(
                 f"Inductor's constant folding in torch {torch.__version__} reads a tensor that the virtual GPU does "
                 "not compute; the compiled code may depend on it, so this needs a real GPU or a later torch"
